@@ -1,0 +1,1 @@
+"""Dense and factored Hugging Face checkpoints."""

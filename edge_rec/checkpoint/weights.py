@@ -1,0 +1,88 @@
+"""A checkpoint's tensors, read one at a time so that a large model never has to fit in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import read_json_object
+
+Shape = tuple[int, ...]
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise UserError(f"The weights file {file} is missing.") from error
+    except UnpicklingError as error:
+        raise UserError(
+            f"{file} is damaged, or holds more than tensors. Loading it could run code, so it "
+            "is refused. Save the model again as safetensors."
+        ) from error
+    except (SafetensorError, RuntimeError, OSError, EOFError) as error:
+        raise UserError(f"{file} is damaged or cut short ({error}). Copy it again.") from error
+
+
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    with file.open("rb") as opened:
+        zipped = opened.read(2) == b"PK"  # Files from before torch 1.6 cannot be mapped.
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _shapes(file: Path) -> dict[str, Shape]:
+    with _reading(file):
+        if file.suffix != ".safetensors":
+            return {name: tuple(tensor.shape) for name, tensor in _unpickled(file).items()}
+        with safe_open(file, "pt") as stored:
+            names = stored.keys()
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
+
+
+class Weights:
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.shapes: dict[str, Shape] = {}
+        self._homes: dict[str, Path] = {}
+        for file in files:
+            shapes = _shapes(file)
+            self.shapes |= shapes
+            self._homes |= dict.fromkeys(shapes, file)
+
+    def stored(self, name: str) -> Tensor:
+        """A tensor in the type it was saved in.
+
+        The file is opened anew and the tensor copied out, since pages of a mapping that stayed
+        open would pile up as resident memory.
+        """
+        file = self._homes[name]
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return _unpickled(file)[name].detach().clone()
+            with safe_open(file, "pt") as stored:
+                return stored.get_tensor(name).clone()
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self.stored(name).float()
+        if not tensor.sum().isfinite():
+            raise UserError(f"{self._homes[name]}: {name} holds values that are not finite.")
+        return tensor
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold a folder's weights, in transformers' order of preference."""
+    if factored := sorted(folder.glob("factored-*.safetensors")):
+        return factored
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = read_json_object(index).get("weight_map", {})
+            return [folder / shard for shard in sorted(set(shards.values()))]
+    raise UserError(f"{folder} holds no weights: no model.safetensors or pytorch_model.bin.")

@@ -1,0 +1,1 @@
+"""The `edge-rec` command: one module per subcommand, and everything that prints."""

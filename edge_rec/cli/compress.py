@@ -1,0 +1,49 @@
+"""edge-rec compress"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge_rec.cli.options import CheckpointName, Data, Index, Json, Seed, with_spec_flags
+from edge_rec.cli.terminal import plain, show
+from edge_rec.compress.options import Compression, Method
+from edge_rec.core.errors import require_build_extra
+from edge_rec.data.sources import load_dataset
+from edge_rec.prompts.spec import SpecRequest
+
+
+@with_spec_flags
+def command(
+    checkpoint: CheckpointName,
+    *,
+    data: Data,
+    out: Annotated[Path, Option(help="The factored checkpoint folder to write.")],
+    method: Annotated[Method, Option(help="How the factors are found.")] = Compression.method,
+    keep: Annotated[
+        float, Option(help="The share of the layers' parameters that is kept.")
+    ] = Compression.keep,
+    calibration: Annotated[
+        int, Option(min=1, help="How many training histories to calibrate on.")
+    ] = Compression.calibration,
+    rank_multiple: Annotated[
+        int, Option(min=1, help="Ranks are multiples of this. 32 quantizes; 1 is the paper's.")
+    ] = Compression.rank_multiple,
+    request: SpecRequest,
+    index: Index = None,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Replace each linear layer by two thin factors."""
+    options = Compression(method, keep, calibration, rank_multiple, seed)
+    require_build_extra("`compress`")
+    dataset = load_dataset(data, index)
+    from edge_rec.checkpoint.checkpoint import open_checkpoint
+    from edge_rec.compress.compress import compress
+
+    result = compress(open_checkpoint(checkpoint), dataset, out, request=request, options=options)
+    text = (
+        f"Wrote {out}: {method} on {dataset.label} kept {result['kept']:.1%} of the layers' "
+        f"parameters ({result['layer_parameters']:,} of {result['dense_layer_parameters']:,})."
+    )
+    show(result, json, lambda _: plain(text))

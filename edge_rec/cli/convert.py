@@ -1,0 +1,40 @@
+"""edge-rec convert"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge_rec.cli.options import CheckpointName, Data, Index, Json, with_spec_flags
+from edge_rec.cli.tables import megabytes
+from edge_rec.cli.terminal import plain, show
+from edge_rec.convert.options import Quant
+from edge_rec.core.errors import require_build_extra
+from edge_rec.data.sources import load_dataset
+from edge_rec.prompts.spec import SpecRequest
+
+
+@with_spec_flags
+def command(
+    checkpoint: CheckpointName,
+    *,
+    data: Data,
+    out: Annotated[Path, Option(help="The GGUF file to write.")],
+    quant: Annotated[Quant, Option(case_sensitive=False, help="The weights' type.")] = "f16",
+    request: SpecRequest,
+    index: Index = None,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint, its prompt and its catalogue as one GGUF file."""
+    require_build_extra("`convert`")
+    dataset = load_dataset(data, index)
+    from edge_rec.checkpoint.checkpoint import open_checkpoint
+    from edge_rec.convert.convert import convert
+
+    result = convert(open_checkpoint(checkpoint), dataset, out, request=request, quant=quant)
+    types = ", ".join(f"{count} {kind}" for kind, count in result["tensor_types"].items())
+    text = (
+        f"Wrote {out} for {dataset.label}: {megabytes(result['file_bytes'])}, "
+        f"{result['bits_per_weight']:.2f} bits a weight (tensors: {types})."
+    )
+    show(result, json, lambda _: plain(text))

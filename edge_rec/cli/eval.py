@@ -1,0 +1,46 @@
+"""edge-rec eval"""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edge_rec.cli import options as flags
+from edge_rec.cli.tables import runs_view
+from edge_rec.cli.terminal import show
+from edge_rec.data.sources import load_dataset
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.runtime.options import Search, Serving
+
+
+@flags.with_spec_flags
+def command(
+    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, popularity or markov.")],
+    *,
+    data: flags.Data,
+    out: Annotated[Path, Option(help="The run folder to write.")],
+    users: flags.Users = None,
+    search: Annotated[Search, Option(help="How the top 10 are found.")] = "beam",
+    beams: flags.Beams = Serving.beams,
+    engine: flags.Engine = None,
+    threads: flags.Threads = None,
+    exclude_seen: flags.ExcludeSeen = False,
+    split: flags.SplitName = "test",
+    request: SpecRequest,
+    index: flags.Index = None,
+    seed: flags.Seed = 0,
+    json: flags.Json = False,
+) -> None:
+    """Measure a model's ranking quality, latency and memory on this machine."""
+    from edge_rec.evaluate.evaluate import evaluate
+    from edge_rec.evaluate.protocol import Protocol
+
+    protocol = Protocol(
+        split=split, users=users, seed=seed, exclude_seen=exclude_seen, search=search, beams=beams
+    )
+    dataset = load_dataset(data, index)
+    summary = evaluate(
+        model, dataset, out, protocol=protocol, request=request, engine=engine, threads=threads
+    )
+    show(summary, json, partial(runs_view, [summary], []))

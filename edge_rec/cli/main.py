@@ -1,0 +1,60 @@
+"""The command table, and the one place where errors become exit codes."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from edge_rec import __version__
+from edge_rec.cli import (
+    compare,
+    compress,
+    convert,
+    demo,
+    eval,
+    prompt,
+    recommend,
+    run,
+    score,
+    train,
+)
+from edge_rec.cli.terminal import Messages, display, error_console, plain
+from edge_rec.core import progress
+from edge_rec.core.errors import UserError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for module in (demo, run, train, compress, convert, eval, score, compare, recommend, prompt):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"edge-rec {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _edge_rec(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find out which compressed version of an LLM recommender to ship on a small computer."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("edge_rec")
+    log.handlers, log.propagate = [Messages()], False
+    log.setLevel(logging.INFO)
+    try:
+        with progress.shown_on(display):
+            app(arguments, prog_name="edge-rec")
+    except UserError as error:
+        cause = str(error)
+    except MemoryError:
+        cause = "Out of memory. Use a smaller model or fewer --beams, or close other programs."
+    except OSError as error:
+        cause = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}."
+    error_console().print(plain(f"Error: {cause}", "red"), soft_wrap=True)
+    sys.exit(2)

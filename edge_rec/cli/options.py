@@ -1,0 +1,92 @@
+"""Arguments and flags that several commands share."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from edge_rec.data.split import Split
+from edge_rec.prompts.spec import ItemFormat, SpecRequest
+from edge_rec.runtime.options import EngineName
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise BadParameter(f"{value:g} is not a positive number.")
+    return value
+
+
+def _with_newlines(text: str | None) -> str | None:
+    """A shell passes \\n as two characters."""
+    return text and text.replace("\\n", "\n")
+
+
+CheckpointName = Annotated[
+    str, Argument(metavar="CHECKPOINT", help="A folder, or a name on Hugging Face.")
+]
+GgufPath = Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")]
+Data = Annotated[
+    str, Option(help="A folder in LC-Rec's layout, the name of one under $EDGE_REC_DATA, or shop.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds whatever is drawn at random.")]
+Minutes = Annotated[float | None, Option(callback=_positive, help="Stop within this time.")]
+Users = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many users.")]
+SplitName = Annotated[Split, Option(help="The target: the last item, or the one before it.")]
+ExcludeSeen = Annotated[
+    bool, Option("--exclude-seen", help="Never recommend an item that is in the history.")
+]
+Beams = Annotated[int, Option(min=1, help="How many prefixes the search keeps.")]
+Engine = Annotated[
+    EngineName | None,
+    Option(help="What runs the model.", show_default="llama, or ggml for factors"),
+]
+Threads = Annotated[
+    int | None, Option(min=1, max=512, help="CPU threads.", show_default="one for each core")
+]
+
+_PANEL = "Prompt (a model that has its own refuses another)"
+Index = Annotated[
+    Path | None, Option(help="Semantic codes to use in place of DATA's.", rich_help_panel=_PANEL)
+]
+
+
+def _text_flag(help: str) -> Any:
+    return Annotated[str | None, Option(help=help, callback=_with_newlines, rich_help_panel=_PANEL)]
+
+
+_SPEC_FLAGS = {
+    "item_format": Annotated[
+        ItemFormat | None, Option(help="How an item is written.", rich_help_panel=_PANEL)
+    ],
+    "template": _text_flag("The prompt, with {history} where the items go. \\n is a new line."),
+    "separator": _text_flag("What stands between the items of a history."),
+    "terminator": _text_flag("What ends an answer."),
+    "history": Annotated[
+        int | None,
+        Option(min=1, help="The most items that a prompt holds.", rich_help_panel=_PANEL),
+    ],
+}
+
+
+def with_spec_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's `request: SpecRequest` parameter as the flags that make one up."""
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        request = SpecRequest(**{name: values.pop(name) for name in _SPEC_FLAGS})
+        command(request=request, **values)
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "request"]
+    parameters += [
+        inspect.Parameter(name, keyword, default=None, annotation=annotation)
+        for name, annotation in _SPEC_FLAGS.items()
+    ]
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {p.name: p.annotation for p in parameters}
+    return gathered

@@ -1,0 +1,32 @@
+"""edge-rec score"""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edge_rec.cli.options import Data, Json, Seed, SplitName, Users
+from edge_rec.cli.tables import runs_view
+from edge_rec.cli.terminal import show
+from edge_rec.data.sources import load_dataset
+
+
+def command(
+    lists: Annotated[
+        Path, Argument(metavar="LISTS.jsonl", help="A line for each user, with user and items.")
+    ],
+    *,
+    data: Data,
+    users: Users = None,
+    split: SplitName = "test",
+    out: Annotated[Path | None, Option(help="Also write a run folder, for `compare`.")] = None,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Score top-K lists that another system made."""
+    from edge_rec.evaluate.protocol import Protocol
+    from edge_rec.evaluate.score import score
+
+    summary = score(lists, load_dataset(data), out, Protocol(split=split, users=users, seed=seed))
+    show(summary, json, partial(runs_view, [summary], []))

@@ -1,0 +1,1 @@
+"""Calibration and the low-rank methods."""

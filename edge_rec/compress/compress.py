@@ -1,0 +1,108 @@
+"""`compress`: a dense checkpoint in, a factored one out, one block in memory at a time."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from edge_rec.checkpoint.card import Card, new_checkpoint
+from edge_rec.checkpoint.checkpoint import EMBEDDING, Checkpoint
+from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.compress.blocks import factor_block
+from edge_rec.compress.calibration import Activations, calibration_samples
+from edge_rec.compress.options import Compression
+from edge_rec.compress.ranks import Shapes, choose_ranks, parameters
+from edge_rec.core import progress
+from edge_rec.core.errors import UserError
+from edge_rec.core.families import LINEARS
+from edge_rec.core.machine import default_threads
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.items import fingerprint
+from edge_rec.prompts.spec import SpecRequest
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def compress(
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    out: Path,
+    *,
+    request: SpecRequest,
+    options: Compression,
+) -> dict[str, Any]:
+    if checkpoint.card.ranks:
+        raise UserError(f"{checkpoint.name} is already factored. Compress the dense checkpoint.")
+    if out.resolve() == checkpoint.folder.resolve():
+        raise UserError(f"--out is the checkpoint itself, which would be lost: {out}.")
+    torch.set_num_threads(default_threads())
+    prompter = prompter_for(checkpoint, dataset, request)
+    shapes = _linear_shapes(checkpoint)
+    ranks = choose_ranks(shapes, options.keep, options.rank_multiple)
+
+    samples = []
+    if options.method != "svd":
+        samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
+        _warn_if_few(samples, max(n for _, n in shapes.values()))
+
+    before, after = sum(m * n for m, n in shapes.values()), parameters(shapes, ranks)
+    compression = asdict(options) | {
+        "calibration": len(samples),
+        "calibration_tokens": sum(map(len, samples)),
+        "kept": after / before,
+        "layer_parameters": after,
+        "dense_layer_parameters": before,
+    }
+    with new_checkpoint(out) as folder:
+        _write_blocks(checkpoint, ranks, samples, options, folder)
+        rest = [name for name in checkpoint.shapes if not name.startswith("model.layers.")]
+        # Not model.safetensors: transformers would load that, with random weights for the layers.
+        tensors = {name: checkpoint.weights.stored(name).contiguous() for name in rest}
+        save_file(tensors, folder / "factored-rest.safetensors")
+        checkpoint.config.save_pretrained(folder)
+        checkpoint.tokenizer.inner.save_pretrained(folder)
+        provenance = checkpoint.provenance | {"compression": compression}
+        Card(prompter.spec, fingerprint(dataset, prompter.spec), ranks, provenance).write(folder)
+    return {"checkpoint": str(out), "dataset": dataset.label, **compression}
+
+
+def _linear_shapes(checkpoint: Checkpoint) -> Shapes:
+    blocks = range(checkpoint.config.num_hidden_layers)
+    names = [f"model.layers.{index}.{linear}" for index in blocks for linear in LINEARS]
+    stored = {name: checkpoint.shapes[f"{name}.weight"] for name in names}
+    return {name: (shape[0], shape[1]) for name, shape in stored.items()}
+
+
+def _warn_if_few(samples: list[list[int]], widest: int) -> None:
+    if (tokens := sum(map(len, samples))) < widest or len(samples) < 8:
+        log.warning(
+            "%d calibration sample(s) with %d tokens are too few for layers of %d inputs: the "
+            "factors will fit these samples and little else. Raise --calibration.",
+            *(len(samples), tokens, widest),
+        )
+
+
+def _write_blocks(
+    checkpoint: Checkpoint,
+    ranks: dict[str, int],
+    samples: list[list[int]],
+    options: Compression,
+    folder: Path,
+) -> None:
+    dense = compressed = None
+    if samples:
+        dense = Activations(samples, checkpoint.weights[EMBEDDING], checkpoint.rotary())
+        compressed = dense.fork() if options.method == "od-llm" else None
+    blocks = checkpoint.config.num_hidden_layers
+    with progress.task(f"Compressing by {options.method}", blocks, "blocks") as update:
+        for index in range(blocks):
+            prefix = f"model.layers.{index}."
+            block = checkpoint.block(index)
+            factor_block(block, {name: ranks[prefix + name] for name in LINEARS}, dense, compressed)
+            save_file(block.state_dict(prefix=prefix), folder / f"factored-{index:03}.safetensors")
+            del block
+            update(index + 1, "")

@@ -1,0 +1,68 @@
+"""The three steps of OD-LLM, for one linear layer.
+
+W is (m, n). X is (n, tokens), the layer's inputs, and enters only through its Gram matrix
+XXᵀ/tokens, which is (n, n). Everything is float64.
+"""
+
+import torch
+from torch import Tensor
+
+DAMPING = 1e-6
+"""λ as a share of the Gram matrix's mean diagonal. XXᵀ is often singular without it."""
+
+
+def damping(gram: Tensor) -> float:
+    return DAMPING * (gram.diagonal().mean().item() or 1.0)
+
+
+def whitening(gram: Tensor) -> Tensor:
+    """Step 1: the lower triangular S (n, n) with SSᵀ = XXᵀ + λI."""
+    damped = gram.clone()
+    damped.diagonal().add_(damping(gram))
+    return torch.linalg.cholesky(damped)
+
+
+def truncate(weight: Tensor, s: Tensor | None, rank: int) -> tuple[Tensor, Tensor]:
+    """Step 2: with WS = UΣVᵀ, the factors U_r (m, r) and Σ_r V_rᵀ S⁻¹ (r, n). None is S = I.
+
+    The second equals U_rᵀW, so S is never inverted.
+    """
+    left = _leading_left_vectors(weight if s is None else weight @ s, rank)
+    return left, left.T @ weight
+
+
+def _leading_left_vectors(matrix: Tensor, rank: int) -> Tensor:
+    """U_r, from the eigenvectors of the smaller square: several times faster than a full SVD."""
+    if matrix.shape[0] <= matrix.shape[1]:
+        return torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -rank:].flip(1)
+    v = torch.linalg.eigh(matrix.T @ matrix).eigenvectors[:, -rank:].flip(1)
+    return torch.linalg.qr(matrix @ v).Q
+
+
+def align(weight: Tensor, left: Tensor, right: Tensor, gram: Tensor) -> Tensor:
+    """Step 3: U′ = W X′ Dᵀ (DDᵀ)⁻¹ with D = right · X′, where `gram` is that of X′.
+
+    It is solved as a damped correction to `left`, so a direction that the calibration
+    samples never excite keeps its value from step 2.
+    """
+    cross = gram @ right.T
+    normal = right @ cross
+    residual = weight @ cross - left @ normal
+    # Each row of D is damped by its own scale, since the rows' scales fall with Σ.
+    normal.diagonal().add_(damping(gram) * right.square().sum(1) + torch.finfo(gram.dtype).tiny)
+    return left + torch.linalg.solve(normal, residual.T).T
+
+
+def balance(left: Tensor, right: Tensor, s: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The same product, with each factor carrying √Σ and both of the same size.
+
+    A quantized block shares one scale, and f16 has a narrow range. With all of Σ on one side,
+    the weak components would be rounded away beside the strong ones.
+    """
+    sigma = (right if s is None else right @ s).norm(dim=1)
+    if not sigma.any():
+        return left, right
+    scale = sigma.clamp(min=1e-8 * sigma.max()).sqrt()
+    left, right = left * scale, right / scale[:, None]
+    even = (right.square().mean() / left.square().mean()) ** 0.25
+    return left * even, right / even

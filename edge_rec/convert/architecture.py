@@ -1,0 +1,107 @@
+"""A checkpoint's settings and tensors under llama.cpp's names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from gguf import GGUFWriter, RopeScalingType
+from torch import Tensor
+
+from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
+from edge_rec.core.errors import UserError
+from edge_rec.core.families import LINEARS, NORMS
+
+_OUTSIDE_BLOCKS = {
+    EMBEDDING: "token_embd.weight",
+    "model.norm.weight": "output_norm.weight",
+    HEAD: "output.weight",
+}
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A tensor of the file, to be read only when its turn comes."""
+
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], Tensor]
+    is_head: bool = False
+
+
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def check_supported(checkpoint: Checkpoint) -> None:
+    """Refuse what the engines could only approximate."""
+    config = checkpoint.config
+    rope = config.rope_parameters
+    scalings = ("default", "linear", "llama3")
+    problem = None
+    if config.hidden_act != "silu":
+        problem = f"the activation {config.hidden_act!r}"
+    elif rope["rope_type"] not in scalings[: 3 if checkpoint.family.architecture == "llama" else 2]:
+        problem = f"RoPE scaling of type {rope['rope_type']!r}"
+    elif rope.get("partial_rotary_factor", 1) != 1:
+        problem = "RoPE on part of each head"
+    elif checkpoint.family.normalises_heads and config.attention_bias:
+        problem = "attention biases beside normalised heads"
+    if problem:
+        raise UserError(f"{checkpoint.name} uses {problem}, which the engines cannot run exactly.")
+
+
+def write_settings(writer: GGUFWriter, config: Any) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
+    if config.rope_parameters["rope_type"] == "linear":
+        writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(float(config.rope_parameters["factor"]))
+
+
+def plan_tensors(checkpoint: Checkpoint) -> list[Planned]:
+    planned = []
+    for name, shape in checkpoint.shapes.items():
+        is_head = name == (EMBEDDING if checkpoint.tied else HEAD)
+        planned.append(Planned(_gguf_name(name), shape, partial(_load, checkpoint, name), is_head))
+    if checkpoint.config.rope_parameters["rope_type"] == "llama3":
+        shape = (_head_size(checkpoint.config) // 2,)
+        planned.append(Planned("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))
+    return planned
+
+
+def _gguf_name(name: str) -> str:
+    if name in _OUTSIDE_BLOCKS:
+        return _OUTSIDE_BLOCKS[name]
+    index, _, rest = name.removeprefix("model.layers.").partition(".")
+    module, _, part = rest.rpartition(".")
+    return f"blk.{index}.{(LINEARS | NORMS)[module]}.{part}"
+
+
+def _load(checkpoint: Checkpoint, name: str) -> Tensor:
+    tensor = checkpoint.weights[name]
+    module, _, part = name.rpartition(".")
+    # The reordering is of a layer's outputs, so a right factor has no part in it.
+    rotated = module.endswith(("q_proj", "k_proj")) and part != "right"
+    if rotated and checkpoint.family.rotates_pairs:
+        halves = tensor.unflatten(0, (-1, 2, _head_size(checkpoint.config) // 2))
+        return halves.transpose(1, 2).reshape(tensor.shape)
+    return tensor
+
+
+def _rope_divisors(checkpoint: Checkpoint) -> Tensor:
+    """By how much Llama 3's scaling slows each frequency, read off transformers' own."""
+    size = _head_size(checkpoint.config)
+    plain = checkpoint.config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
+    return plain / checkpoint.rotary().inv_freq

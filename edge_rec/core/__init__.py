@@ -1,0 +1,1 @@
+"""What every package shares: errors, progress, files and the model families."""

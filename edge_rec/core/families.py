@@ -1,0 +1,39 @@
+"""The model families that edge-rec can compress, convert and run on its `ggml` engine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    """llama.cpp's name for it, which prefixes its GGUF keys."""
+    rotates_pairs: bool
+    """Whether RoPE turns neighbouring channels in the GGUF, where transformers turns halves."""
+    normalises_heads: bool = False
+    """Whether each query and key head passes through an RMS norm."""
+
+
+FAMILIES = {
+    "llama": Family("llama", rotates_pairs=True),
+    "mistral": Family("llama", rotates_pairs=True),
+    "qwen2": Family("qwen2", rotates_pairs=False),
+    "qwen3": Family("qwen3", rotates_pairs=False, normalises_heads=True),
+}
+"""By the `model_type` of a Hugging Face config."""
+
+LINEAR_GROUPS = (
+    {"self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v"},
+    {"self_attn.o_proj": "attn_output"},
+    {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up"},
+    {"mlp.down_proj": "ffn_down"},
+)
+"""A block's linear layers in the order they run, grouped by shared input: checkpoint → GGUF."""
+
+LINEARS = {name: gguf for group in LINEAR_GROUPS for name, gguf in group.items()}
+
+NORMS = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+}

@@ -1,0 +1,57 @@
+"""Facts about the computer that this process runs on."""
+
+import math
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        return Path(path).read_text().splitlines()
+    except OSError:
+        return []
+
+
+def _field(path: str, name: str) -> str | None:
+    pairs = (line.partition(":") for line in _lines(path))
+    return next((value.strip() for key, _, value in pairs if key.strip() == name), None)
+
+
+def default_threads() -> int:
+    """One thread per core that this process may really use.
+
+    ggml's threads spin while they wait, so more threads than cores is many times slower.
+    """
+    logical = os.cpu_count() or 1
+    # A small virtual machine's two CPUs are often one core's two threads, and both help.
+    limits = [logical, max(psutil.cpu_count(logical=False) or logical, 2)]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for line in _lines("/sys/fs/cgroup/cpu.max"):
+        quota, period = line.split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def peak_rss_bytes() -> int:
+    """The most memory that this process has held resident."""
+    # On Linux, ru_maxrss starts from the parent's peak. VmHWM is the process's own.
+    if peak := _field("/proc/self/status", "VmHWM"):
+        return int(peak.split()[0]) * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def describe() -> dict[str, str]:
+    cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
+    return {
+        "cpu": cpu or platform.processor() or platform.machine(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }

@@ -1,0 +1,83 @@
+"""Reading users' text files as people really save them."""
+
+import codecs
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, with `\\n` line ends and no BOM."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def parse_json(text: str, where: str) -> Any:
+    """Parse JSON, refusing a repeated key, whose first value would be lost without a word."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        parsed = dict(pairs)
+        if len(parsed) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise UserError(f"{where} has the key {key!r} more than once.")
+        return parsed
+
+    try:
+        return json.loads(text, object_pairs_hook=unique, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not valid JSON ({error}). Is it cut short?") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    parsed = parse_json(read_text(path), str(path))
+    if not isinstance(parsed, dict):
+        raise UserError(f"{path} must hold one JSON object, not a {type(parsed).__name__}.")
+    return parsed
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each line that is not blank, parsed, after its place for an error message."""
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        if text := text.strip().lstrip("\ufeff"):  # Joined files keep each one's BOM.
+            where = f"{path}, line {number}"
+            yield where, parse_json(text, where)
+
+
+def check_version(found: object, newest: int, where: object) -> None:
+    """Refuse one of our own formats if a later release wrote it."""
+    if type(found) is not int or found < 1:
+        raise UserError(f"{where} has no valid format_version (found {found!r}).")
+    if found > newest:
+        raise UserError(
+            f"{where} has format version {found}, and this edge-rec reads up to {newest}. "
+            "Upgrade edge-rec."
+        )
+
+
+def digest(value: object) -> str:
+    """A hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,92 @@
+"""Folders in LC-Rec's layout: X.inter.json, and where they exist X.item.json and X.index.json."""
+
+import sys
+from pathlib import Path
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import read_json_object
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.text import clean
+
+_SEQUENCES = ".inter.json"
+
+
+def sequence_files(folder: Path) -> list[Path]:
+    # macOS leaves a "._name" beside each file that it copies to another system's disk.
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [f for f in files if f.name.lower().endswith(_SEQUENCES) and f.name[:2] != "._"]
+
+
+def read_folder(folder: Path) -> Dataset:
+    found = sequence_files(folder)
+    if len(found) != 1:
+        names = ", ".join(file.name for file in found) or "none"
+        raise UserError(f"{folder} must hold exactly one NAME{_SEQUENCES} file, and has {names}.")
+    name = found[0].name[: -len(_SEQUENCES)]
+    files = {file.name.lower(): file for file in folder.iterdir()}
+    item_file = files.get(f"{name}.item.json".lower())
+    index_file = files.get(f"{name}.index.json".lower())
+    titles, descriptions = _read_items(item_file) if item_file else ({}, {})
+    codes = read_index(index_file) if index_file else {}
+    return Dataset(name, _read_sequences(found[0]), titles, descriptions, codes)
+
+
+def as_id(value: object, where: str) -> str:
+    """An id as a string. A number and its text are the same id, with or without stray space."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if type(value) not in (int, str) or not (text := str(value).strip()):
+        raise UserError(f"{where}: an id must be a string or a whole number, not {value!r}.")
+    if "\0" in text:
+        raise UserError(f"{where}: the id {text!r} holds a NUL character.")
+    return sys.intern(text)
+
+
+def _entries(path: Path) -> dict[str, object]:
+    stored = read_json_object(path)
+    where = str(path)
+    entries = {as_id(key, where): value for key, value in stored.items()}
+    if len(entries) < len(stored):
+        raise UserError(f"{path} has ids that differ only by the space around them.")
+    return entries
+
+
+def _read_sequences(path: Path) -> dict[str, tuple[str, ...]]:
+    sequences = {}
+    for user, items in _entries(path).items():
+        where = f"{path}, user {user!r}"
+        if not isinstance(items, list):
+            raise UserError(f"{where}: expected a list of item ids, oldest first.")
+        sequences[user] = tuple(as_id(item, where) for item in items)
+    if not sequences:
+        raise UserError(f"{path} holds no users.")
+    return sequences
+
+
+def _read_items(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    titles, descriptions = {}, {}
+    for item, record in _entries(path).items():
+        if not isinstance(record, dict):
+            raise UserError(f'{path}, item {item!r}: expected an object with a "title".')
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        titles[item] = _text(fields.get("title"))
+        descriptions[item] = _text(fields.get("description"))
+    return titles, descriptions
+
+
+def _text(value: object) -> str:
+    """Amazon's files give a text as a string, a list of paragraphs, a number or nothing."""
+    parts = value if isinstance(value, list) else [value]
+    return clean(" ".join(str(part) for part in parts if part is not None))
+
+
+def read_index(path: Path) -> dict[str, tuple[str, ...]]:
+    codes = {}
+    for item, code in _entries(path).items():
+        tokens = code if isinstance(code, list) else []
+        if not tokens or not all(isinstance(token, str) and token.strip() for token in tokens):
+            raise UserError(
+                f'{path}, item {item!r}: expected a list of code tokens such as ["<a_1>", "<b_7>"].'
+            )
+        codes[item] = tuple(sys.intern(token.strip()) for token in tokens)
+    return codes

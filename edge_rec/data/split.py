@@ -1,0 +1,58 @@
+"""Leave-one-out: a user's last item is the test target, the one before it the validation target."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+
+log = logging.getLogger(__name__)
+
+Split = Literal["test", "valid"]
+SHORTEST = 3
+"""One item to learn from and the two targets."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One question for a recommender. `history` is all that came before the target."""
+
+    user: str
+    history: tuple[str, ...]
+    target: str
+
+
+def training_part(dataset: Dataset) -> dict[str, tuple[str, ...]]:
+    """All that training, calibration and the baselines may see."""
+    return {
+        user: items[:-2] if len(items) >= SHORTEST else items
+        for user, items in dataset.sequences.items()
+    }
+
+
+def case_of(dataset: Dataset, user: str, split: Split) -> Case:
+    items = dataset.sequences.get(user)
+    if items is None:
+        example = next(iter(dataset.sequences))
+        raise UserError(f"{dataset.label} has no user {user!r}. Its ids look like {example!r}.")
+    if len(items) < SHORTEST:
+        raise UserError(f"User {user!r} has fewer than {SHORTEST} items, so none is held out.")
+    at = -1 if split == "test" else -2
+    return Case(user, items[:at], items[at])
+
+
+def sample_order(users: list[str], seed: int) -> list[str]:
+    """A shuffle that depends on the ids and the seed alone, on any machine and version."""
+    return sorted(users, key=lambda user: hashlib.sha256(f"{seed}:{user}".encode()).digest())
+
+
+def held_out(dataset: Dataset, split: Split, users: int | None = None, seed: int = 0) -> list[Case]:
+    """The cases of a seeded sample of users, or of all. A larger sample extends a smaller one."""
+    eligible = [user for user, items in dataset.sequences.items() if len(items) >= SHORTEST]
+    if not eligible:
+        raise UserError(f"No user of {dataset.label} has the {SHORTEST} items that a split needs.")
+    if short := len(dataset.sequences) - len(eligible):
+        log.warning("%d users have fewer than %d items, so they have no target.", short, SHORTEST)
+    return [case_of(dataset, user, split) for user in sample_order(eligible, seed)[:users]]

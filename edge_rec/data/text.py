@@ -1,0 +1,22 @@
+"""Cleaning of titles and descriptions, done once, as they are read."""
+
+import html
+import re
+
+# Only tags that scraped shop pages hold: `<s>` or `<3` in a title is its author's text.
+_TAGS = re.compile(
+    r"</?(?:a|b|i|u|p|br|hr|em|strong|span|div|font|img|ul|ol|li|h[1-6]|sup|sub|table|tr|td)"
+    r"(?:\s+[\w-]+\s*=[^<>]*)?\s*/?>",
+    re.IGNORECASE,
+)
+# The semicolon is required, or "Cut&copy" would lose its last word.
+_ENTITIES = re.compile(r"&#?\w+;")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\u200b]")
+
+
+def clean(text: str) -> str:
+    """One line of plain text: no HTML tags or entities, control characters or stray space."""
+    text = _TAGS.sub(" ", text)
+    for _ in range(2):  # Scraped text is often escaped twice: "&amp;amp;".
+        text = _ENTITIES.sub(lambda entity: html.unescape(entity[0]), text)
+    return " ".join(_UNPRINTABLE.sub(" ", text).split())

@@ -1,0 +1,1 @@
+"""The evaluation loop, its metrics, the baselines and run folders."""

@@ -1,0 +1,17 @@
+"""The choices that decide what an evaluation's figures mean."""
+
+
+from pydantic import Field
+
+from edge_rec.core.settings import Settings
+from edge_rec.data.split import Split
+from edge_rec.runtime.options import Search
+
+
+class Protocol(Settings):
+    split: Split = "test"
+    users: int | None = Field(None, ge=1)
+    seed: int = Field(0, ge=0)
+    exclude_seen: bool = False
+    search: Search = "beam"
+    beams: int = Field(20, ge=1)

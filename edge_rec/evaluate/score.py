@@ -1,0 +1,74 @@
+"""`score`: the metrics of lists that some other system made."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import read_json_lines
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.lcrec import as_id
+from edge_rec.data.split import Case, held_out
+from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.runs import USERS, Line, new_run, summarise, write_run
+
+log = logging.getLogger(__name__)
+
+
+def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -> dict[str, Any]:
+    """Score each user's list as it stands. A user without one is a miss."""
+    if out and lists.resolve() == (out / USERS).resolve():
+        raise UserError(f"--out {out} would overwrite the lists being scored. Name another folder.")
+    given = _read_lists(lists)
+    strangers = [user for user in given if user not in dataset.sequences]
+    if len(strangers) == len(given):
+        raise UserError(
+            f"None of the {len(given)} users in {lists} is in {dataset.label}, whose ids look "
+            f"like {next(iter(dataset.sequences))!r}. Is it the right dataset?"
+        )
+    cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
+    lines = [_line(case, given.get(case.user, {"items": []}), lists) for case in cases]
+
+    missing = sum(case.user not in given for case in cases)
+    known = set(dataset.items)
+    unknown = sum(item not in known for line in lines for item in line["items"] if item)
+    if missing:
+        log.warning("%d of %d users have no line, and count as misses.", missing, len(cases))
+    if strangers:
+        log.warning("%d lines are of users not in the dataset: %r…", len(strangers), strangers[0])
+    if unknown:
+        log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
+
+    # How the lists were made is not known here, so the run claims nothing about it.
+    stated = protocol.model_dump() | dict.fromkeys(("exclude_seen", "search", "beams"))
+    summary = summarise(lists.name, dataset, stated, lines) | {"users_without_list": missing}
+    if out:
+        with new_run(out) as folder:
+            write_run(folder, summary, lines)
+    return summary
+
+
+def _read_lists(path: Path) -> dict[str, Line]:
+    given: dict[str, Line] = {}
+    for where, parsed in read_json_lines(path):
+        line = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
+        if "user" not in line or not isinstance(line.get("items"), list):
+            raise UserError(f'{where}: expected an object like {{"user": "7", "items": ["3"]}}.')
+        user = as_id(line["user"], where)
+        if user in given:
+            raise UserError(f"{where}: user {user!r} already has a line.")
+        given[user] = {"items": [None if i is None else as_id(i, where) for i in line["items"]]}
+        if line.get("target") is not None:
+            given[user]["target"] = as_id(line["target"], where)
+    if not given:
+        raise UserError(f"{path} holds no lists.")
+    return given
+
+
+def _line(case: Case, given: Line, path: Path) -> Line:
+    if given.get("target", case.target) != case.target:
+        raise UserError(
+            f"{path} gives user {case.user!r} the target {given['target']!r}, but here it is "
+            f"{case.target!r}. Were the lists made for another --split or dataset?"
+        )
+    return {"user": case.user, "target": case.target, "items": given["items"]}

@@ -1,0 +1,1 @@
+"""Serving a GGUF file: the two engines and the search over them."""

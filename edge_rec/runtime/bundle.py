@@ -1,0 +1,87 @@
+"""The `edge_rec.*` keys of a GGUF file, which make it a whole recommender."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import check_version
+from edge_rec.prompts.catalog import Catalog, TokenLists
+from edge_rec.prompts.prompter import Pieces, Prompter
+from edge_rec.prompts.spec import PromptSpec
+from edge_rec.runtime.gguf_file import GgufFile
+
+FORMAT_VERSION = 1
+_VERSION = "edge_rec.format_version"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    prompter: Prompter
+    fingerprint: str
+    provenance: dict[str, Any]
+
+    def to_metadata(self) -> dict[str, Any]:
+        prompter, catalog = self.prompter, self.prompter.catalog
+        return {
+            _VERSION: FORMAT_VERSION,
+            "edge_rec.provenance": json.dumps(self.provenance),
+            "edge_rec.prompt.spec": json.dumps(asdict(prompter.spec)),
+            "edge_rec.prompt.pieces": json.dumps(asdict(prompter.pieces)),
+            "edge_rec.prompt.context": prompter.context,
+            "edge_rec.catalog.fingerprint": self.fingerprint,
+            "edge_rec.catalog.ids": list(catalog.ids),
+            "edge_rec.catalog.titles": list(catalog.titles),
+            "edge_rec.catalog.path_tokens": catalog.paths.tokens,
+            "edge_rec.catalog.path_starts": catalog.paths.starts,
+        }
+
+
+def read_bundle(file: GgufFile) -> Bundle:
+    if _VERSION not in file.metadata:
+        raise UserError(
+            f"{file.path} holds no catalogue or prompt: `edge-rec convert` did not write it."
+        )
+    check_version(file.metadata[_VERSION], FORMAT_VERSION, file.path)
+    embedding = file.tensors.get("token_embd.weight")
+    if embedding is None:
+        raise file.damaged("it has no token embeddings")
+    vocabulary = embedding.shape[0]
+    try:
+        spec = PromptSpec(**json.loads(file.get("edge_rec.prompt.spec", str)))
+        pieces = Pieces(**json.loads(file.get("edge_rec.prompt.pieces", str)))
+        provenance = dict(json.loads(file.get("edge_rec.provenance", str)))
+        fixed = [token for piece in asdict(pieces).values() for token in piece]
+        if not all(type(token) is int and 0 <= token < vocabulary for token in fixed):
+            raise file.damaged("its prompt has tokens that the model lacks")
+    except (ValueError, TypeError, AttributeError) as error:
+        raise file.damaged(f"its prompt cannot be read ({error})") from error
+    ids, titles = (file.get(f"edge_rec.catalog.{key}", list) for key in ("ids", "titles"))
+    if not ids or len(titles) != len(ids):
+        raise file.damaged("its catalogue's ids and titles do not pair up")
+    paths = _token_lists(file, "path", len(ids), vocabulary, len(pieces.terminator) + 1)
+    context = file.get("edge_rec.prompt.context", int)
+    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths), context)
+    return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
+
+
+def _token_lists(
+    file: GgufFile, name: str, count: int, vocabulary: int, shortest: int
+) -> TokenLists:
+    """Checked here, because ggml aborts the process on a token that it has no row for."""
+    tokens, starts = (
+        file.get(f"edge_rec.catalog.{name}_{part}", np.ndarray).astype(np.int64)
+        for part in ("tokens", "starts")
+    )
+    lists = TokenLists(tokens, starts)
+    whole = len(lists) == count and starts[0] == 0 and starts[-1] == len(tokens)
+    if (
+        not whole
+        or lists.lengths.min() < shortest
+        or tokens.min() < 0
+        or tokens.max() >= vocabulary
+    ):
+        raise file.damaged("its catalogue's tokens do not fit its items or its model")
+    return lists

@@ -1,0 +1,128 @@
+"""The `ggml` engine: our own graph on llama-cpp-python's ggml, for factored and dense files."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rec.runtime.engine import START, Capacity, Engine, Logits
+from edge_rec.runtime.ggml_graph import Graph, Shape
+from edge_rec.runtime.ggml_layout import read_layout
+from edge_rec.runtime.ggml_memory import Cache, Weights
+from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.native import Pointer, first_error, ggml
+
+_CELL_STEP = 32
+"""Attention spans a multiple of this, which suits the SIMD kernels and lets graphs be reused."""
+_CACHED_BLOCKS = 600
+"""How many blocks' worth of graphs are kept, at about 20 kB each."""
+_THREADPOOL_PARAMS_BYTES = 4096
+
+
+def _round_up(count: int) -> int:
+    return -(-count // _CELL_STEP) * _CELL_STEP
+
+
+class GgmlEngine(Engine):
+    name = "ggml"
+
+    def __init__(self, file: GgufFile, capacity: Capacity, threads: int, cache_type: int) -> None:
+        super().__init__(capacity)
+        self._g = g = ggml()
+        self._layout = read_layout(file)
+        self._graphs: dict[Shape, Graph] = {}
+        cells = _round_up(capacity.tokens)
+        with ExitStack() as owned:
+            self._backend = self._start_backend(threads, owned)
+            self.weights = Weights(file, self._backend, owned)
+            self._cache = Cache(self._layout, cells, cache_type, owned)
+            self._allocator = g.gallocr_new(g.backend_cpu_buffer_type())
+            owned.callback(g.gallocr_free, self._allocator)
+            owned.callback(self._forget_graphs)
+            self._owned = owned.pop_all()
+        self._channel_starts = np.arange(self._layout.kv_width, dtype=np.int32) * cells
+        self._cell_of: list[int] = []
+        self._used = np.zeros(cells, bool)
+        self._sees = np.zeros((cells, cells), bool)
+        """Row c marks cell c and the cells of its ancestors."""
+        self._reach = 0
+        """No cell from here on has been used since the tree was last empty."""
+
+    def _start_backend(self, threads: int, owned: ExitStack) -> Pointer:
+        g = self._g
+        # Without a pool of its own, a build that lacks OpenMP starts new threads for each graph.
+        params = ctypes.create_string_buffer(_THREADPOOL_PARAMS_BYTES)
+        g.threadpool_params_init(params, threads)
+        pool = g.threadpool_new(params)
+        owned.callback(g.threadpool_free, pool)
+        backend = g.backend_cpu_init()
+        owned.callback(g.backend_free, backend)
+        g.backend_cpu_set_n_threads(backend, threads)
+        g.backend_cpu_set_threadpool(backend, pool)
+        return backend
+
+    def _forward(
+        self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
+    ) -> Iterator[Logits]:
+        cells = self._place(parents)
+        span = _round_up(int(self._used.nonzero()[0][-1]) + 1)
+        outputs = asking.nonzero()[0]
+        graph = self._graph(Shape(len(tokens), span, max(len(outputs), 1)))
+        inputs = graph.inputs
+        inputs["tokens"][:] = tokens
+        inputs["positions"][:] = self._positions[first : first + len(tokens)]
+        inputs["key_slots"][:] = cells
+        inputs["value_slots"][:] = (cells[:, None] + self._channel_starts).ravel()
+        inputs["mask"][:] = np.where(self._sees[cells, :span], np.float32(0), np.float32(-np.inf))
+        inputs["outputs"][:] = outputs if len(outputs) else 0
+        if status := self._g.backend_graph_compute(self._backend, graph.graph):
+            raise RuntimeError(f"ggml failed with {status}: {first_error()}")
+        yield graph.logits[: len(outputs)]
+
+    def _place(self, parents: list[int]) -> NDArray[np.int32]:
+        """Give each new token the lowest free cell, and work out which cells it sees."""
+        cells = (~self._used).nonzero()[0][: len(parents)].astype(np.int32)
+        if len(cells) < len(parents):
+            raise RuntimeError("more tokens than the engine's capacity")
+        self._used[cells] = True
+        self._reach = max(self._reach, _round_up(int(cells[-1]) + 1))
+        sees, cell_of = self._sees[:, : self._reach], self._cell_of
+        for cell, parent in zip(cells.tolist(), parents, strict=True):
+            sees[cell] = False if parent == START else sees[cell_of[parent]]
+            sees[cell, cell] = True
+            cell_of.append(cell)
+        return cells
+
+    def _keep(self, nodes: Sequence[int]) -> None:
+        reach = self._reach
+        self._used[:reach] = self._sees[[self._cell_of[node] for node in nodes], :reach].any(axis=0)
+        if not nodes:
+            self._sees[:reach, :reach] = False
+            self._cell_of.clear()
+            self._reach = 0
+
+    def _graph(self, shape: Shape) -> Graph:
+        """The graph for a shape. All graphs share one buffer, since only one runs at a time."""
+        g, graphs = self._g, self._graphs
+        graph = graphs.pop(shape, None)
+        if graph is None:
+            graph = Graph(self._layout, self.weights.tensors, self._cache, shape)
+            size = g.gallocr_get_buffer_size(self._allocator, 0)
+            if not g.gallocr_alloc_graph(self._allocator, graph.graph):
+                raise MemoryError
+            if g.gallocr_get_buffer_size(self._allocator, 0) != size:
+                self._forget_graphs()  # The buffer has moved, and they point into the old one.
+            graph.bind()
+            if graphs and len(graphs) * self._layout.blocks >= _CACHED_BLOCKS:
+                graphs.pop(next(iter(graphs))).free()
+        graphs[shape] = graph  # Last in the dict is the most recently used.
+        return graph
+
+    def _forget_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1].free()
+
+    def close(self) -> None:
+        self._owned.close()

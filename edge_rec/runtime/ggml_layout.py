@@ -1,0 +1,133 @@
+"""A file's architecture as the `ggml` engine needs it, checked before any graph is built.
+
+ggml aborts the whole process on a bad shape, so nothing unchecked may reach it.
+"""
+
+from dataclasses import dataclass
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.families import FAMILIES, Family
+from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.native import F32
+
+# f32, f16, bf16, and the Q, K and IQ types: all that the CPU has both get_rows and a matmul for.
+_MATRIX_TYPES = {0, 1, 30, 2, 3, 6, 7, 8, *range(10, 15), *range(16, 24), 29}
+_FOREIGN_KEYS = ("expert_count", "attention.sliding_window", "attention.scale")
+
+
+@dataclass(frozen=True)
+class Layout:
+    family: Family
+    blocks: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    norm_epsilon: float
+    rope_base: float
+    rope_scale: float
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+
+def _unsupported(file: GgufFile, what: str) -> UserError:
+    return UserError(
+        f"The ggml engine cannot run {file.path}, which has {what}. Try --engine llama."
+    )
+
+
+def read_layout(file: GgufFile) -> Layout:
+    architecture = file.get("general.architecture", str)
+    family = next((f for f in FAMILIES.values() if f.architecture == architecture), None)
+    if family is None:
+        raise _unsupported(file, f"the architecture {architecture!r}")
+
+    def count(key: str, default: int | None = None) -> int:
+        if (value := file.get(f"{architecture}.{key}", int, default)) < 1:
+            raise file.damaged(f"{key} is {value}")
+        return value
+
+    def real(key: str, default: float | None = None) -> float:
+        if not (value := file.get(f"{architecture}.{key}", float, default)) >= 0:
+            raise file.damaged(f"{key} is {value}")
+        return value
+
+    for key in _FOREIGN_KEYS:
+        if file.metadata.get(f"{architecture}.{key}"):
+            raise _unsupported(file, key)
+    scaling = file.get(f"{architecture}.rope.scaling.type", str, "linear")
+    if scaling not in ("none", "linear"):
+        raise _unsupported(file, f"{scaling} RoPE scaling")
+    stretch = real("rope.scaling.factor", real("rope.scale_linear", 1.0)) or 1.0
+    width, heads = count("embedding_length"), count("attention.head_count")
+    size = count("attention.key_length", width // heads)
+    if count("attention.value_length", size) != size or count("rope.dimension_count", size) != size:
+        raise _unsupported(file, "keys, values and RoPE of different sizes")
+    embedding = file.tensors.get("token_embd.weight")
+    layout = Layout(
+        family,
+        blocks=count("block_count"),
+        width=width,
+        feed_forward=count("feed_forward_length"),
+        heads=heads,
+        kv_heads=count("attention.head_count_kv", heads),
+        head_size=size,
+        vocabulary=embedding.shape[0] if embedding else 0,
+        norm_epsilon=real("attention.layer_norm_rms_epsilon"),
+        rope_base=real("rope.freq_base", 10000.0),
+        rope_scale=1 / stretch if scaling == "linear" else 1.0,
+    )
+    if heads % layout.kv_heads or size % 2:
+        raise file.damaged("its attention heads do not divide evenly")
+    _check_tensors(file, layout)
+    return layout
+
+
+def _check_tensors(file: GgufFile, layout: Layout) -> None:
+    unchecked = dict(file.tensors)
+
+    def take(name: str, shape: tuple[int, int], types: set[int], *, optional: bool = False) -> None:
+        tensor = unchecked.pop(name, None)
+        if tensor is None:
+            if not optional:
+                raise file.damaged(f"it lacks the tensor {name}")
+        elif tensor.shape != shape or 0 in shape:
+            raise file.damaged(f"{name} has the shape {tensor.shape}, not {shape}")
+        elif tensor.type not in types:
+            raise _unsupported(file, f"{name} in ggml type {tensor.type}")
+
+    def vector(name: str, length: int, *, optional: bool = False) -> None:
+        take(name, (1, length), {F32}, optional=optional)
+
+    def linear(name: str, outputs: int, inputs: int) -> None:
+        if right := unchecked.get(f"{name}.right"):
+            take(f"{name}.left", (outputs, right.shape[0]), _MATRIX_TYPES)
+            take(f"{name}.right", (right.shape[0], inputs), _MATRIX_TYPES)
+        else:
+            take(f"{name}.weight", (outputs, inputs), _MATRIX_TYPES)
+        vector(f"{name}.bias", outputs, optional=True)
+
+    width, attended = layout.width, layout.heads * layout.head_size
+    take("token_embd.weight", (layout.vocabulary, width), _MATRIX_TYPES)
+    take("output.weight", (layout.vocabulary, width), _MATRIX_TYPES, optional=True)
+    vector("output_norm.weight", width)
+    vector("rope_freqs.weight", layout.head_size // 2, optional=True)
+    for block in (f"blk.{index}" for index in range(layout.blocks)):
+        vector(f"{block}.attn_norm.weight", width)
+        vector(f"{block}.ffn_norm.weight", width)
+        if layout.family.normalises_heads:
+            vector(f"{block}.attn_q_norm.weight", layout.head_size)
+            vector(f"{block}.attn_k_norm.weight", layout.head_size)
+        linear(f"{block}.attn_q", attended, width)
+        linear(f"{block}.attn_k", layout.kv_width, width)
+        linear(f"{block}.attn_v", layout.kv_width, width)
+        linear(f"{block}.attn_output", width, attended)
+        linear(f"{block}.ffn_gate", layout.feed_forward, width)
+        linear(f"{block}.ffn_up", layout.feed_forward, width)
+        linear(f"{block}.ffn_down", width, layout.feed_forward)
+    if unchecked:
+        raise _unsupported(file, f"a tensor that it does not know, {next(iter(unchecked))}")

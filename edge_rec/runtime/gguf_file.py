@@ -1,0 +1,113 @@
+"""A GGUF file's header, read by ggml's own parser, which is far faster than the gguf package."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.runtime.native import FileParams, Pointer, array_at, first_error, ggml
+
+T = TypeVar("T")
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?"}
+_NUMBERS |= {10: "u8", 11: "i8", 12: "f8"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    type: int
+    shape: tuple[int, ...]
+    """(rows, columns), as in torch. A vector is one row."""
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class GgufFile:
+    path: Path
+    metadata: dict[str, Any]
+    """Without the tokenizer's tables, which are large, and which only llama.cpp reads."""
+    tensors: dict[str, StoredTensor]
+
+    def damaged(self, cause: str) -> UserError:
+        return UserError(f"{self.path} is damaged: {cause}. Copy or convert it again.")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.metadata.get(key, default)
+        if not isinstance(value, kind):
+            raise self.damaged(f"{key} is missing or of the wrong type")
+        return value
+
+    @property
+    def factored(self) -> bool:
+        return any(name.endswith(".left") for name in self.tensors)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+
+def read_gguf(path: Path) -> GgufFile:
+    try:
+        with path.open("rb") as opened:
+            magic = opened.read(4)
+    except OSError as error:
+        raise UserError(f"Cannot read the model {path}: {error.strerror}.") from error
+    if magic != b"GGUF":
+        raise UserError(f"{path} is {'not a GGUF file' if magic else 'empty'}.")
+    g = ggml()
+    header = g.gguf_init_from_file(os.fsencode(path), FileParams(True, None))
+    if not header:
+        raise UserError(f"{path} is damaged or cut short ({first_error()}). Copy it again.")
+    try:
+        file = GgufFile(path, _metadata(header), _tensors(header))
+    finally:
+        g.gguf_free(header)
+    needed = max((tensor.offset + tensor.size for tensor in file.tensors.values()), default=0)
+    if (size := path.stat().st_size) < needed:
+        raise UserError(f"{path} is cut short: it has {size:,} of {needed:,} bytes. Copy it again.")
+    return file
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="replace")
+
+
+def _metadata(header: Pointer) -> dict[str, Any]:
+    g = ggml()
+    metadata: dict[str, Any] = {}
+    for index in range(g.gguf_get_n_kv(header)):
+        key, kind = _text(g.gguf_get_key(header, index)), g.gguf_get_kv_type(header, index)
+        if kind == _STRING:
+            metadata[key] = _text(g.gguf_get_val_str(header, index))
+        elif kind != _ARRAY:
+            metadata[key] = array_at(g.gguf_get_val_data(header, index), _NUMBERS[kind], 1).item()
+        elif not key.startswith("tokenizer."):
+            metadata[key] = _array(header, index)
+    return metadata
+
+
+def _array(header: Pointer, index: int) -> Any:
+    g = ggml()
+    kind, length = g.gguf_get_arr_type(header, index), g.gguf_get_arr_n(header, index)
+    if kind == _STRING or length == 0:
+        return [_text(g.gguf_get_arr_str(header, index, i)) for i in range(length)]
+    return array_at(g.gguf_get_arr_data(header, index), _NUMBERS[kind], length).copy()
+
+
+def _tensors(header: Pointer) -> dict[str, StoredTensor]:
+    g = ggml()
+    tensors = {}
+    for index in range(g.gguf_get_n_tensors(header)):
+        columns, rows, *more = array_at(g.gguf_get_tensor_ne(header, index), np.int64, 4).tolist()
+        tensors[_text(g.gguf_get_tensor_name(header, index))] = StoredTensor(
+            g.gguf_get_tensor_type(header, index),
+            (rows, columns) if more == [1, 1] else (*more[::-1], rows, columns),
+            g.gguf_get_data_offset(header) + g.gguf_get_tensor_offset(header, index),
+            g.gguf_get_tensor_size(header, index),
+        )
+    return tensors

@@ -1,0 +1,33 @@
+"""Loading a file into llama.cpp, through llama-cpp-python's low-level bindings."""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError
+from edge_rec.runtime.native import REBUILD, collect_errors, first_error, ggml
+
+
+@cache
+def llama() -> Any:
+    ggml()  # Finds a build for another CPU before the import can die of it.
+    try:
+        import llama_cpp
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise UserError(f"llama-cpp-python fails to import: {error}. {REBUILD}") from error
+    llama_cpp.llama_log_set(collect_errors, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+def load_model(path: Path, *, vocab_only: bool = False) -> Any:
+    """The model on the CPU alone, which is not llama.cpp's default where there is a GPU."""
+    params = llama().llama_model_default_params()
+    params.n_gpu_layers = 0
+    params.vocab_only = vocab_only
+    model = llama().llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise UserError(f"llama.cpp cannot load {path}: {first_error()}.")
+    return model

@@ -1,0 +1,168 @@
+"""The ggml libraries that llama-cpp-python installs, bound through ctypes.
+
+Every ggml object stays an opaque pointer, so no struct layout but two small ones is assumed.
+"""
+
+import ctypes
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from edge_rec.core.errors import UserError
+
+Pointer = int
+F32, F16, I32, I64 = 0, 1, 26, 27
+
+
+class ContextParams(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+class FileParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
+
+
+_LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+_TYPES: dict[str, Any] = {
+    "-": None,
+    "p": ctypes.c_void_p,
+    "s": ctypes.c_char_p,
+    "b": ctypes.c_bool,
+    "i": ctypes.c_int,
+    "l": ctypes.c_int64,
+    "z": ctypes.c_size_t,
+    "f": ctypes.c_float,
+    "C": ContextParams,
+    "F": FileParams,
+    "L": _LogCallback,
+}
+# name(arguments)result, in the letters above.
+_SIGNATURES = """
+    gguf_init_from_file(sF)p gguf_free(p)- gguf_get_data_offset(p)z
+    gguf_get_n_kv(p)l gguf_get_key(pl)s gguf_get_kv_type(pl)i gguf_get_val_str(pl)s
+    gguf_get_val_data(pl)p gguf_get_arr_type(pl)i gguf_get_arr_n(pl)z gguf_get_arr_data(pl)p
+    gguf_get_arr_str(plz)s gguf_get_n_tensors(p)l gguf_get_tensor_name(pl)s
+    gguf_get_tensor_ne(pl)p gguf_get_tensor_type(pl)i gguf_get_tensor_offset(pl)z
+    gguf_get_tensor_size(pl)z
+
+    ggml_log_set(Lp)- ggml_init(C)p ggml_free(p)- ggml_tensor_overhead()z ggml_get_data(p)p
+    ggml_new_tensor_2d(pill)p ggml_set_input(p)- ggml_set_output(p)-
+    ggml_new_graph_custom(pzb)p ggml_graph_overhead_custom(zb)z ggml_build_forward_expand(pp)-
+
+    ggml_add(ppp)p ggml_mul(ppp)p ggml_mul_mat(ppp)p ggml_get_rows(ppp)p ggml_set_rows(pppp)p
+    ggml_rms_norm(ppf)p ggml_swiglu_split(ppp)p ggml_soft_max_ext(pppff)p
+    ggml_rope_ext(ppppiiiffffff)p ggml_reshape_2d(ppll)p ggml_reshape_3d(pplll)p
+    ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p ggml_cont_2d(ppll)p
+
+    ggml_gallocr_new(p)p ggml_gallocr_free(p)- ggml_gallocr_alloc_graph(pp)b
+    ggml_gallocr_get_buffer_size(pi)z
+
+    ggml_backend_cpu_init()p ggml_backend_free(p)- ggml_backend_graph_compute(pp)i
+    ggml_backend_cpu_set_n_threads(pi)- ggml_backend_cpu_set_threadpool(pp)-
+    ggml_threadpool_params_init(pi)- ggml_threadpool_new(p)p ggml_threadpool_free(p)-
+    ggml_backend_get_device(p)p ggml_backend_dev_backend_reg(p)p
+    ggml_backend_reg_get_proc_address(ps)p ggml_backend_dev_supports_op(pp)b
+    ggml_backend_cpu_buffer_type()p ggml_backend_cpu_buffer_from_ptr(pz)p
+    ggml_backend_buft_alloc_buffer(pz)p ggml_backend_buft_get_alloc_size(pp)z
+    ggml_backend_buffer_get_base(p)p ggml_backend_buffer_free(p)-
+    ggml_backend_tensor_alloc(ppp)i ggml_backend_tensor_set(ppzz)-
+"""
+
+REBUILD = (
+    "Build it again on this machine:\n"
+    "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
+)
+_PROBE = "import ctypes, sys; [ctypes.CDLL(f) for f in sys.argv[1:]][-1].ggml_backend_cpu_init()"
+_LOG_ERROR = 4
+_errors: deque[str] = deque(maxlen=8)
+
+
+@_LogCallback
+def collect_errors(level: int, text: bytes, _: object) -> None:
+    """Keeps the libraries off the terminal, and their errors for our own messages."""
+    if level == _LOG_ERROR:
+        _errors.append(text.decode(errors="replace").strip())
+
+
+def first_error() -> str:
+    """The cause behind the call that has just failed."""
+    cause = _errors[0] if _errors else "no cause given"
+    _errors.clear()
+    return cause
+
+
+def _library_files() -> list[str]:
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None or package.origin is None:
+        raise UserError(f"llama-cpp-python is not installed. {REBUILD}")
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(package.origin).parent / "lib")
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    # A wheel holds copies where the build had links. The copy with the major version in its
+    # name is the one that libllama and libggml-cpu load, and so the one to share with them.
+    versioned = "{}.[0-9].dylib" if sys.platform == "darwin" else "{}.so.[0-9]"
+    return [
+        str(next(folder.glob(versioned.format(name)), folder / f"{name}.{suffix}"))
+        for name in ("libggml-base", "libggml-cpu")
+    ]
+
+
+def _probe(files: list[str]) -> None:
+    """Start ggml in a throwaway process, since a build for another CPU kills its host."""
+    command = [sys.executable, "-I", "-S", "-c", _PROBE, *files]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode == -signal.SIGILL:
+        raise UserError(
+            f"llama-cpp-python was built for another CPU (illegal instruction). {REBUILD}"
+        )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+        raise UserError(f"llama-cpp-python's libraries do not load: {cause}. {REBUILD}")
+
+
+@cache
+def ggml() -> Any:
+    """ggml's functions, by their C names without the `ggml_` prefix."""
+    files = _library_files()
+    _probe(files)
+    libraries = [ctypes.CDLL(file) for file in files]
+    functions = SimpleNamespace()
+    for signature in _SIGNATURES.split():
+        name, _, rest = signature.partition("(")
+        arguments, _, result = rest.partition(")")
+        function = next((getattr(lib, name) for lib in libraries if hasattr(lib, name)), None)
+        if function is None:
+            raise UserError(f"This llama-cpp-python is another version: no {name}. {REBUILD}")
+        function.argtypes = [_TYPES[letter] for letter in arguments]
+        function.restype = _TYPES[result]
+        setattr(functions, name.removeprefix("ggml_"), function)
+    functions.log_set(collect_errors, None)
+    return functions
+
+
+def new_context(tensors: int, extra_bytes: int = 0) -> Pointer:
+    """A ggml context with room to describe `tensors` tensors, whose data lives elsewhere."""
+    g = ggml()
+    return g.init(ContextParams(tensors * g.tensor_overhead() + extra_bytes, None, True))
+
+
+def array_at(address: Pointer, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+    """A view of native memory, valid only as long as that memory is."""
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        size *= length
+    # One huge array type for all: ctypes keeps every distinct one that it has ever made.
+    memory = memoryview(_AnyBytes.from_address(address))[:size]
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+_AnyBytes = ctypes.c_char * (sys.maxsize // 2)

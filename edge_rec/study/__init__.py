@@ -1,0 +1,1 @@
+"""Studies: a TOML file that chains training, compression, conversion and evaluation."""

@@ -1,0 +1,46 @@
+"""steps.json: which of a study's outputs are done, and from what."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from edge_rec import __version__
+from edge_rec.core.reading import check_version, digest, file_digest, read_json_object
+from edge_rec.core.writing import new_file, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._file = folder, folder / "steps.json"
+        self._steps: dict[str, dict[str, str]] = {}
+        if self._file.exists():
+            stored = read_json_object(self._file)
+            check_version(stored.get("format_version"), FORMAT_VERSION, self._file)
+            self._steps = stored.get("steps", {})
+
+    def make(self, name: str, inputs: object, step: Callable[[Path], object]) -> tuple[Path, str]:
+        """Run `step`, unless its output is there, unchanged, from the same inputs.
+
+        Returns the output's path and its hash, which is an input of the steps after it.
+        """
+        path, asked = self._folder / name, digest([__version__, inputs])
+        if path.exists() and self._steps.get(name) == {"inputs": asked, "output": _hash(path)}:
+            log.info("Up to date: %s", path)
+        else:
+            step(path)
+            self._steps[name] = {"inputs": asked, "output": _hash(path)}
+            with new_file(self._file) as draft:
+                write_json(draft, {"format_version": FORMAT_VERSION, "steps": self._steps})
+        return path, self._steps[name]["output"]
+
+
+def _hash(path: Path) -> str:
+    """Of a file, or of a folder's data: a note or a .DS_Store put beside it changes nothing."""
+    if path.is_file():
+        return file_digest(path)
+    data = (f for f in path.iterdir() if f.suffix in (".json", ".jsonl", ".safetensors"))
+    return digest({file.name: file_digest(file) for file in data if file.name[0] != "."})

@@ -1,0 +1,1 @@
+"""Training a small recommender from scratch."""

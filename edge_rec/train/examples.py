@@ -1,0 +1,65 @@
+"""Training examples and their batches."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from edge_rec.prompts.prompter import Prompter
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt and its answer. `labels` repeats the tokens that count, and is IGNORED elsewhere."""
+
+    tokens: list[int]
+    labels: list[int]
+
+
+def answer_example(prompter: Prompter, history: Sequence[int], target: int) -> Example:
+    """An example in which only the answer counts."""
+    prompt, path = prompter.prompt(history).tokens, prompter.catalog.paths[target]
+    return Example(prompt + path, [IGNORED] * len(prompt) + path)
+
+
+def sequence_examples(
+    prompter: Prompter, sequences: Iterable[Sequence[int]], rng: random.Random
+) -> list[Example]:
+    """One epoch: each sequence cut into prompts with an answer, in which every item counts."""
+    pieces = prompter.pieces
+    examples = []
+    for items in sequences:
+        end = len(items) - 1
+        if pieces.closing != pieces.separator and end > 1:
+            # Only the last item stands where an answer does, so each gets its turn to be last.
+            end = rng.randint(1, end)
+        while end > 0:
+            prompt = prompter.prompt(items[:end])
+            tokens = prompt.tokens + prompter.catalog.paths[items[end]]
+            opening = len(pieces.opening)
+            examples.append(Example(tokens, [IGNORED] * opening + tokens[opening:]))
+            end -= len(prompt.items)
+    return examples
+
+
+def batches(examples: list[Example], tokens: int, rng: random.Random) -> list[list[Example]]:
+    """Shuffled batches of about `tokens` tokens, each of like lengths so that little is padding."""
+    grouped: list[list[Example]] = [[]]
+    for example in sorted(examples, key=lambda example: (len(example.tokens), rng.random())):
+        if grouped[-1] and (len(grouped[-1]) + 1) * len(example.tokens) > tokens:
+            grouped.append([])
+        grouped[-1].append(example)
+    rng.shuffle(grouped)
+    return grouped
+
+
+def as_tensors(batch: list[Example]) -> tuple[Tensor, Tensor]:
+    """Inputs and next-token labels, both (examples, length), padded on the right."""
+    length = max(len(example.tokens) for example in batch)
+    tokens = torch.tensor([e.tokens + [0] * (length - len(e.tokens)) for e in batch])
+    labels = torch.tensor([e.labels + [IGNORED] * (length - len(e.labels)) for e in batch])
+    return tokens[:, :-1], labels[:, 1:]

@@ -1,0 +1,53 @@
+"""A new tokenizer and an untrained Llama."""
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.items import item_texts
+from edge_rec.prompts.spec import PromptSpec
+from edge_rec.train.recipe import Recipe
+
+_BOS, _EOS = "<s>", "</s>"
+
+
+def new_tokenizer(spec: PromptSpec, dataset: Dataset, size: int) -> PreTrainedTokenizerFast:
+    """A byte-level BPE of the catalogue's words, with any semantic codes as added tokens."""
+    texts = item_texts(dataset, spec.item_format)
+    # llama.cpp refuses a BPE without merges, so there is always one pair to learn.
+    corpus = [spec.opening, spec.separator, spec.closing, "  "]
+    if spec.item_format == "title":
+        corpus = corpus * 20 + list(texts.values())
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_BOS, _EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(corpus, trainer)
+    bpe.post_processor = processors.TemplateProcessing(
+        single=f"{_BOS} $A", special_tokens=[(_BOS, bpe.token_to_id(_BOS))]
+    )
+    if spec.item_format == "semantic":
+        codes = sorted({token for item in texts for token in dataset.codes[item]})
+        bpe.add_tokens([AddedToken(code, normalized=False) for code in codes])
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=_BOS, eos_token=_EOS)
+
+
+def new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=recipe.width,
+        intermediate_size=recipe.feed_forward,
+        num_hidden_layers=recipe.layers,
+        num_attention_heads=recipe.heads,
+        num_key_value_heads=recipe.kv_heads or recipe.heads,
+        max_position_embeddings=recipe.context,
+        tie_word_embeddings=recipe.tied_head,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return LlamaForCausalLM(config)
