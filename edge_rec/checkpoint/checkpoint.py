@@ -39,7 +39,7 @@ class Checkpoint:
 
     @cached_property
     def tied(self) -> bool:
-        """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
+        """Whether the head is the embedding. As in transformers, a different stored head wins."""
         if not self.config.tie_word_embeddings:
             return False
         stored = self.weights.stored

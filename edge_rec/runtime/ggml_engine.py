@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.engine import START, Capacity, Engine, Logits
 from edge_rec.runtime.ggml_graph import Graph, Shape
 from edge_rec.runtime.ggml_layout import read_layout
@@ -19,6 +20,7 @@ _CELL_STEP = 32
 _CACHED_BLOCKS = 600
 """How many blocks' worth of graphs are kept, at about 20 kB each."""
 _THREADPOOL_PARAMS_BYTES = 4096
+_SEEN, _HIDDEN = np.float16(0), np.float16(-np.inf)
 
 
 def _round_up(count: int) -> int:
@@ -42,7 +44,6 @@ class GgmlEngine(Engine):
             owned.callback(g.gallocr_free, self._allocator)
             owned.callback(self._forget_graphs)
             self._owned = owned.pop_all()
-        self._channel_starts = np.arange(self._layout.kv_width, dtype=np.int32) * cells
         self._cell_of: list[int] = []
         self._used = np.zeros(cells, bool)
         self._sees = np.zeros((cells, cells), bool)
@@ -73,17 +74,16 @@ class GgmlEngine(Engine):
         inputs = graph.inputs
         inputs["tokens"][:] = tokens
         inputs["positions"][:] = self._positions[first : first + len(tokens)]
-        inputs["key_slots"][:] = cells
-        inputs["value_slots"][:] = (cells[:, None] + self._channel_starts).ravel()
-        inputs["mask"][:] = np.where(self._sees[cells, :span], np.float32(0), np.float32(-np.inf))
+        inputs["cells"][:] = cells
+        inputs["mask"][:] = np.where(self._sees[cells, :span], _SEEN, _HIDDEN)
         inputs["outputs"][:] = outputs if len(outputs) else 0
         if status := self._g.backend_graph_compute(self._backend, graph.graph):
             raise RuntimeError(f"ggml failed with {status}: {first_error()}")
         yield graph.logits[: len(outputs)]
 
-    def _place(self, parents: list[int]) -> NDArray[np.int32]:
+    def _place(self, parents: list[int]) -> Ints:
         """Give each new token the lowest free cell, and work out which cells it sees."""
-        cells = (~self._used).nonzero()[0][: len(parents)].astype(np.int32)
+        cells = (~self._used).nonzero()[0][: len(parents)]
         if len(cells) < len(parents):
             raise RuntimeError("more tokens than the engine's capacity")
         self._used[cells] = True

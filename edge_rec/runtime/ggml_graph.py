@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edge_rec.runtime.ggml_layout import Layout
 from edge_rec.runtime.ggml_memory import Cache
-from edge_rec.runtime.native import F32, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.native import F16, I32, Pointer, array_at, ggml, new_context
 
 _NODES_PER_BLOCK = 64
 _ROPE_PAIRS, _ROPE_HALVES = 0, 2
@@ -41,9 +41,8 @@ class Graph:
 
         tokens = self._input("tokens", shape.tokens)
         self._positions = self._input("positions", shape.tokens)
-        self._key_slots = self._input("key_slots", shape.tokens)
-        self._value_slots = self._input("value_slots", shape.tokens * layout.kv_width)
-        self._mask = self._input("mask", shape.cells, shape.tokens, F32)
+        self._cells = self._input("cells", shape.tokens)
+        self._mask = self._input("mask", shape.cells, shape.tokens, F16)
         outputs = self._input("outputs", shape.outputs)
 
         x = g.get_rows(c, weights["token_embd.weight"], tokens)
@@ -75,7 +74,7 @@ class Graph:
     def _input(self, name: str, columns: int, rows: int = 1, kind: int = I32) -> Pointer:
         tensor = self._g.new_tensor_2d(self._c, kind, columns, rows)
         self._g.set_input(tensor)
-        self._declared[name] = (tensor, np.float32 if kind == F32 else np.int32, rows, columns)
+        self._declared[name] = (tensor, np.float16 if kind == F16 else np.int32, rows, columns)
         return tensor
 
     def _norm(self, x: Pointer, name: str) -> Pointer:
@@ -107,21 +106,20 @@ class Graph:
         frequencies = (layout.rope_base, layout.rope_scale, *without_yarn)
         return g.rope_ext(c, y, self._positions, divisors, layout.head_size, mode, 0, *frequencies)
 
+    def _cached(self, new: Pointer, cache: Pointer) -> Pointer:
+        """Store this batch's keys or values, and view them all as (kv_heads, cells, head_size)."""
+        g, c, layout, unit = self._g, self._c, self._layout, self._cache.element_bytes
+        rows = g.reshape_2d(c, new, layout.kv_width, self._shape.tokens)
+        sizes = layout.head_size, self._shape.cells, layout.kv_heads
+        strides = unit * layout.kv_width, unit * layout.head_size
+        return g.view_3d(c, g.set_rows(c, cache, rows, self._cells), *sizes, *strides, 0)
+
     def _attention(self, x: Pointer, index: int) -> Pointer:
         g, c, layout, cache = self._g, self._c, self._layout, self._cache
-        (tokens, cells, _), size, kv_width = self._shape, layout.head_size, layout.kv_width
         q = self._rotated_heads(x, f"blk.{index}.attn_q", layout.heads)
         k = self._rotated_heads(x, f"blk.{index}.attn_k", layout.kv_heads)
         v = self._linear(x, f"blk.{index}.attn_v")
-
-        k, v = g.reshape_2d(c, k, kv_width, tokens), g.reshape_2d(c, v, 1, kv_width * tokens)
-        keys = g.set_rows(c, cache.keys[index], k, self._key_slots)
-        values = g.set_rows(c, cache.values[index], v, self._value_slots)
-        unit, channel = cache.element_bytes, cache.element_bytes * cache.cells
-        # (kv_heads, cells, head_size) and (kv_heads, head_size, cells)
-        keys = g.view_3d(c, keys, size, cells, layout.kv_heads, unit * kv_width, unit * size, 0)
-        values = g.view_3d(c, values, cells, size, layout.kv_heads, channel, channel * size, 0)
-
-        scores = g.mul_mat(c, keys, g.permute(c, q, 0, 2, 1, 3))  # (heads, tokens, cells)
-        mixed = g.mul_mat(c, values, g.soft_max_ext(c, scores, self._mask, size**-0.5, 0.0))
-        return g.cont_2d(c, g.permute(c, mixed, 0, 2, 1, 3), layout.heads * size, tokens)
+        queries = g.permute(c, q, 0, 2, 1, 3)  # (heads, tokens, head_size)
+        keys, values = self._cached(k, cache.keys[index]), self._cached(v, cache.values[index])
+        mixed = g.flash_attn_ext(c, queries, keys, values, self._mask, layout.head_size**-0.5, 0, 0)
+        return g.reshape_2d(c, mixed, layout.heads * layout.head_size, self._shape.tokens)

@@ -82,11 +82,10 @@ class Weights:
 
 
 class Cache:
-    """Keys as (cells, kv_width) and values as (kv_width, cells), for each block."""
+    """Keys and values, each as (cells, kv_width) for every block."""
 
     def __init__(self, layout: Layout, cells: int, kind: int, owned: ExitStack) -> None:
         g = ggml()
-        self.cells = cells
         self.element_bytes = 4 if kind == F32 else 2
         context = new_context(2 * layout.blocks)
         owned.callback(g.free, context)
@@ -94,8 +93,8 @@ class Cache:
         # Anonymous pages read as zeros, as masked cells must, and cost nothing until written.
         memory = mmap.mmap(-1, 2 * layout.blocks * each, flags=mmap.MAP_PRIVATE)
         buffer, base = _lend(memory, owned)
-        blocks = range(layout.blocks)
-        self.keys = [g.new_tensor_2d(context, kind, layout.kv_width, cells) for _ in blocks]
-        self.values = [g.new_tensor_2d(context, kind, 1, layout.kv_width * cells) for _ in blocks]
-        for index, tensor in enumerate(self.keys + self.values):
-            g.backend_tensor_alloc(buffer, tensor, base + index * each)
+        tensors = []
+        for index in range(2 * layout.blocks):
+            tensors.append(g.new_tensor_2d(context, kind, layout.kv_width, cells))
+            g.backend_tensor_alloc(buffer, tensors[-1], base + index * each)
+        self.keys, self.values = tensors[::2], tensors[1::2]

@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.runtime.engine import BATCH, START, Capacity, Engine, Logits
 from edge_rec.runtime.gguf_file import GgufFile
 from edge_rec.runtime.llama_model import llama, load_model
-from edge_rec.runtime.native import array_at, first_error
+from edge_rec.runtime.native import F32, array_at, first_error
 
 MOST_BRANCHES = 256
 
@@ -66,7 +66,8 @@ class LlamaEngine(Engine):
         params.n_seq_max = self.capacity.branches
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = cache_type
-        params.flash_attn_type = self._lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if cache_type == F32:  # llama.cpp's flash attention would round the cache to f16.
+            params.flash_attn_type = self._lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.kv_unified = params.swa_full = params.no_perf = True
         params.op_offload = params.offload_kqv = False
         return params

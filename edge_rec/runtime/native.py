@@ -21,7 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 from edge_rec.core.errors import UserError
 
 Pointer = int
-F32, F16, I32, I64 = 0, 1, 26, 27
+F32, F16, I32 = 0, 1, 26
 
 
 class ContextParams(ctypes.Structure):
@@ -60,9 +60,9 @@ _SIGNATURES = """
     ggml_new_graph_custom(pzb)p ggml_graph_overhead_custom(zb)z ggml_build_forward_expand(pp)-
 
     ggml_add(ppp)p ggml_mul(ppp)p ggml_mul_mat(ppp)p ggml_get_rows(ppp)p ggml_set_rows(pppp)p
-    ggml_rms_norm(ppf)p ggml_swiglu_split(ppp)p ggml_soft_max_ext(pppff)p
+    ggml_rms_norm(ppf)p ggml_swiglu_split(ppp)p ggml_flash_attn_ext(pppppfff)p
     ggml_rope_ext(ppppiiiffffff)p ggml_reshape_2d(ppll)p ggml_reshape_3d(pplll)p
-    ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p ggml_cont_2d(ppll)p
+    ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p
 
     ggml_gallocr_new(p)p ggml_gallocr_free(p)- ggml_gallocr_alloc_graph(pp)b
     ggml_gallocr_get_buffer_size(pi)z

@@ -62,7 +62,7 @@ class StudyFile(Settings):
     data: str
     index: Path | None = None
     variants: Path
-    baselines: list[Baseline] = ["popularity", "markov"]
+    baselines: tuple[Baseline, ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     threads: int | None = Field(None, ge=1)
     seed: int = Field(0, ge=0)
