@@ -58,9 +58,7 @@ def layer_bytes(file: GgufFile) -> int:
     return sum(tensor.size for name, tensor in file.tensors.items() if name.startswith("blk."))
 
 
-def main(
-    dense: Path, factored: Path, data: str = "games", users: int = 5, rounds: int = 3
-) -> None:
+def main(dense: Path, factored: Path, data: str = "games", users: int = 5, rounds: int = 3) -> None:
     files = read_gguf(dense), read_gguf(factored)
     bundles = [read_bundle(file) for file in files]
     if len({(bundle.fingerprint, bundle.provenance["quant"]) for bundle in bundles}) > 1:

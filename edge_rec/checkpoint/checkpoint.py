@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging as transformers_logging
+from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint.card import Card
 from edge_rec.checkpoint.factored import FactoredLinear
-from edge_rec.checkpoint.locate import locate
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
-from edge_rec.checkpoint.weights import Shape, Weights, weight_files
-from edge_rec.core.errors import UserError
+from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.families import FAMILIES, Family
-from edge_rec.core.reading import digest, file_digest, read_json_object
+from edge_rec.core.reading import digest, file_digest
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -89,73 +86,13 @@ class Checkpoint:
         block.load_state_dict(tensors, assign=True)
         return block
 
-    def model(self) -> Any:
-        """The whole model, at float32."""
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The whole model."""
         model = self._skeleton()
-        tensors = {name: self.weights[name] for name in self.shapes}
+        tensors = {name: self.weights[name].to(dtype) for name in self.shapes}
         model.load_state_dict({HEAD: tensors[EMBEDDING]} | tensors, assign=True)
         model.model.rotary_emb = self.rotary()
         if self.tied:
             model.config.tie_word_embeddings = True
             model.lm_head.weight = model.model.embed_tokens.weight
         return model
-
-
-def open_checkpoint(source: str) -> Checkpoint:
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    folder = locate(source)
-    config = _read_config(folder, source)
-    weights = Weights(weight_files(folder))
-    tokenizer = _read_tokenizer(folder, source)
-    checkpoint = Checkpoint(source, folder, config, tokenizer, weights, Card.read(folder))
-    _check_tensors(checkpoint)
-    return checkpoint
-
-
-def _read_config(folder: Path, source: str) -> Any:
-    if not (folder / "config.json").exists():
-        raise UserError(f"{source} is not a checkpoint: it has no config.json.")
-    stated = read_json_object(folder / "config.json")
-    kind = stated.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise UserError(
-            f"{source} has the architecture {kind!r}, which edge-rec cannot build from. "
-            f"It knows {', '.join(FAMILIES)}."
-        )
-    if stated.get("quantization_config"):
-        raise UserError(f"{source} is already quantized. Start from its 16- or 32-bit weights.")
-    try:
-        return AutoConfig.for_model(**stated)
-    except Exception as error:  # Config validation raises whatever the faulty value leads to.
-        raise UserError(f"{folder / 'config.json'} is not a valid config: {error}") from error
-
-
-def _read_tokenizer(folder: Path, source: str) -> CheckpointTokenizer:
-    # Without these files transformers would make up an empty tokenizer, and say nothing.
-    if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise UserError(f"{source} has no tokenizer. Copy the model's tokenizer files into it.")
-    try:
-        return CheckpointTokenizer(AutoTokenizer.from_pretrained(folder))
-    except Exception as error:  # The tokenizers library raises a bare Exception.
-        raise UserError(f"Cannot read the tokenizer of {source}: {error}") from error
-
-
-def _check_tensors(checkpoint: Checkpoint) -> None:
-    stored, source = checkpoint.weights.shapes, checkpoint.name
-    if EMBEDDING not in stored:
-        raise UserError(f"{source} lacks the tensor {EMBEDDING}. Is it a causal language model?")
-    for name, shape in checkpoint.shapes.items():
-        if name not in stored:
-            raise UserError(f"{source} lacks the tensor {name}. Is one of its files missing?")
-        if stored[name] != shape:
-            raise UserError(f"{source}: {name} is {stored[name]}, but its config says {shape}.")
-    extra = [n for n in stored if n not in checkpoint.shapes and n != HEAD and "rotary" not in n]
-    if extra:
-        raise UserError(f"{source} holds a tensor that its config has no place for: {extra[0]}.")
-    tokens = max(checkpoint.tokenizer.vocabulary.values()) + 1
-    if tokens > stored[EMBEDDING][0]:
-        raise UserError(
-            f"The tokenizer of {source} has {tokens} tokens, but the model has only "
-            f"{stored[EMBEDDING][0]} embedding rows. Were tokens added without resizing it?"
-        )

@@ -3,7 +3,7 @@
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.encoding import build_prompter, natural_format
+from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import check_catalog
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import SpecRequest
@@ -15,7 +15,7 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, request: SpecRequest)
     if card.spec and card.catalog:
         request.check(card.spec, checkpoint.name)
         check_catalog(dataset, card.spec, card.catalog, checkpoint.name)
-    spec = card.spec or request.completed(natural_format(dataset, checkpoint.tokenizer))
+    spec = card.spec or natural_spec(request, dataset, checkpoint.tokenizer)
     prompter = build_prompter(spec, dataset, checkpoint.tokenizer, config.max_position_embeddings)
     window = getattr(config, "sliding_window", None)
     if window and window < prompter.longest_sequence:

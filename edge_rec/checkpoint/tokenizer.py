@@ -2,7 +2,9 @@
 
 from functools import cached_property
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
+
+from edge_rec.prompts.chat import ChatFormat
 
 
 class CheckpointTokenizer:
@@ -24,5 +26,16 @@ class CheckpointTokenizer:
         )
         return list(encoded["input_ids"])
 
-    def token_id(self, token: str) -> int | None:
-        return self.vocabulary.get(token)
+    @property
+    def chat(self) -> ChatFormat | None:
+        if not isinstance(source := self.inner.chat_template, str):
+            return None
+        return ChatFormat(source, self.inner.bos_token or "", self.inner.eos_token or "")
+
+    def add_tokens(self, tokens: list[str]) -> int:
+        """Add those that are new. Returns how many embedding rows the vocabulary then needs."""
+        known = self.vocabulary
+        new = [token for token in tokens if token not in known]
+        self.inner.add_tokens([AddedToken(token, normalized=False) for token in new])
+        del self.vocabulary
+        return max(self.vocabulary.values()) + 1

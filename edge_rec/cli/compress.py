@@ -38,7 +38,7 @@ def command(
     options = Compression(method, keep, calibration, rank_multiple, seed)
     require_build_extra("`compress`")
     dataset = load_dataset(data, index)
-    from edge_rec.checkpoint.checkpoint import open_checkpoint
+    from edge_rec.checkpoint.opening import open_checkpoint
     from edge_rec.compress.compress import compress
 
     result = compress(open_checkpoint(checkpoint), dataset, out, request=request, options=options)

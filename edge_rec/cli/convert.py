@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from edge_rec.cli.options import CheckpointName, Data, Index, Json, with_spec_flags
+from edge_rec.cli.options import Data, Index, Json, with_spec_flags
 from edge_rec.cli.tables import megabytes
 from edge_rec.cli.terminal import plain, show
 from edge_rec.convert.options import Quant
@@ -16,7 +16,10 @@ from edge_rec.prompts.spec import SpecRequest
 
 @with_spec_flags
 def command(
-    checkpoint: CheckpointName,
+    checkpoint: Annotated[
+        str,
+        Argument(metavar="CHECKPOINT", help="A folder, a name on Hugging Face, or a GGUF file."),
+    ],
     *,
     data: Data,
     out: Annotated[Path, Option(help="The GGUF file to write.")],
@@ -26,12 +29,17 @@ def command(
     json: Json = False,
 ) -> None:
     """Write a checkpoint, its prompt and its catalogue as one GGUF file."""
-    require_build_extra("`convert`")
-    dataset = load_dataset(data, index)
-    from edge_rec.checkpoint.checkpoint import open_checkpoint
-    from edge_rec.convert.convert import convert
+    dataset, source = load_dataset(data, index), Path(checkpoint)
+    if source.suffix.lower() == ".gguf":
+        from edge_rec.convert.requantize import requantize
 
-    result = convert(open_checkpoint(checkpoint), dataset, out, request=request, quant=quant)
+        result = requantize(source, dataset, out, request=request, quant=quant)
+    else:
+        require_build_extra("Converting a checkpoint")
+        from edge_rec.checkpoint.opening import open_checkpoint
+        from edge_rec.convert.convert import convert
+
+        result = convert(open_checkpoint(checkpoint), dataset, out, request=request, quant=quant)
     types = ", ".join(f"{count} {kind}" for kind, count in result["tensor_types"].items())
     text = (
         f"Wrote {out} for {dataset.label}: {megabytes(result['file_bytes'])}, "

@@ -11,7 +11,7 @@ from edge_rec.cli.tables import runs_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.spec import SpecRequest
-from edge_rec.runtime.options import Search, Serving
+from edge_rec.runtime.options import LIST_TOKENS, Search, Serving
 
 
 @flags.with_spec_flags
@@ -21,8 +21,15 @@ def command(
     data: flags.Data,
     out: Annotated[Path, Option(help="The run folder to write.")],
     users: flags.Users = None,
-    search: Annotated[Search, Option(help="How the top 10 are found.")] = "beam",
+    search: Annotated[
+        Search, Option(help="Beam search, a list in free text, or a list held to the catalogue.")
+    ] = "beam",
     beams: flags.Beams = Serving.beams,
+    list_template: Annotated[
+        str | None,
+        Option(callback=flags.with_newlines, help="The whole prompt that asks for a list."),
+    ] = None,
+    list_tokens: Annotated[int, Option(min=1, help="The most tokens of a list.")] = LIST_TOKENS,
     engine: flags.Engine = None,
     threads: flags.Threads = None,
     exclude_seen: flags.ExcludeSeen = False,
@@ -37,7 +44,14 @@ def command(
     from edge_rec.evaluate.protocol import Protocol
 
     protocol = Protocol(
-        split=split, users=users, seed=seed, exclude_seen=exclude_seen, search=search, beams=beams
+        split=split,
+        users=users,
+        seed=seed,
+        exclude_seen=exclude_seen,
+        search=search,
+        beams=beams,
+        list_template=list_template,
+        list_tokens=list_tokens,
     )
     dataset = load_dataset(data, index)
     summary = evaluate(

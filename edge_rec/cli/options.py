@@ -20,7 +20,7 @@ def _positive(value: float | None) -> float | None:
     return value
 
 
-def _with_newlines(text: str | None) -> str | None:
+def with_newlines(text: str | None) -> str | None:
     """A shell passes \\n as two characters."""
     return text and text.replace("\\n", "\n")
 
@@ -28,7 +28,6 @@ def _with_newlines(text: str | None) -> str | None:
 CheckpointName = Annotated[
     str, Argument(metavar="CHECKPOINT", help="A folder, or a name on Hugging Face.")
 ]
-GgufPath = Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")]
 Data = Annotated[
     str, Option(help="A folder in LC-Rec's layout, the name of one under $EDGE_REC_DATA, or shop.")
 ]
@@ -56,7 +55,11 @@ Index = Annotated[
 
 
 def _text_flag(help: str) -> Any:
-    return Annotated[str | None, Option(help=help, callback=_with_newlines, rich_help_panel=_PANEL)]
+    return Annotated[str | None, Option(help=help, callback=with_newlines, rich_help_panel=_PANEL)]
+
+
+def _count_flag(help: str) -> Any:
+    return Annotated[int | None, Option(min=1, help=help, rich_help_panel=_PANEL)]
 
 
 _SPEC_FLAGS = {
@@ -66,10 +69,13 @@ _SPEC_FLAGS = {
     "template": _text_flag("The prompt, with {history} where the items go. \\n is a new line."),
     "separator": _text_flag("What stands between the items of a history."),
     "terminator": _text_flag("What ends an answer."),
-    "history": Annotated[
-        int | None,
-        Option(min=1, help="The most items that a prompt holds.", rich_help_panel=_PANEL),
+    "history": _count_flag("The most items that a prompt holds."),
+    "descriptions": Annotated[
+        bool | None,
+        Option("--descriptions", help="Show descriptions in the history.", rich_help_panel=_PANEL),
     ],
+    "item_tokens": _count_flag("Cut each item of a history to this many tokens."),
+    "prompt_tokens": _count_flag("Drop the oldest items until a prompt has at most this many."),
 }
 
 

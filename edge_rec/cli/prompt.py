@@ -1,49 +1,54 @@
 """edge-rec prompt"""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Group
-from typer import Option
+from typer import Argument, Option
 
-from edge_rec.cli.options import Data, GgufPath, Index, Json, SplitName
+from edge_rec.cli.options import Data, Index, Json, SplitName, with_spec_flags
 from edge_rec.cli.terminal import plain, show
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import case_of
-from edge_rec.prompts.items import check_catalog, item_texts
+from edge_rec.prompts.spec import SpecRequest
 
 log = logging.getLogger(__name__)
 
 
+@with_spec_flags
 def command(
-    model: GgufPath,
+    model: Annotated[Path, Argument(metavar="FILE.gguf", help="Any GGUF file.")],
     *,
     data: Data,
     user: Annotated[str, Option(help="A user's id in the dataset.")],
     split: SplitName = "test",
+    request: SpecRequest,
     index: Index = None,
     json: Json = False,
 ) -> None:
     """Show the prompt that `eval` gives a model for one user, and the right answer."""
-    from edge_rec.runtime.bundle import read_bundle
     from edge_rec.runtime.gguf_file import read_gguf
+    from edge_rec.runtime.prompting import bundle_for
+    from edge_rec.runtime.tokenizer import FileTokenizer
 
-    bundle, dataset = read_bundle(read_gguf(model)), load_dataset(data, index)
-    prompter, catalog = bundle.prompter, bundle.prompter.catalog
-    check_catalog(dataset, prompter.spec, bundle.fingerprint, model)
-    case = case_of(dataset, user, split)
+    file, dataset = read_gguf(model), load_dataset(data, index)
+    prompter = bundle_for(file, dataset, request).prompter
+    case, catalog = case_of(dataset, user, split), prompter.catalog
     prompt = prompter.prompt(catalog.numbers(case.history))
     if prompt.dropped:
-        log.warning("The %d oldest items did not fit the context.", prompt.dropped)
-    texts = item_texts(dataset, prompter.spec.item_format)
-    text = prompter.spec.render([texts[catalog.ids[item]] for item in prompt.items])
+        log.warning("The %d oldest items did not fit the prompt.", prompt.dropped)
     path = catalog.paths[catalog.numbers([case.target])[0]]
+    with FileTokenizer(file) as tokenizer:
+        text, answer = tokenizer.decode(prompt.tokens[len(tokenizer.bos) :]), tokenizer.decode(path)
+    if not prompter.spec.opening.startswith(" "):
+        text = text.removeprefix(" ")  # SentencePiece's own, at the start of every text.
     view = Group(
         plain(f"User {user} of {dataset.label}, {len(prompt.tokens)} tokens", "bold"),
         plain(text),
         plain(str(prompt.tokens), "dim"),
         plain(f"\nHeld-out item {case.target}", "bold"),
-        plain(texts[case.target]),
+        plain(answer.strip("\n")),
         plain(str(path), "dim"),
     )
     result = {

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Group
 from typer import Argument, Option
 
-from edge_rec.cli.options import Beams, Engine, ExcludeSeen, GgufPath, Json, Threads
+from edge_rec.cli.options import Beams, Engine, ExcludeSeen, Json, Threads
 from edge_rec.cli.tables import items_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.runtime.options import Serving
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def command(
-    model: GgufPath,
+    model: Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")],
     history: Annotated[list[str], Argument(metavar="ITEM...", help="Item ids, oldest first.")],
     k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = Serving.k,
     exclude_seen: ExcludeSeen = False,

@@ -101,7 +101,8 @@ def runs_view(rows: list[Row], notes: list[str], width: int) -> RenderableType:
     shown: list[RenderableType] = [_heading(rows), ""]
     for columns in parts:
         shown += [_table(columns, rows), ""]
-    shown += [plain(note, "dim") for note in [legend, *_shared_paths(rows[0]), *notes] if note]
+    notes = [legend, *_shared_paths(rows[0]), *map(_parse_figures, rows), *notes]
+    shown += [plain(note, "dim") for note in notes if note]
     return Group(*shown)
 
 
@@ -113,6 +114,16 @@ def _shared_paths(row: Row) -> list[str]:
         "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
         f"have HR@10 {lenient['HR@10']:.4f} and NDCG@10 {lenient['NDCG@10']:.4f}."
     ]
+
+
+def _parse_figures(row: Row) -> str:
+    if not (parse := row.get("parse")):
+        return ""
+    return (
+        "{name}: of {lines:,} lines, {exact:.1%} were exact, {fuzzy:.1%} fuzzy (similarity of "
+        "{fuzzy_threshold} or more), {unknown:.1%} unknown and {repeated:.1%} repeated. "
+        "{short_lists:.0%} of users have a short list, {empty_lists:.0%} an empty one."
+    ).format(name=row.get("name", row["model"]), **parse)
 
 
 def items_view(items: list[Row], target: str | None = None) -> Table:

@@ -8,9 +8,10 @@ from typer import Option
 
 from edge_rec.cli.options import Data, Index, Json, Minutes, Seed, with_spec_flags
 from edge_rec.cli.terminal import plain, show
-from edge_rec.core.errors import require_build_extra
+from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.spec import SpecRequest
+from edge_rec.train.options import Device
 
 
 @with_spec_flags
@@ -19,25 +20,41 @@ def command(
     data: Data,
     out: Annotated[Path, Option(help="The checkpoint folder to write.")],
     recipe: Annotated[
-        Path | None, Option(help="A TOML recipe.", show_default="the item format's own")
+        Path | None, Option(help="A TOML recipe.", show_default="a built-in one")
+    ] = None,
+    base: Annotated[
+        str | None, Option(metavar="CHECKPOINT", help="Fine-tune this pretrained model.")
+    ] = None,
+    lora: Annotated[
+        int | None, Option(min=1, metavar="RANK", help="Fine-tune by LoRA, not every weight.")
     ] = None,
     minutes: Minutes = None,
+    device: Annotated[Device, Option(help="Where to train.")] = "cpu",
     request: SpecRequest,
     index: Index = None,
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
-    """Train a small Llama recommender from scratch, on the CPU."""
+    """Train a small Llama recommender from scratch, or fine-tune a pretrained model."""
     started = time.monotonic()
     require_build_extra("`train`")
-    from edge_rec.train.recipe import Recipe
+    if lora and not base:
+        raise UserError("--lora adapts a pretrained model. Name one with --base.")
+    from edge_rec.train.recipe import Recipe, Tuning
 
-    chosen, dataset = Recipe.read(recipe) if recipe else None, load_dataset(data, index)
-    from edge_rec.train.train import train
+    shape = Recipe.read(recipe) if recipe and not base else None
+    tuning = Tuning.read(recipe) if recipe and base else Tuning()
+    dataset = load_dataset(data, index)
+    from edge_rec.checkpoint.opening import open_checkpoint
+    from edge_rec.train.train import Sitting, fine_tune, train
 
-    result = train(
-        dataset, out, request=request, recipe=chosen, minutes=minutes, seed=seed, started=started
-    )
+    sitting = Sitting(minutes, seed, device, started)
+    if base:
+        tuning = tuning.model_copy(update={"lora_rank": lora or tuning.lora_rank})
+        opened = open_checkpoint(base)
+        result = fine_tune(opened, dataset, out, request=request, tuning=tuning, sitting=sitting)
+    else:
+        result = train(dataset, out, request=request, recipe=shape, sitting=sitting)
     text = (
         f"Wrote {out}: {result['parameters']:,} parameters, trained on {dataset.label} for "
         f"{result['epochs']:g} epochs. Kept epoch {result['chosen_epoch']:g}, where the "

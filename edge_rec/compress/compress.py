@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from edge_rec.checkpoint.card import Card, new_checkpoint
 from edge_rec.checkpoint.checkpoint import EMBEDDING, Checkpoint
 from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.checkpoint.resume import Resume, save_tensors
 from edge_rec.compress.blocks import factor_block
 from edge_rec.compress.calibration import Activations, calibration_samples
 from edge_rec.compress.options import Compression
@@ -57,16 +57,20 @@ def compress(
         "layer_parameters": after,
         "dense_layer_parameters": before,
     }
+    resume = Resume(out, [checkpoint.digest, samples, asdict(options)])
     with new_checkpoint(out) as folder:
-        _write_blocks(checkpoint, ranks, samples, options, folder)
+        names = _factor_blocks(checkpoint, ranks, samples, options, resume)
         rest = [name for name in checkpoint.shapes if not name.startswith("model.layers.")]
         # Not model.safetensors: transformers would load that, with random weights for the layers.
-        tensors = {name: checkpoint.weights.stored(name).contiguous() for name in rest}
-        save_file(tensors, folder / "factored-rest.safetensors")
+        tensors = {name: checkpoint.weights.stored(name) for name in rest}
+        save_tensors(tensors, folder / "factored-rest.safetensors")
         checkpoint.config.save_pretrained(folder)
         checkpoint.tokenizer.inner.save_pretrained(folder)
         provenance = checkpoint.provenance | {"compression": compression}
         Card(prompter.spec, fingerprint(dataset, prompter.spec), ranks, provenance).write(folder)
+        for name in names:
+            (resume.folder / name).rename(folder / name)
+    resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **compression}
 
 
@@ -86,23 +90,47 @@ def _warn_if_few(samples: list[list[int]], widest: int) -> None:
         )
 
 
-def _write_blocks(
+def _factor_blocks(
     checkpoint: Checkpoint,
     ranks: dict[str, int],
     samples: list[list[int]],
     options: Compression,
-    folder: Path,
-) -> None:
-    dense = compressed = None
+    resume: Resume,
+) -> list[str]:
+    """Factor each block that is not done yet. Returns their files' names in the resume folder."""
+    streams: dict[str, Activations] = {}
     if samples:
-        dense = Activations(samples, checkpoint.weights[EMBEDDING], checkpoint.rotary())
-        compressed = dense.fork() if options.method == "od-llm" else None
-    blocks = checkpoint.config.num_hidden_layers
-    with progress.task(f"Compressing by {options.method}", blocks, "blocks") as update:
-        for index in range(blocks):
+        streams["dense"] = Activations(samples, checkpoint.weights[EMBEDDING], checkpoint.rotary())
+        if options.method == "od-llm":
+            streams["compressed"] = streams["dense"].fork()
+    names = [f"factored-{i:03}.safetensors" for i in range(checkpoint.config.num_hidden_layers)]
+    done = _restore(resume, streams, names)
+    with progress.task(f"Compressing by {options.method}", len(names) - done, "blocks") as update:
+        for index in range(done, len(names)):
             prefix = f"model.layers.{index}."
-            block = checkpoint.block(index)
-            factor_block(block, {name: ranks[prefix + name] for name in LINEARS}, dense, compressed)
-            save_file(block.state_dict(prefix=prefix), folder / f"factored-{index:03}.safetensors")
+            block, own = checkpoint.block(index), {name: ranks[prefix + name] for name in LINEARS}
+            factor_block(block, own, streams.get("dense"), streams.get("compressed"))
+            resume.keep_file(names[index], block.state_dict(prefix=prefix))
             del block
-            update(index + 1, "")
+            resume.save(
+                {
+                    f"{n}/{i}": h
+                    for n, stream in streams.items()
+                    for i, h in enumerate(stream.hidden)
+                },
+                {"blocks": index + 1},
+            )
+            update(index + 1 - done, "")
+    return names
+
+
+def _restore(resume: Resume, streams: dict[str, Activations], names: list[str]) -> int:
+    """Move the activations to where a stopped run had them. Returns the blocks it had done."""
+    hidden, facts = resume.load() or ({}, {"blocks": 0})
+    done: int = facts["blocks"]
+    if not done or not all((resume.folder / name).exists() for name in names[:done]):
+        return 0
+    for name, stream in streams.items():
+        stream.hidden = [hidden[f"{name}/{batch}"] for batch in range(len(stream.hidden))]
+    log.info("Resuming after block %d of %d from %s.", done, len(names), resume.folder)
+    return done

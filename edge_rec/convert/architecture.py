@@ -1,15 +1,15 @@
 """A checkpoint's settings and tensors under llama.cpp's names."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from gguf import GGUFWriter, RopeScalingType
-from torch import Tensor
+from numpy.typing import NDArray
 
 from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
+from edge_rec.convert.writer import Planned
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEARS, NORMS
 
@@ -18,16 +18,6 @@ _OUTSIDE_BLOCKS = {
     "model.norm.weight": "output_norm.weight",
     HEAD: "output.weight",
 }
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A tensor of the file, to be read only when its turn comes."""
-
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], Tensor]
-    is_head: bool = False
 
 
 def _head_size(config: Any) -> int:
@@ -89,19 +79,19 @@ def _gguf_name(name: str) -> str:
     return f"blk.{index}.{(LINEARS | NORMS)[module]}.{part}"
 
 
-def _load(checkpoint: Checkpoint, name: str) -> Tensor:
+def _load(checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
     tensor = checkpoint.weights[name]
     module, _, part = name.rpartition(".")
     # The reordering is of a layer's outputs, so a right factor has no part in it.
     rotated = module.endswith(("q_proj", "k_proj")) and part != "right"
     if rotated and checkpoint.family.rotates_pairs:
         halves = tensor.unflatten(0, (-1, 2, _head_size(checkpoint.config) // 2))
-        return halves.transpose(1, 2).reshape(tensor.shape)
-    return tensor
+        tensor = halves.transpose(1, 2).reshape(tensor.shape)
+    return tensor.contiguous().numpy()
 
 
-def _rope_divisors(checkpoint: Checkpoint) -> Tensor:
+def _rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:
     """By how much Llama 3's scaling slows each frequency, read off transformers' own."""
     size = _head_size(checkpoint.config)
     plain = checkpoint.config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
-    return plain / checkpoint.rotary().inv_freq
+    return (plain / checkpoint.rotary().inv_freq).numpy()

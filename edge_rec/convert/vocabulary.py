@@ -52,7 +52,7 @@ def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
         (writer.add_eos_token_id, tokenizer.eos_token_id),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
     ):
-        if token is not None:
+        if token is not None and token < len(tokens):
             add(token)
     if isinstance(tokenizer.chat_template, str):
         writer.add_chat_template(tokenizer.chat_template)
@@ -63,11 +63,15 @@ def _token_table(checkpoint: Checkpoint, described: dict[str, Any]) -> tuple[lis
     rows = checkpoint.config.vocab_size
     tokens = [f"[PAD{number}]" for number in range(rows)]
     kinds = [TokenType.UNUSED] * rows
+    added = {token["id"]: token["special"] for token in described["added_tokens"]}
     for token, number in checkpoint.tokenizer.vocabulary.items():
-        is_byte = described["model"].get("byte_fallback") and _BYTE.fullmatch(token)
-        tokens[number], kinds[number] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
-    for added in described["added_tokens"]:
-        kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        if number >= rows:
+            continue
+        tokens[number], kinds[number] = token, TokenType.NORMAL
+        if number in added:
+            kinds[number] = TokenType.CONTROL if added[number] else TokenType.USER_DEFINED
+        elif described["model"].get("byte_fallback") and _BYTE.fullmatch(token):
+            kinds[number] = TokenType.BYTE
     return tokens, [int(kind) for kind in kinds]
 
 

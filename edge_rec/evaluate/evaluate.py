@@ -1,9 +1,6 @@
 """`eval`: ask a model for each user's top K, and measure the answers and their cost."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,29 +8,18 @@ from typing import Any
 import numpy as np
 
 from edge_rec.core import machine, progress
-from edge_rec.core.errors import UserError, did_you_mean
-from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, held_out
+from edge_rec.evaluate.list_figures import list_figures
 from edge_rec.evaluate.metrics import K, mean_metrics, ndcg
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.rankers import CountRanker, ModelRanker, Ranker, baseline_counts
 from edge_rec.evaluate.runs import Line, line_rank, new_run, summarise, write_run
+from edge_rec.evaluate.subjects import subject_for
 from edge_rec.evaluate.worker import Worker
-from edge_rec.prompts.items import check_catalog
 from edge_rec.prompts.spec import SpecRequest
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Subject:
-    start: Callable[[], Ranker]
-    facts: dict[str, Any]
-    """Its keys in the summary."""
 
 
 def evaluate(
@@ -48,7 +34,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluate a GGUF file, `popularity` or `markov`. Writes the run and returns its summary."""
     serving = Serving(engine, threads or machine.default_threads(), protocol.beams, K)
-    subject = _baseline(model, dataset) or _language_model(Path(model), dataset, request, serving)
+    subject = subject_for(model, dataset, protocol, request, serving)
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
     with new_run(out) as folder:
         with Worker(subject.start, model) as worker:
@@ -57,6 +43,7 @@ def evaluate(
         p50, p95 = np.percentile([line["latency_ms"] for line in lines], [50, 95]).tolist()
         summary = summarise(Path(model).name, dataset, protocol.model_dump(), lines) | {
             **_likelihood_figures(lines),
+            **list_figures(lines),
             "latency_ms": {"p50": p50, "p95": p95},
             "peak_rss_bytes": peak,
             **subject.facts,
@@ -65,44 +52,6 @@ def evaluate(
         }
         write_run(folder, summary, lines)
     return summary
-
-
-def _baseline(model: str, dataset: Dataset) -> _Subject | None:
-    if model != "popularity" and model != "markov":
-        return None
-    counts = baseline_counts("markov" if model == "markov" else "popularity", dataset)
-    facts = {"file_bytes": None, "weight_bytes": None, "engine": None, "threads": 1}
-    return _Subject(partial(CountRanker, *counts), facts)
-
-
-def _language_model(
-    path: Path, dataset: Dataset, request: SpecRequest, serving: Serving
-) -> _Subject:
-    if not path.is_file():
-        fault = "is a folder" if path.is_dir() else "does not exist"
-        raise UserError(
-            f"{path} {fault}. MODEL is a GGUF file, popularity or markov."
-            f"{did_you_mean(str(path).lower(), ['popularity', 'markov'])}"
-        )
-    file = read_gguf(path)
-    bundle = read_bundle(file)
-    request.check(bundle.prompter.spec, path)
-    check_catalog(dataset, bundle.prompter.spec, bundle.fingerprint, path)
-    if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
-        log.warning(
-            "%s was trained on other sequences over this catalogue. If they held these users' "
-            "targets, its figures are too high.",
-            path,
-        )
-    facts = {
-        "file_bytes": path.stat().st_size,
-        "weight_bytes": file.weight_bytes,
-        "threads": serving.threads,
-        "model_sha256": file_digest(path),
-        "prompt": asdict(bundle.prompter.spec),
-        "provenance": bundle.provenance,
-    }
-    return _Subject(partial(ModelRanker, path, serving), facts)
 
 
 def _answer_all(worker: Worker, cases: list[Case], exclude_seen: bool, name: str) -> list[Line]:
@@ -123,9 +72,11 @@ def _likelihood_figures(lines: list[Line]) -> dict[str, Any]:
         return {}
     shortened = sum(line["dropped_items"] > 0 for line in lines)
     if shortened:
-        log.warning("%d users' histories lost their oldest items to fit the context.", shortened)
-    return {
-        "shared_path_metrics": mean_metrics([line["path_rank"] for line in lines]),
+        log.warning("%d users' histories lost their oldest items to fit the prompt.", shortened)
+    figures: dict[str, Any] = {
         "mean_target_score": fmean(line["target_score"] for line in lines),
         "shortened_histories": shortened,
     }
+    if "path_rank" in lines[0]:
+        figures["shared_path_metrics"] = mean_metrics([line["path_rank"] for line in lines])
+    return figures

@@ -1,11 +1,10 @@
 """The choices that decide what an evaluation's figures mean."""
 
-
 from pydantic import Field
 
 from edge_rec.core.settings import Settings
 from edge_rec.data.split import Split
-from edge_rec.runtime.options import Search
+from edge_rec.runtime.options import LIST_TOKENS, Search, Serving
 
 
 class Protocol(Settings):
@@ -14,4 +13,6 @@ class Protocol(Settings):
     seed: int = Field(0, ge=0)
     exclude_seen: bool = False
     search: Search = "beam"
-    beams: int = Field(20, ge=1)
+    beams: int = Field(Serving.beams, ge=1)
+    list_template: str | None = None
+    list_tokens: int = Field(LIST_TOKENS, ge=1)

@@ -9,10 +9,16 @@ from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
+from edge_rec.evaluate.list_figures import list_figures
+from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.evaluate.runs import USERS, Line, new_run, summarise, write_run
+from edge_rec.prompts.items import answer_texts
+from edge_rec.prompts.matching import Matcher
 
 log = logging.getLogger(__name__)
+
+_OF_THE_USERS = {"split", "users", "seed"}
 
 
 def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -> dict[str, Any]:
@@ -28,6 +34,11 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
         )
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
     lines = [_line(case, given.get(case.user, {"items": []}), lists) for case in cases]
+    if written := [line for line in lines if "items" not in line]:
+        matcher = Matcher(answer_texts(dataset, "title"))
+        for line in written:
+            matched = matcher.match(line["text"], K)
+            line |= {"items": matched.items, "parse": matched.counts}
 
     missing = sum(case.user not in given for case in cases)
     known = set(dataset.items)
@@ -40,8 +51,9 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
         log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
 
     # How the lists were made is not known here, so the run claims nothing about it.
-    stated = protocol.model_dump() | dict.fromkeys(("exclude_seen", "search", "beams"))
-    summary = summarise(lists.name, dataset, stated, lines) | {"users_without_list": missing}
+    stated = dict.fromkeys(Protocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
+    summary = summarise(lists.name, dataset, stated, lines) | list_figures(lines)
+    summary["users_without_list"] = missing
     if out:
         with new_run(out) as folder:
             write_run(folder, summary, lines)
@@ -52,12 +64,19 @@ def _read_lists(path: Path) -> dict[str, Line]:
     given: dict[str, Line] = {}
     for where, parsed in read_json_lines(path):
         line = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
-        if "user" not in line or not isinstance(line.get("items"), list):
-            raise UserError(f'{where}: expected an object like {{"user": "7", "items": ["3"]}}.')
-        user = as_id(line["user"], where)
-        if user in given:
+        match line:
+            case {"user": user, "items": list(items)}:
+                answer: Line = {"items": [None if i is None else as_id(i, where) for i in items]}
+            case {"user": user, "text": str(text)}:
+                answer = {"text": text}
+            case _:
+                raise UserError(
+                    f'{where}: expected {{"user": "7", "items": ["3", "5"]}}, or "text" in place '
+                    'of "items".'
+                )
+        if (user := as_id(user, where)) in given:
             raise UserError(f"{where}: user {user!r} already has a line.")
-        given[user] = {"items": [None if i is None else as_id(i, where) for i in line["items"]]}
+        given[user] = answer
         if line.get("target") is not None:
             given[user]["target"] = as_id(line["target"], where)
     if not given:
@@ -71,4 +90,4 @@ def _line(case: Case, given: Line, path: Path) -> Line:
             f"{path} gives user {case.user!r} the target {given['target']!r}, but here it is "
             f"{case.target!r}. Were the lists made for another --split or dataset?"
         )
-    return {"user": case.user, "target": case.target, "items": given["items"]}
+    return {"user": case.user, "target": case.target} | given

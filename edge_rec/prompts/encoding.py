@@ -1,16 +1,22 @@
 """From a spec, a dataset and a tokenizer to the pieces that prompts are joined from."""
 
 import logging
+from dataclasses import replace
+from functools import cache
 from typing import Protocol
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.catalog import Catalog, TokenLists
-from edge_rec.prompts.items import item_texts
+from edge_rec.prompts.chat import ChatFormat
+from edge_rec.prompts.items import answer_texts, history_texts, item_codes
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import ItemFormat, PromptSpec
+from edge_rec.prompts.spec import PromptSpec, SpecRequest
 
 log = logging.getLogger(__name__)
+
+_LONGEST_TOKEN = 32
+"""In characters, generously: a text is cut to its budget's worth of these before tokenizing."""
 
 
 class Tokenizer(Protocol):
@@ -18,37 +24,87 @@ class Tokenizer(Protocol):
     def bos(self) -> list[int]:
         """What the tokenizer puts before every text: its BOS token, or nothing."""
 
+    @property
+    def chat(self) -> ChatFormat | None: ...
+
+    @property
+    def vocabulary(self) -> dict[str, int]: ...
+
     def encode(self, texts: list[str], *, control: bool) -> list[list[int]]:
         """Token ids, with no BOS. Unless `control`, a control token's text is mere text."""
 
-    def token_id(self, token: str) -> int | None:
-        """The id of exactly this token, if the vocabulary has it."""
 
-
-def natural_format(dataset: Dataset, tokenizer: Tokenizer) -> ItemFormat:
-    """The format for a model that states none: codes if it knows them, or else titles."""
+def natural_spec(request: SpecRequest, dataset: Dataset, tokenizer: Tokenizer) -> PromptSpec:
+    """The spec for a model that states none: by default codes if it knows them, or else titles."""
     tokens = {token for code in dataset.codes.values() for token in code}
-    knows_codes = any(tokenizer.token_id(token) is not None for token in tokens)
-    return "semantic" if knows_codes else "title"
+    knows_codes = not tokens.isdisjoint(tokenizer.vocabulary)
+    return request.completed("semantic" if knows_codes else "title", tokenizer.chat)
 
 
 def build_prompter(
     spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
 ) -> Prompter:
-    texts = item_texts(dataset, spec.item_format)
-    if spec.item_format == "semantic":
-        mentions = _code_ids([dataset.codes[item] for item in texts], tokenizer)
-    else:
-        if untitled := sum(not dataset.titles.get(item) for item in texts):
-            log.warning("%d items have no title, and are written as 'Item ID'.", untitled)
-        mentions = _continuing("\n", list(texts.values()), tokenizer, control=False)
+    build = _title_prompter if spec.item_format == "title" else _code_prompter
+    return build(spec, dataset, tokenizer, context)
+
+
+def _catalog(dataset: Dataset, ids: list[str], answers: list[list[int]], end: list[int]) -> Catalog:
+    titles = [dataset.titles.get(item, "") for item in ids]
+    return Catalog(ids, titles, TokenLists.of([answer + end for answer in answers]))
+
+
+def _code_prompter(
+    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
+) -> Prompter:
+    codes, vocabulary = item_codes(dataset, spec.item_format), tokenizer.vocabulary
+    tokens = {token for code in codes.values() for token in code}
+    if missing := tokens.difference(vocabulary):
+        raise UserError(
+            f"The model's tokenizer lacks {len(missing)} of the {len(tokens)} code tokens, such "
+            f"as {min(missing)}. Pass the --index it was trained with, or --item-format title."
+        )
     after_item = [spec.separator, spec.closing, spec.terminator]
-    anchor = next(iter(texts.values())) if spec.item_format == "semantic" else "a"
-    separator, closing, terminator = _continuing(anchor, after_item, tokenizer, control=True)
-    pieces = Pieces(_whole(spec.opening, tokenizer), separator, closing, terminator)
-    titles = [dataset.titles.get(item, "") for item in texts]
-    paths = TokenLists.of([mention + terminator for mention in mentions])
-    return Prompter(spec, pieces, Catalog(list(texts), titles, paths), context)
+    fixed = continuing(min(tokens), after_item, tokenizer, control=True)
+    pieces = Pieces(_whole(spec.opening, tokenizer), *fixed)
+    answers = [[vocabulary[token] for token in code] for code in codes.values()]
+    catalog = _catalog(dataset, list(codes), answers, pieces.terminator)
+    return Prompter(spec, pieces, catalog, context)
+
+
+def _title_prompter(
+    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
+) -> Prompter:
+    titles = answer_texts(dataset, "title")
+    if untitled := sum(not dataset.titles.get(item) for item in titles):
+        log.warning("%d items have no title, and are written as 'Item ID'.", untitled)
+
+    @cache
+    def written(before: str, in_history: bool) -> list[list[int]]:
+        """Every item after `before`. If that is a space, it belongs to the item's first word."""
+        texts = history_texts(dataset, spec) if in_history else titles
+        budget = spec.item_tokens if in_history else None
+        space = " " * before.endswith(" ")
+        cut = [space + text[: budget and budget * _LONGEST_TOKEN] for text in texts.values()]
+        return [
+            t[:budget] for t in continuing("a" if space else "\n", cut, tokenizer, control=False)
+        ]
+
+    opening, *after_item = (
+        text.removesuffix(" ") for text in (spec.opening, spec.separator, spec.closing)
+    )
+    fixed = continuing("a", [*after_item, spec.terminator], tokenizer, control=True)
+    pieces = Pieces(_whole(opening, tokenizer), *fixed)
+    shortened = bool(spec.descriptions or spec.item_tokens)
+    answers = written(spec.closing[-1:], False)
+    later, first = written(spec.separator[-1:], shortened), written(spec.opening[-1:], shortened)
+    return Prompter(
+        spec,
+        pieces,
+        _catalog(dataset, list(titles), answers, pieces.terminator),
+        context,
+        mentions=None if later == answers else TokenLists.of(later),
+        first_mentions=None if first == later else TokenLists.of(first),
+    )
 
 
 def _whole(text: str, tokenizer: Tokenizer) -> list[int]:
@@ -57,7 +113,7 @@ def _whole(text: str, tokenizer: Tokenizer) -> list[int]:
     return tokens if tokens[:1] == tokenizer.bos else tokenizer.bos + tokens
 
 
-def _continuing(
+def continuing(
     anchor: str, texts: list[str], tokenizer: Tokenizer, *, control: bool
 ) -> list[list[int]]:
     """Each text as it is tokenized after `anchor`.
@@ -74,23 +130,16 @@ def _continuing(
     ]
 
 
-def _code_ids(codes: list[tuple[str, ...]], tokenizer: Tokenizer) -> list[list[int]]:
-    tokens = {token for code in codes for token in code}
-    ids = {token: found for token in tokens if (found := tokenizer.token_id(token)) is not None}
-    if missing := tokens.difference(ids):
-        raise UserError(
-            f"The model's tokenizer lacks {len(missing)} of the {len(tokens)} code tokens, such "
-            f"as {min(missing)}. Pass the --index it was trained with, or --item-format title."
-        )
-    return [[ids[token] for token in code] for code in codes]
-
-
 def share_joined_differently(prompter: Prompter, dataset: Dataset, tokenizer: Tokenizer) -> float:
     """How often joining pieces gives other ids than tokenizing a prompt's whole text."""
-    texts = list(item_texts(dataset, prompter.spec.item_format).values())
+    spec = prompter.spec
+    if spec.descriptions or spec.item_tokens:  # A cut item has no whole text to compare with.
+        spec = replace(spec, descriptions=False, item_tokens=None)
+        prompter = build_prompter(spec, dataset, tokenizer, prompter.context)
+    texts = list(answer_texts(dataset, spec.item_format).values())
     starts = range(0, len(texts), max(1, len(texts) // 50))
     prompts = [prompter.prompt([start, (start + 1) % len(texts)]) for start in starts]
-    written = [prompter.spec.render([texts[item] for item in prompt.items]) for prompt in prompts]
+    written = [spec.render([texts[item] for item in prompt.items]) for prompt in prompts]
     differing = sum(
         _whole(text, tokenizer) != prompt.tokens
         for text, prompt in zip(written, prompts, strict=True)

@@ -6,21 +6,33 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.spec import ItemFormat, PromptSpec
 
 
-def item_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
-    """The catalogue, in order: each item's id and its text in a prompt."""
-    if item_format == "semantic":
-        if not dataset.codes:
-            raise UserError(
-                f"{dataset.label} has no semantic codes. Put {dataset.name}.index.json in its "
-                "folder, or pass --index FILE."
-            )
-        if missing := dataset.occurring.difference(dataset.codes):
-            raise UserError(
-                f"{len(missing)} items of {dataset.label} have no semantic code, such as "
-                f"{min(missing)!r}. Is the index another dataset's?"
-            )
-        coded = (item for item in dataset.items if item in dataset.codes)
-        return {item: "".join(dataset.codes[item]) for item in coded}
+def item_codes(dataset: Dataset, item_format: ItemFormat) -> dict[str, tuple[str, ...]]:
+    """The tokens of their own that a format gives each item. Titles have none."""
+    if item_format == "title":
+        return {}
+    if item_format == "atomic":
+        return {item: (f"<item_{item}>",) for item in dataset.items}
+    if not dataset.codes:
+        raise UserError(
+            f"{dataset.label} has no semantic codes. Put {dataset.name}.index.json in its "
+            "folder, or pass --index FILE."
+        )
+    if missing := dataset.occurring.difference(dataset.codes):
+        raise UserError(
+            f"{len(missing)} items of {dataset.label} have no semantic code, such as "
+            f"{min(missing)!r}. Is the index another dataset's?"
+        )
+    return {item: dataset.codes[item] for item in dataset.items if item in dataset.codes}
+
+
+def code_tokens(dataset: Dataset, item_format: ItemFormat) -> list[str]:
+    return sorted({token for code in item_codes(dataset, item_format).values() for token in code})
+
+
+def answer_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
+    """The catalogue, in order: each item's id, and its text as an answer."""
+    if item_format != "title":
+        return {item: "".join(code) for item, code in item_codes(dataset, item_format).items()}
     if not any(dataset.titles.get(item) for item in dataset.occurring):
         raise UserError(
             f"{dataset.label} has no titles. Put {dataset.name}.item.json in its folder, "
@@ -30,9 +42,20 @@ def item_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
     return {item: dataset.titles.get(item) or f"Item {item}" for item in listed}
 
 
+def history_texts(dataset: Dataset, spec: PromptSpec) -> dict[str, str]:
+    """Each item's text in a history, which begins with its text as an answer."""
+    texts = answer_texts(dataset, spec.item_format)
+    if not spec.descriptions:
+        return texts
+    if not any(dataset.descriptions.values()):
+        raise UserError(f"{dataset.label} has no descriptions. Leave out --descriptions.")
+    described = {item: text for item, text in dataset.descriptions.items() if text}
+    return {i: f"{text}: {described[i]}" if i in described else text for i, text in texts.items()}
+
+
 def fingerprint(dataset: Dataset, spec: PromptSpec) -> str:
     """Identifies a catalogue by just what prompts use of it."""
-    return digest(item_texts(dataset, spec.item_format))
+    return digest(history_texts(dataset, spec))
 
 
 def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:
@@ -42,7 +65,7 @@ def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: obje
     except UserError as error:
         raise UserError(f"{model} writes items as {spec.item_format!r}, but {error}") from error
     if found != expected:
-        what = "codes" if spec.item_format == "semantic" else "titles"
+        what = "texts" if spec.item_format == "title" else "codes"
         raise UserError(
             f"{dataset.label} does not match {model}: the model was built for another "
             f"catalogue, with other items or other {what}.\n"

@@ -7,10 +7,14 @@ training, calibration and the device see the same ids, whatever their tokenizers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from edge_rec.core.errors import UserError
-from edge_rec.prompts.catalog import Catalog
+from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.spec import PromptSpec
+
+_LEAST_ROOM = 8
+"""For a history: enough for any semantic code, or for the start of a title."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Prompt:
     items: list[int]
     """The catalogue numbers of the items that it holds."""
     dropped: int
-    """How many of the spec's `history` items did not fit the context."""
+    """How many of the spec's `history` items did not fit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,40 +43,58 @@ class Prompter:
     catalog: Catalog
     context: int
     """The most tokens that a prompt and its answer may take together."""
+    mentions: TokenLists | None = None
+    """Each item in a history, if that is not simply its path without the terminator."""
+    first_mentions: TokenLists | None = None
+    """Each item at the start of a history, if a leading space makes that differ again."""
 
     def __post_init__(self) -> None:
-        if self._longest_path - len(self.pieces.terminator) > self._room:
-            item = self.catalog.ids[int(self.catalog.paths.lengths.argmax())]
+        if self._room >= min(_LEAST_ROOM, self._longest_mention):
+            return
+        if self._room + self._fixed == self.spec.prompt_tokens:
             raise UserError(
-                f"The model's context of {self.context} tokens cannot hold the template "
-                f"({self._fixed} tokens) with item {item!r} ({self._longest_path} tokens) as both "
-                "history and answer. Shorten them, or use a model with a longer context."
+                f"--prompt-tokens {self.spec.prompt_tokens} leaves no room for a history: the "
+                f"template alone takes {self._fixed}."
             )
+        item = self.catalog.ids[int(self.catalog.paths.lengths.argmax())]
+        raise UserError(
+            f"A context of {self.context} tokens leaves no room for a history: the template "
+            f"takes {self._fixed}, and item {item!r} takes {self.longest_path} as an answer. "
+            "Shorten them, or use a model with a longer context."
+        )
 
     @cached_property
-    def _longest_path(self) -> int:
+    def longest_path(self) -> int:
         return int(self.catalog.paths.lengths.max())
+
+    @cached_property
+    def _longest_mention(self) -> int:
+        own = [int(lists.lengths.max()) for lists in (self.mentions, self.first_mentions) if lists]
+        plain = [] if self.mentions else [self.longest_path - len(self.pieces.terminator)]
+        return max(own + plain)
 
     @property
     def _fixed(self) -> int:
         return len(self.pieces.opening) + len(self.pieces.closing)
 
-    @property
+    @cached_property
     def _room(self) -> int:
         """The tokens left for a history."""
-        return self.context - self._fixed - self._longest_path
+        prompt = self.context - self.longest_path
+        return min(prompt, self.spec.prompt_tokens or prompt) - self._fixed
 
     @property
     def longest_prompt(self) -> int:
-        full = self.spec.history * (self._longest_path + len(self.pieces.separator))
+        full = self.spec.history * (self._longest_mention + len(self.pieces.separator))
         return self._fixed + min(full, self._room)
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_prompt + self._longest_path
+        return self.longest_prompt + self.longest_path
 
-    def mention(self, item: int) -> list[int]:
-        """An item as a history shows it."""
+    def _mention(self, item: int, *, first: bool) -> list[int]:
+        if lists := (first and self.first_mentions) or self.mentions:
+            return lists[item]
         path = self.catalog.paths[item]
         return path[: len(path) - len(self.pieces.terminator)]
 
@@ -80,14 +102,17 @@ class Prompter:
         """The prompt for a history of catalogue numbers, oldest first.
 
         The oldest whole items are dropped until any answer fits the context, and the prompt
-        fits `limit` tokens. The newest item always stays.
+        fits `limit` tokens. The newest item always stays, cut if it alone is too long.
         """
         recent = list(history[-self.spec.history :])
-        room = self._room if limit is None else min(self._room, limit - self._fixed)
-        body = self.mention(recent[-1])
-        kept = 1
-        for item in reversed(recent[:-1]):
-            longer = self.mention(item) + self.pieces.separator + body
+        room = self._room
+        if limit is not None:
+            room = min(room, max(limit - self._fixed, _LEAST_ROOM))
+        body, kept = self._mention(recent[-1], first=True)[:room], 1
+        later: list[int] = []
+        for newer, older in pairwise(reversed(recent)):
+            later = self.pieces.separator + self._mention(newer, first=False) + later
+            longer = self._mention(older, first=True) + later
             if len(longer) > room:
                 break
             body, kept = longer, kept + 1

@@ -1,11 +1,12 @@
 """The prompt spec: how a history and an answer are written as text."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from edge_rec.core.errors import UserError
+from edge_rec.prompts.chat import ChatFormat
 
-ItemFormat = Literal["title", "semantic"]
+ItemFormat = Literal["title", "semantic", "atomic"]
 SLOT = "{history}"
 
 
@@ -16,16 +17,24 @@ class PromptSpec:
     separator: str
     terminator: str
     history: int = 20
+    descriptions: bool = False
+    """Whether a history shows each title with its description. An answer never does."""
+    item_tokens: int | None = None
+    """An item in a history is cut to this many tokens."""
+    prompt_tokens: int | None = None
+    """The oldest items are dropped until a prompt has at most this many."""
 
     def __post_init__(self) -> None:
-        if self.item_format not in ("title", "semantic"):
-            raise UserError(f"The item format is title or semantic, not {self.item_format!r}.")
+        if self.item_format not in get_args(ItemFormat):
+            raise UserError(f"The item format {self.item_format!r} is not one that edge-rec knows.")
         if self.template.count(SLOT) != 1:
             raise UserError(f"The template must hold {SLOT} exactly once: {self.template!r}.")
         if self.history < 1:
             raise UserError(f"The history must be at least 1 item long, not {self.history}.")
         if self.item_format == "title" and not self.terminator:
             raise UserError("Titles need a terminator, since one title can begin another.")
+        if self.item_format != "title" and (self.descriptions or self.item_tokens):
+            raise UserError("--descriptions and --item-tokens need --item-format title.")
 
     @property
     def opening(self) -> str:
@@ -35,15 +44,19 @@ class PromptSpec:
     def closing(self) -> str:
         return self.template.partition(SLOT)[2]
 
+    @property
+    def answers_everywhere(self) -> bool:
+        """Whether each item of a history stands just as an answer would."""
+        return self.closing == self.separator and not (self.descriptions or self.item_tokens)
+
     def render(self, texts: list[str]) -> str:
         return self.opening + self.separator.join(texts) + self.closing
 
 
-# Each closes with its separator, so that every item of a sequence stands where an answer would.
-_DEFAULTS = {
-    "title": PromptSpec("title", f"Items a customer bought, oldest first:\n{SLOT}\n", "\n", "\n"),
-    "semantic": PromptSpec("semantic", SLOT, "", ""),
-}
+BOUGHT = f"Items a customer bought, oldest first:\n{SLOT}\n"
+_NEXT_TITLE = f"{BOUGHT}\nTitle of the next item they bought:\n"
+_QUESTION = f"{BOUGHT}\nWhich item will they buy next? Answer with its title only."
+_TOKENS_WITH_DESCRIPTION = 64
 
 
 @dataclass(frozen=True)
@@ -55,11 +68,21 @@ class SpecRequest:
     separator: str | None = None
     terminator: str | None = None
     history: int | None = None
+    descriptions: bool | None = None
+    item_tokens: int | None = None
+    prompt_tokens: int | None = None
 
-    def completed(self, fallback: ItemFormat) -> PromptSpec:
+    def completed(self, fallback: ItemFormat, chat: ChatFormat | None = None) -> PromptSpec:
         """The spec for a model that has none: the request over its item format's defaults."""
-        asked = {key: value for key, value in asdict(self).items() if value is not None}
-        return replace(_DEFAULTS[self.item_format or fallback], **asked)
+        item_format = self.item_format or ("title" if self.descriptions else fallback)
+        spec = PromptSpec(item_format, SLOT, "", "\n" if item_format == "title" else "")
+        if item_format == "title":
+            spec = replace(spec, template=BOUGHT, separator="\n")
+            if self.descriptions:
+                spec = replace(spec, template=_NEXT_TITLE, item_tokens=_TOKENS_WITH_DESCRIPTION)
+            if chat and self.template is None:
+                spec = replace(spec, template=chat.wrap(_QUESTION), terminator=chat.end_of_turn)
+        return replace(spec, **{k: value for k, value in asdict(self).items() if value is not None})
 
     def check(self, stored: PromptSpec, model: object) -> None:
         """Refuse a request that contradicts the spec that a model was built with."""

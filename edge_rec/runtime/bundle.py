@@ -25,7 +25,12 @@ class Bundle:
 
     def to_metadata(self) -> dict[str, Any]:
         prompter, catalog = self.prompter, self.prompter.catalog
-        return {
+        lists = {
+            "path": catalog.paths,
+            "mention": prompter.mentions,
+            "first_mention": prompter.first_mentions,
+        }
+        metadata = {
             _VERSION: FORMAT_VERSION,
             "edge_rec.provenance": json.dumps(self.provenance),
             "edge_rec.prompt.spec": json.dumps(asdict(prompter.spec)),
@@ -34,15 +39,23 @@ class Bundle:
             "edge_rec.catalog.fingerprint": self.fingerprint,
             "edge_rec.catalog.ids": list(catalog.ids),
             "edge_rec.catalog.titles": list(catalog.titles),
-            "edge_rec.catalog.path_tokens": catalog.paths.tokens,
-            "edge_rec.catalog.path_starts": catalog.paths.starts,
         }
+        for name, held in lists.items():
+            if held:
+                metadata[f"edge_rec.catalog.{name}_tokens"] = held.tokens
+                metadata[f"edge_rec.catalog.{name}_starts"] = held.starts
+        return metadata
+
+
+def has_bundle(file: GgufFile) -> bool:
+    return _VERSION in file.metadata
 
 
 def read_bundle(file: GgufFile) -> Bundle:
-    if _VERSION not in file.metadata:
+    if not has_bundle(file):
         raise UserError(
-            f"{file.path} holds no catalogue or prompt: `edge-rec convert` did not write it."
+            f"{file.path} holds no catalogue. Give it one: "
+            f"edge-rec convert {file.path} --data DATA --quant q8_0 --out NEW.gguf"
         )
     check_version(file.metadata[_VERSION], FORMAT_VERSION, file.path)
     embedding = file.tensors.get("token_embd.weight")
@@ -63,7 +76,13 @@ def read_bundle(file: GgufFile) -> Bundle:
         raise file.damaged("its catalogue's ids and titles do not pair up")
     paths = _token_lists(file, "path", len(ids), vocabulary, len(pieces.terminator) + 1)
     context = file.get("edge_rec.prompt.context", int)
-    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths), context)
+    mentions = (
+        _token_lists(file, name, len(ids), vocabulary, 1)
+        if f"edge_rec.catalog.{name}_tokens" in file.metadata
+        else None
+        for name in ("mention", "first_mention")
+    )
+    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths), context, *mentions)
     return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
 
 

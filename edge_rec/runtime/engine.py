@@ -64,6 +64,18 @@ class Engine(ABC):
             )
         return scores
 
+    def follow(self, tokens: list[int], after: int, wanted: Ints) -> Scores:
+        """Add a run of tokens after a node, and score the `wanted` continuations of its last."""
+        counts = np.zeros(len(tokens), np.int64)
+        counts[-1] = len(wanted)
+        return self.extend(tokens, self.chain(len(tokens), after), counts, wanted)
+
+    def likeliest(self, tokens: list[int]) -> int:
+        """Add a run of tokens after the newest node, and return the likeliest token to follow."""
+        asking = np.arange(len(tokens)) == len(tokens) - 1
+        *_, logits = self._grow(tokens, self.chain(len(tokens), self.next_node - 1), asking)
+        return int(logits[0].argmax())
+
     def chain(self, count: int, after: int) -> list[int]:
         """The parents that make the next `count` tokens one run, following the node `after`."""
         return [after, *range(self.next_node, self.next_node + count - 1)]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 EngineName = Literal["llama", "ggml"]
-Search = Literal["beam"]
+Search = Literal["beam", "list", "held-list"]
+LIST_TOKENS = 512
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,11 @@ def capacity_for(trie: Trie, prompt: int, beams: int, k: int) -> Capacity:
     return Capacity(prompt + sum(widths), max(1, *widths))
 
 
-def read_prompt(engine: Engine, trie: Trie, tokens: list[int]) -> Prompted:
-    engine.keep([])
+def read_prompt(engine: Engine, trie: Trie, tokens: list[int], known: int = 0) -> Prompted:
+    """Read a prompt, of which the first `known` tokens are the engine's first nodes already."""
+    engine.keep([known - 1] if known else [])
     nodes, _ = trie.children(np.array([ROOT]))
-    counts = np.zeros(len(tokens), np.int64)
-    counts[-1] = len(nodes)
-    scores = engine.extend(tokens, engine.chain(len(tokens), START), counts, trie.token[nodes])
+    scores = engine.follow(tokens[known:], known - 1 if known else START, trie.token[nodes])
     return Prompted(engine.next_node - 1, nodes, scores)
 
 

@@ -4,20 +4,22 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from edge_rec.checkpoint.checkpoint import open_checkpoint
+from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
 from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.study.ledger import Ledger
 from edge_rec.study.plan import Study
-from edge_rec.train.train import train
+from edge_rec.train.recipe import Recipe, Tuning
+from edge_rec.train.train import Sitting, fine_tune, train
 
 
 def build_variants(study: Study, dataset: Dataset, ledger: Ledger) -> dict[str, tuple[Path, str]]:
     """Each variant's file and its hash, by name."""
     request = study.request
-    data = [dataset.sequences_digest, digest([dataset.titles, dataset.codes]), asdict(request)]
+    items = digest([dataset.titles, dataset.descriptions, dataset.codes])
+    data = [dataset.sequences_digest, items, asdict(request)]
     source, dense_hash = _dense_checkpoint(study, dataset, ledger, data)
     dense = open_checkpoint(source)
     dense_hash = dense_hash or dense.digest
@@ -45,14 +47,24 @@ def _dense_checkpoint(
     study: Study, dataset: Dataset, ledger: Ledger, data: object
 ) -> tuple[str, str | None]:
     """The checkpoint that the variants start from, and its hash if the study trained it."""
-    model, seed = study.settings.model, study.settings.seed
+    model, recipe, request = study.settings.model, study.recipe, study.request
     if model.checkpoint:
-        local = study.folder / Path(model.checkpoint).expanduser()
-        return str(local) if local.exists() else model.checkpoint, None
-    recipe, minutes = study.recipe, model.minutes
-    path, made = ledger.make(
-        "checkpoints/dense",
-        [data, recipe and recipe.model_dump(), minutes, seed],
-        partial(train, dataset, request=study.request, recipe=recipe, minutes=minutes, seed=seed),
-    )
+        return _source(study, model.checkpoint), None
+    sitting = Sitting(model.minutes, study.settings.seed, model.device)
+    inputs = [data, recipe and recipe.model_dump(), sitting.minutes, sitting.seed]
+    if model.base:
+        base = open_checkpoint(_source(study, model.base))
+        inputs.append(base.digest)
+        tuning = recipe if isinstance(recipe, Tuning) else Tuning()
+        step = partial(fine_tune, base, dataset, request=request, tuning=tuning, sitting=sitting)
+    else:
+        shape = recipe if isinstance(recipe, Recipe) else None
+        step = partial(train, dataset, request=request, recipe=shape, sitting=sitting)
+    path, made = ledger.make("checkpoints/dense", inputs, step)
     return str(path), made
+
+
+def _source(study: Study, named: str) -> str:
+    """A folder relative to the study's file, or else a name on Hugging Face."""
+    local = study.folder / Path(named).expanduser()
+    return str(local) if local.exists() else named

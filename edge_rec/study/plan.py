@@ -10,10 +10,11 @@ from edge_rec.compress.options import Compression, Method
 from edge_rec.convert.options import Quant
 from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
+from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.rankers import Baseline
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
-from edge_rec.train.recipe import Recipe
+from edge_rec.train.options import Device
+from edge_rec.train.recipe import Recipe, Tuning
 
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
@@ -41,12 +42,14 @@ class VariantRecipe(Settings):
 class ModelTable(Settings):
     recipe: Path | None = None
     checkpoint: str | None = None
+    base: str | None = None
+    device: Device = "cpu"
     minutes: float | None = Field(None, gt=0)
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
-        if self.checkpoint and (self.recipe or self.minutes):
-            raise ValueError("a checkpoint is used as it is, so it takes no recipe or minutes")
+        if self.checkpoint and (self.recipe or self.minutes or self.base):
+            raise ValueError("a checkpoint is used as it is. To fine-tune it, name it as `base`")
         return self
 
 
@@ -56,6 +59,9 @@ class PromptTable(Settings):
     separator: str | None = None
     terminator: str | None = None
     history: int | None = Field(None, ge=1)
+    descriptions: bool | None = None
+    item_tokens: int | None = Field(None, ge=1)
+    prompt_tokens: int | None = Field(None, ge=1)
 
 
 class StudyFile(Settings):
@@ -94,7 +100,7 @@ class Study:
     folder: Path
     """Where the file's relative paths start."""
     settings: StudyFile
-    recipe: Recipe | None
+    recipe: Recipe | Tuning | None
     variants: list[Variant]
     on_llama: list[str]
 
@@ -106,7 +112,8 @@ class Study:
 def read_study(path: Path) -> Study:
     """Read and check everything, so that no slip is found after an hour of training."""
     settings, folder = StudyFile.read(path), path.parent
-    recipe = Recipe.read(folder / settings.model.recipe) if settings.model.recipe else None
+    kind = Tuning if settings.model.base else Recipe
+    recipe = kind.read(folder / settings.model.recipe) if settings.model.recipe else None
     listed = [
         Variant(_compression(table, settings.seed), quant)
         for table in VariantRecipe.read(folder / settings.variants).variant

@@ -34,7 +34,7 @@ def sequence_examples(
     examples = []
     for items in sequences:
         end = len(items) - 1
-        if pieces.closing != pieces.separator and end > 1:
+        if not prompter.spec.answers_everywhere and end > 1:
             # Only the last item stands where an answer does, so each gets its turn to be last.
             end = rng.randint(1, end)
         while end > 0:

@@ -1,82 +1,51 @@
-"""The optimisation loop: a fixed number of epochs, shortened to fit a deadline."""
+"""The optimisation loop: a fixed number of epochs, shortened to fit a time limit."""
 
+import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import LlamaForCausalLM
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
+from edge_rec.checkpoint.resume import Resume
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
+from edge_rec.train.dropout import Dropout
 from edge_rec.train.examples import IGNORED, Example, as_tensors, batches
-from edge_rec.train.recipe import Recipe
+from edge_rec.train.muon import Muon
+from edge_rec.train.recipe import Schedule
 
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SAVES = 180.0
 _WARM_UP = 0.03
 _CLOCK_GRACE = 0.1
+_MOST_FOR_VALIDATION = 0.05
+"""The share of the time limit that one validation may take. Its sample is cut to fit."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    epochs: float
-    """How many were run."""
-    chosen_epoch: float
-    validation_loss: float
+@dataclass
+class Position:
+    """How far training has come. Two runs at the same position carry on alike."""
+
+    epoch: int = 0
+    step: int = 0
+    epochs: float = 0.0
+    done: float = 0.0
+    """The share of the schedule."""
+    seconds: float = 0.0
+    checks: int = 0
+    """How many batches of validation there is time for."""
+    check_seconds: float = 0.0
+    chosen_epoch: float = 0.0
+    validation_loss: float = math.inf
     """Minus the mean log-probability of the validation targets, at the chosen epoch."""
-
-
-def _loss(model: LlamaForCausalLM, batch: list[Example], reduction: str) -> Tensor:
-    # Attention is causal and the padding is on the right, so no attention mask is needed.
-    tokens, labels = as_tensors(batch)
-    counted = labels != IGNORED
-    hidden = model.model(tokens, use_cache=False).last_hidden_state[counted]
-    return functional.cross_entropy(model.lm_head(hidden), labels[counted], reduction=reduction)
-
-
-@torch.no_grad()
-def _validation_loss(model: LlamaForCausalLM, validation: list[list[Example]]) -> float:
-    model.eval()
-    total = sum(_loss(model, batch, "sum").item() for batch in validation)
-    model.train()
-    return total / sum(map(len, validation))
-
-
-@contextmanager
-def _dropout(model: LlamaForCausalLM, rate: float, seed: int) -> Iterator[None]:
-    """Dropout on all that enters the residual stream, by hooks: the model stays a plain Llama."""
-    rng = np.random.default_rng(seed)
-
-    def drop(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        if not module.training:
-            return output
-        # numpy draws several times faster than torch does on a CPU.
-        kept = torch.from_numpy(rng.random(output.shape, dtype=np.float32) >= rate)
-        return output * (kept / (1 - rate))
-
-    ends = ("embed_tokens", "o_proj", "down_proj") if rate else ()
-    writers = [module for name, module in model.named_modules() if name.endswith(ends)]
-    hooks = [module.register_forward_hook(drop) for module in writers]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(
-        groups, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
-    )
 
 
 def _rate(done: float) -> float:
@@ -84,56 +53,139 @@ def _rate(done: float) -> float:
     return min(1.0, (done + 1e-3) / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
 
 
-def fit(
-    model: LlamaForCausalLM,
-    epoch_examples: Callable[[random.Random], list[Example]],
-    validation: list[Example],
-    recipe: Recipe,
-    deadline: float,
-    seed: int,
-) -> Outcome:
-    """Train until the epochs end or `time.monotonic()` nears `deadline`; keep the best epoch.
+def _optimizers(learning: dict[str, nn.Parameter], schedule: Schedule) -> list[Optimizer]:
+    """AdamW, and if the schedule asks for it, Muon for the blocks' matrices."""
+    matrices = {name: p for name, p in learning.items() if p.ndim > 1}
+    in_blocks = [name for name in matrices if ".layers." in name and schedule.optimizer == "muon"]
+    muon = [Muon([matrices.pop(n) for n in in_blocks], schedule.weight_decay)] if in_blocks else []
+    groups = [
+        {"params": list(matrices.values()), "weight_decay": schedule.weight_decay},
+        {"params": [p for p in learning.values() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return [torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), *muon]
 
-    The schedule follows the clock once the epochs fall behind it, so a run that is short of
-    time still ends at a low learning rate. One that is not gives the same weights every time.
-    """
-    rng = random.Random(seed)
-    checks = batches(validation, recipe.batch_tokens, rng)
-    optimizer = _optimizer(model, recipe)
 
-    before = time.monotonic()
-    _validation_loss(model, checks[:3])
-    start = time.monotonic()
-    reserve = 1.5 * (start - before) * len(checks) / len(checks[:3])
-    allowed = max(deadline - start - reserve, 1e-9)
+class Trainer:
+    def __init__(self, model: PreTrainedModel, schedule: Schedule, seed: int) -> None:
+        self._model, self._schedule, self._seed = model, schedule, seed
+        self._learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._optimizers = _optimizers(self._learning, schedule)
+        self._best: dict[str, Tensor] = {}
+        self._at = Position()
 
-    best, weights, done, epochs = Outcome(0, 0, math.inf), {}, 0.0, 0.0
-    with _dropout(model, recipe.dropout, seed), progress.task("Training", 100, "%") as update:
-        while done < 1:
-            steps = batches(epoch_examples(rng), recipe.batch_tokens, rng)
-            finished = round(epochs)
-            for number, batch in enumerate(steps, 1):
-                for group in optimizer.param_groups:
-                    group["lr"] = recipe.learning_rate * _rate(done)
-                loss = _loss(model, batch, "mean")
-                loss.backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                epochs = finished + number / len(steps)
-                clock = (time.monotonic() - start) / allowed
-                done = max(epochs / recipe.epochs, (clock - _CLOCK_GRACE) / (1 - _CLOCK_GRACE))
-                note = f", validation {best.validation_loss:.3f}" if weights else ""
-                update(100 * min(done, 1), f"epoch {epochs:.1f}, loss {loss.item():.2f}{note}")
-                if done >= 1:
+    def fit(
+        self,
+        epoch_examples: Callable[[random.Random], list[Example]],
+        validation: list[Example],
+        deadline: float,
+        resume: Resume,
+    ) -> Position:
+        """Train until the epochs end or `time.monotonic()` nears `deadline`; keep the best epoch.
+
+        The schedule follows the clock once the epochs fall behind it, so a run that is short of
+        time still ends at a low learning rate. One that is not gives the same weights every time.
+        """
+        schedule = self._schedule
+        checks = batches(validation, schedule.batch_tokens, random.Random(self._seed))
+        if not self._restore(resume):
+            self._size_validation(checks, deadline)
+        at, checks = self._at, checks[: self._at.checks]
+        saved = time.monotonic()
+        start = saved - at.seconds
+        allowed = max(deadline - saved - 1.3 * at.check_seconds, 1e-9)
+        with (
+            Dropout(self._model, schedule.dropout) as dropout,
+            progress.task("Training", 100, "%") as update,
+        ):
+            while at.done < 1:
+                rng = random.Random(f"{self._seed}:{at.epoch}")
+                steps = batches(epoch_examples(rng), schedule.batch_tokens, rng)
+                while at.step < len(steps) and at.done < 1:
+                    began = time.monotonic()
+                    dropout.seed(self._seed, at.epoch, at.step)
+                    loss = self._learn(steps[at.step])
+                    at.step, now = at.step + 1, time.monotonic()
+                    at.epochs, at.seconds = at.epoch + at.step / len(steps), now - start
+                    clock = (at.seconds + now - began) / allowed  # At the end of one more step.
+                    behind = (clock - _CLOCK_GRACE) / (1 - _CLOCK_GRACE)
+                    at.done = min(max(at.done, at.epochs / schedule.epochs, behind), 1)
+                    if now - saved >= SECONDS_BETWEEN_SAVES and at.done < 1:
+                        self._save(resume)
+                        saved = time.monotonic()
+                    best = f", validation {at.validation_loss:.3f}" if self._best else ""
+                    update(100 * at.done, f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}")
+                self._keep_if_best(checks)
+                at.epoch, at.step = at.epoch + 1, 0
+                if time.monotonic() - start >= allowed:
                     break
-            measured = _validation_loss(model, checks)
-            if measured < best.validation_loss:
-                best = Outcome(epochs, epochs, measured)
-                weights = {name: value.clone() for name, value in model.state_dict().items()}
-            if time.monotonic() - start >= allowed:
-                break
-    if not weights:
-        raise UserError("Training diverged: the loss is not finite. Lower the learning_rate.")
-    model.load_state_dict(weights)
-    return Outcome(round(epochs, 2), round(best.chosen_epoch, 2), best.validation_loss)
+        if not self._best:
+            raise UserError("Training diverged: the loss is not finite. Lower the learning_rate.")
+        self._model.load_state_dict(self._best, strict=False)
+        return at
+
+    def _loss(self, batch: list[Example], reduction: str) -> Tensor:
+        # Attention is causal and the padding is on the right, so no attention mask is needed.
+        model = self._model
+        tokens, labels = (tensor.to(model.device) for tensor in as_tensors(batch))
+        counted = labels != IGNORED
+        mixed = model.model.norm.weight.dtype != torch.float32
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
+            logits = model.lm_head(model.model(tokens, use_cache=False).last_hidden_state[counted])
+        return functional.cross_entropy(logits.float(), labels[counted], reduction=reduction)
+
+    def _learn(self, batch: list[Example]) -> float:
+        self._model.train()
+        loss = self._loss(batch, "mean")
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._learning.values(), 1.0)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = self._schedule.learning_rate * _rate(self._at.done)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    @torch.no_grad()
+    def _validation_loss(self, checks: list[list[Example]]) -> float:
+        self._model.eval()
+        return sum(self._loss(batch, "sum").item() for batch in checks) / sum(map(len, checks))
+
+    def _size_validation(self, checks: list[list[Example]], deadline: float) -> None:
+        """Time a few batches, to know how many fit and how long to leave for the last round."""
+        began = time.monotonic()
+        self._validation_loss(checks[:2])
+        each = (time.monotonic() - began) / len(checks[:2])
+        affordable = int(_MOST_FOR_VALIDATION * (deadline - began) / each)
+        self._at.checks = max(1, min(len(checks), affordable))
+        self._at.check_seconds = each * self._at.checks
+
+    def _keep_if_best(self, checks: list[list[Example]]) -> None:
+        if (loss := self._validation_loss(checks)) < self._at.validation_loss:
+            self._at.validation_loss, self._at.chosen_epoch = loss, self._at.epochs
+            self._best = {n: p.detach().to("cpu", copy=True) for n, p in self._learning.items()}
+
+    def _save(self, resume: Resume) -> None:
+        tensors: dict[str, Tensor] = {f"now/{name}": p for name, p in self._learning.items()}
+        tensors |= {f"best/{name}": value for name, value in self._best.items()}
+        for name, parameter in self._learning.items():
+            for optimizer in self._optimizers:
+                moments = optimizer.state.get(parameter, {})
+                tensors |= {f"{name}/{moment}": value for moment, value in moments.items()}
+        resume.save(tensors, asdict(self._at))
+
+    def _restore(self, resume: Resume) -> bool:
+        if (stored := resume.load()) is None:
+            return False
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in stored[0].items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = tensor
+        self._model.load_state_dict(groups.pop("now"), strict=False)
+        self._best, self._at = groups.pop("best", {}), Position(**stored[1])
+        moments = {self._learning[name]: state for name, state in groups.items()}
+        for optimizer in self._optimizers:
+            own = [p for group in optimizer.param_groups for p in group["params"]]
+            state = {number: moments[parameter] for number, parameter in enumerate(own)}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        log.info("Resuming at epoch %.2f from %s.", self._at.epochs, resume.folder)
+        return True

@@ -1,6 +1,6 @@
-"""Recipes: the shape of a model to train from scratch, and how to train it."""
+"""Recipes: what to train, and how."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,21 +8,29 @@ from edge_rec.core.settings import Settings
 from edge_rec.prompts.spec import ItemFormat
 
 
-class Recipe(Settings):
+class Schedule(Settings):
+    """What training from scratch and fine-tuning share."""
+
+    optimizer: Literal["adamw", "muon"] = "muon"
+    epochs: int = Field(8, ge=1)
+    batch_tokens: int = Field(3072, ge=1)
+    learning_rate: float = Field(5e-3, gt=0)
+    weight_decay: float = Field(0.1, ge=0)
+    dropout: float = Field(0.15, ge=0, lt=1)
+    minutes: float = Field(24, gt=0)
+
+
+class Recipe(Schedule):
+    """A Llama to train from scratch."""
+
     layers: int = Field(2, ge=1)
     width: int = Field(256, ge=2)
     feed_forward: int = Field(768, ge=1)
     heads: int = Field(4, ge=1)
     kv_heads: int | None = Field(None, ge=1)
-    tied_head: bool = True
+    tied_head: bool = False
     context: int = Field(1024, ge=8)
     vocabulary: int = Field(4096, ge=260)
-    epochs: int = Field(12, ge=1)
-    batch_tokens: int = Field(2048, ge=1)
-    learning_rate: float = Field(3e-3, gt=0)
-    weight_decay: float = Field(0.1, ge=0)
-    dropout: float = Field(0.15, ge=0, lt=1)
-    minutes: float = Field(24, gt=0)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -33,7 +41,23 @@ class Recipe(Settings):
         return self
 
 
+class Tuning(Schedule):
+    """The fine-tuning of a pretrained model."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    epochs: int = Field(3, ge=1)
+    batch_tokens: int = Field(512, ge=1)
+    learning_rate: float = Field(2e-4, gt=0)
+    weight_decay: float = Field(0.01, ge=0)
+    dropout: float = Field(0, ge=0, lt=1)
+    minutes: float = Field(60, gt=0)
+    lora_rank: int | None = Field(None, ge=1)
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of the weights that LoRA leaves frozen."""
+
+
 BUILT_IN: dict[ItemFormat, Recipe] = {
     "semantic": Recipe(),
-    "title": Recipe(epochs=8, dropout=0.1, learning_rate=2e-3),
+    "title": Recipe(dropout=0.1),
+    "atomic": Recipe(width=128, feed_forward=384, epochs=20, dropout=0.4),
 }

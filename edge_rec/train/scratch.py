@@ -4,7 +4,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.items import item_texts
+from edge_rec.prompts.items import code_tokens, history_texts
 from edge_rec.prompts.spec import PromptSpec
 from edge_rec.train.recipe import Recipe
 
@@ -12,12 +12,11 @@ _BOS, _EOS = "<s>", "</s>"
 
 
 def new_tokenizer(spec: PromptSpec, dataset: Dataset, size: int) -> PreTrainedTokenizerFast:
-    """A byte-level BPE of the catalogue's words, with any semantic codes as added tokens."""
-    texts = item_texts(dataset, spec.item_format)
+    """A byte-level BPE of the catalogue's words, with any item codes as added tokens."""
     # llama.cpp refuses a BPE without merges, so there is always one pair to learn.
     corpus = [spec.opening, spec.separator, spec.closing, "  "]
     if spec.item_format == "title":
-        corpus = corpus * 20 + list(texts.values())
+        corpus = corpus * 20 + list(history_texts(dataset, spec).values())
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
@@ -31,9 +30,8 @@ def new_tokenizer(spec: PromptSpec, dataset: Dataset, size: int) -> PreTrainedTo
     bpe.post_processor = processors.TemplateProcessing(
         single=f"{_BOS} $A", special_tokens=[(_BOS, bpe.token_to_id(_BOS))]
     )
-    if spec.item_format == "semantic":
-        codes = sorted({token for item in texts for token in dataset.codes[item]})
-        bpe.add_tokens([AddedToken(code, normalized=False) for code in codes])
+    codes = code_tokens(dataset, spec.item_format)
+    bpe.add_tokens([AddedToken(code, normalized=False) for code in codes])
     return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=_BOS, eos_token=_EOS)
 
 

@@ -1,54 +1,118 @@
-"""`train`: a dataset in, a Hugging Face checkpoint out."""
+"""`train`: a dataset in, an ordinary Hugging Face checkpoint out."""
 
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.card import Card, new_checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.resume import Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out, training_part
-from edge_rec.prompts.encoding import build_prompter
-from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.encoding import build_prompter, natural_spec
+from edge_rec.prompts.items import code_tokens, fingerprint
+from edge_rec.prompts.spec import PromptSpec, SpecRequest
 from edge_rec.train.examples import answer_example, sequence_examples
-from edge_rec.train.loop import fit
-from edge_rec.train.recipe import BUILT_IN, Recipe
+from edge_rec.train.loop import Trainer
+from edge_rec.train.options import Device
+from edge_rec.train.pretrained import add_lora, load_for_tuning
+from edge_rec.train.recipe import BUILT_IN, Recipe, Schedule, Tuning
 from edge_rec.train.scratch import new_model, new_tokenizer
 
 _VALIDATION_USERS = 2048
-_VALIDATION_USERS_PER_MINUTE = 1000
-_SECONDS_TO_SAVE = 2.0
+_SECONDS_TO_END = 2.0
+_PARAMETERS_SAVED_A_SECOND = 2e7
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """The terms of one call, which are no part of a recipe."""
+
+    minutes: float | None = None
+    seed: int = 0
+    device: Device = "cpu"
+    started: float | None = None
+    """The `time.monotonic()` from which the minutes count."""
+
+
+@dataclass(frozen=True)
+class _Pupil:
+    model: PreTrainedModel
+    tokenizer: CheckpointTokenizer
+    spec: PromptSpec
+    schedule: Schedule
+    source: str
+    source_digest: str | None = None
+    finish: Callable[[], object] = lambda: None
 
 
 def train(
+    dataset: Dataset, out: Path, *, request: SpecRequest, recipe: Recipe | None, sitting: Sitting
+) -> dict[str, Any]:
+    """Train a small Llama from scratch."""
+    started = _begin(sitting)
+    spec = request.completed(
+        "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
+    )
+    recipe = recipe or BUILT_IN[spec.item_format]
+    tokenizer = new_tokenizer(spec, dataset, recipe.vocabulary)
+    model = new_model(recipe, tokenizer)
+    pupil = _Pupil(model, CheckpointTokenizer(tokenizer), spec, recipe, "trained from scratch")
+    return _teach(pupil, dataset, out, sitting, started)
+
+
+def fine_tune(
+    base: Checkpoint,
     dataset: Dataset,
     out: Path,
     *,
     request: SpecRequest,
-    recipe: Recipe | None = None,
-    minutes: float | None = None,
-    seed: int = 0,
-    started: float | None = None,
+    tuning: Tuning,
+    sitting: Sitting,
 ) -> dict[str, Any]:
-    """Train a small Llama from scratch, within `minutes` of the monotonic time `started`."""
-    started = time.monotonic() if started is None else started
-    spec = request.completed("semantic" if dataset.codes else "title")
-    recipe = recipe or BUILT_IN[spec.item_format]
-    minutes = minutes or recipe.minutes
-    torch.manual_seed(seed)
+    """Fine-tune a pretrained model, fully or by LoRA. Adapters are merged into what is saved."""
+    started = _begin(sitting)
+    if out.resolve() == base.folder.resolve():
+        raise UserError(f"--out is the base model itself, which would be lost: {out}.")
+    if base.card.spec:
+        request.check(base.card.spec, base.name)
+    # Without the chat template: a plain prompt lets every item of a sequence be an example.
+    natural = natural_spec(request, dataset, base.tokenizer).item_format
+    spec = base.card.spec or request.completed(natural)
+    codes = code_tokens(dataset, spec.item_format)
+    model = load_for_tuning(base, tuning, codes)
+    rank = tuning.lora_rank
+    finish = add_lora(model, rank, learn_tables=bool(codes)) if rank else lambda: None
+    source = base.provenance["source"]
+    pupil = _Pupil(model, base.tokenizer, spec, tuning, source, base.digest, finish)
+    return _teach(pupil, dataset, out, sitting, started)
+
+
+def _begin(sitting: Sitting) -> float:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if not available[sitting.device]:
+        raise UserError(f"torch finds no {sitting.device} device here. Use --device cpu.")
+    torch.manual_seed(sitting.seed)
     torch.set_num_threads(default_threads())
     transformers_logging.disable_progress_bar()
+    return sitting.started or time.monotonic()
 
-    tokenizer = new_tokenizer(spec, dataset, recipe.vocabulary)
-    prompter = build_prompter(spec, dataset, CheckpointTokenizer(tokenizer), recipe.context)
+
+def _teach(
+    pupil: _Pupil, dataset: Dataset, out: Path, sitting: Sitting, started: float
+) -> dict[str, Any]:
+    model, spec, seed = pupil.model, pupil.spec, sitting.seed
+    prompter = build_prompter(spec, dataset, pupil.tokenizer, model.config.max_position_embeddings)
     numbers = prompter.catalog.numbers
     sequences = [numbers(items) for items in training_part(dataset).values() if len(items) > 1]
     if not sequences:
@@ -56,30 +120,33 @@ def train(
             f"{dataset.label} has nothing to learn from: no user has two items besides the "
             "two that are held out."
         )
-    users = min(_VALIDATION_USERS, max(32, round(minutes * _VALIDATION_USERS_PER_MINUTE)))
     validation = [
         answer_example(prompter, numbers(case.history), numbers([case.target])[0])
-        for case in held_out(dataset, "valid", users, seed)
+        for case in held_out(dataset, "valid", _VALIDATION_USERS, seed)
     ]
+    minutes = sitting.minutes or pupil.schedule.minutes
+    recipe, catalog = pupil.schedule.model_dump() | {"minutes": minutes}, fingerprint(dataset, spec)
+    inputs = [pupil.source_digest, dataset.sequences_digest, catalog, asdict(spec), recipe, seed]
+    resume = Resume(out, inputs)
+    saving = _SECONDS_TO_END + model.num_parameters() / _PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
-        model = new_model(recipe, tokenizer)
-        deadline = started + 60 * minutes - _SECONDS_TO_SAVE
+        trainer = Trainer(model.to(sitting.device), pupil.schedule, seed)
         examples = partial(sequence_examples, prompter, sequences)
-        outcome = fit(model, examples, validation, recipe, deadline, seed)
+        end = trainer.fit(examples, validation, started + 60 * minutes - saving, resume)
+        pupil.finish()
         training = {
-            **asdict(outcome),
+            "epochs": round(end.epochs, 3),
+            "chosen_epoch": round(end.chosen_epoch, 3),
+            "validation_loss": end.validation_loss,
             "parameters": model.num_parameters(),
-            "seconds": round(time.monotonic() - started, 1),
+            "seconds": round(end.seconds, 1),
             "seed": seed,
-            "recipe": recipe.model_dump() | {"minutes": minutes},
-        }
-        provenance = {
-            "source": "trained from scratch",
-            "sequences": dataset.sequences_digest,
-            "training": training,
+            "recipe": recipe,
         }
         model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        Card(spec, fingerprint(dataset, spec), provenance=provenance).write(folder)
+        pupil.tokenizer.inner.save_pretrained(folder)
+        origin = {"source": pupil.source, "sequences": dataset.sequences_digest}
+        Card(spec, catalog, provenance=origin | {"training": training}).write(folder)
+    resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}

@@ -1,0 +1,67 @@
+"""OUT.resume: the state of a long job, from which the same command carries on."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from edge_rec import __version__
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import digest
+from edge_rec.core.writing import new_file
+
+log = logging.getLogger(__name__)
+
+_MARKER = "edge_rec.resume"
+
+
+class Resume:
+    """`inputs` is all that the job's result depends on: a state from others is not used."""
+
+    def __init__(self, out: Path, inputs: object) -> None:
+        out = out.resolve()
+        self.folder = out.with_name(f"{out.name}.resume")
+        self._state = self.folder / "state.safetensors"
+        self._key = digest([__version__, inputs])
+        if self.folder.exists() and not (self.folder / _MARKER).exists():
+            raise UserError(f"{self.folder} is in the way: unfinished work on {out} is kept there.")
+
+    def load(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        if not self._state.exists():
+            return None
+        try:
+            with safe_open(self._state, "pt") as stored:
+                if stored.metadata().get("key") == self._key:
+                    names = stored.keys()
+                    tensors = {name: stored.get_tensor(name).clone() for name in names}
+                    return tensors, json.loads(stored.metadata()["facts"])
+        except SafetensorError:
+            pass
+        log.warning("%s is damaged or from other settings, so this starts afresh.", self.folder)
+        self.clear()
+        return None
+
+    def keep_file(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _MARKER).touch()
+        with new_file(self.folder / name) as draft:
+            save_tensors(tensors, draft, **metadata)
+
+    def save(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+        self.keep_file(self._state.name, tensors, key=self._key, facts=json.dumps(facts))
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    try:
+        flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(flat, path, metadata or None)
+    except SafetensorError as error:
+        raise UserError(f"Cannot write {path.name}: {error}.") from error

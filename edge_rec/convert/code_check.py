@@ -1,0 +1,61 @@
+"""Was a model from elsewhere trained on this index?
+
+Every index uses the same token names, so a wrong one raises no error. It only gives figures
+near zero. But a model scores its own codes above the same codes dealt to other items.
+"""
+
+import logging
+import math
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+
+from edge_rec.core import progress
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import sample_order, training_part
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.trie import Trie
+from edge_rec.runtime.engine import Capacity
+from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.recommender import open_engine
+from edge_rec.runtime.search import path_score, read_prompt
+
+log = logging.getLogger(__name__)
+
+_FEWEST_USERS, _MOST_USERS = 16, 128
+_STANDARD_ERRORS = 3.5
+"""High, because the lead is looked at again after every user."""
+
+
+def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
+    """Warn unless true codes clearly beat shuffled ones on training histories."""
+    sequences = {user: items for user, items in training_part(dataset).items() if len(items) > 1}
+    users = sample_order(list(sequences), 0)[:_MOST_USERS]
+    if len(users) < _FEWEST_USERS:
+        return
+    paths, rng = prompter.catalog.paths, np.random.default_rng(0)
+    trie, leads = Trie(paths), []
+    with (
+        closing(open_engine(read_gguf(path), Capacity(prompter.longest_sequence, 1))) as engine,
+        progress.task("Checking that the model knows these codes", len(users), "users") as update,
+    ):
+
+        def score(items: list[int]) -> float:
+            prompted = read_prompt(engine, trie, prompter.prompt(items[:-1]).tokens)
+            return path_score(engine, trie, prompted, paths[items[-1]])
+
+        for user in users:
+            items = prompter.catalog.numbers(sequences[user])
+            leads.append(score(items) - score(rng.permutation(len(paths))[items].tolist()))
+            update(len(leads), "")
+            enough = len(leads) >= _FEWEST_USERS
+            if enough and fmean(leads) > _STANDARD_ERRORS * stdev(leads) / math.sqrt(len(leads)):
+                return
+    log.warning(
+        "On %d training histories, the true codes score no better than shuffled ones (%+.2f in "
+        "log-probability). The model was probably trained on other codes with the same token "
+        "names, or with another prompt: pass its own --index and --template.",
+        *(len(leads), fmean(leads)),
+    )

@@ -1,0 +1,80 @@
+"""`convert`, from a GGUF file of any architecture. This needs no torch."""
+
+import logging
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter, quants
+from numpy.typing import NDArray
+
+from edge_rec.convert.options import Quant
+from edge_rec.convert.quantize import wanted_type
+from edge_rec.convert.writer import Contents, Planned, write_gguf
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.runtime.gguf_file import GgufFile, read_gguf
+from edge_rec.runtime.prompting import bundle_for
+
+log = logging.getLogger(__name__)
+
+# The large matrices. Norms, routers, position tables and the like are copied as they are.
+_MATRIX = re.compile(
+    r"(token_embd|output|blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps|_shexp)?))"
+    r"\.(weight|left|right)"
+)
+_REWRITTEN = re.compile(
+    r"GGUF\..*|edge_rec\..*|general\.(architecture|name|file_type|quantization_version|alignment)"
+)
+
+
+def requantize(
+    source: Path, dataset: Dataset, out: Path, *, request: SpecRequest, quant: Quant
+) -> dict[str, Any]:
+    """Write a GGUF file again at another quantization, with a prompt and a catalogue."""
+    if out.resolve() == source.resolve():
+        raise UserError(f"--out is the file itself, whose precision would be lost: {out}.")
+    file = read_gguf(source)
+    bundle = bundle_for(file, dataset, request)
+    head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
+    tensors = [_plan(file, name, quant, is_head=name == head) for name in file.tensors]
+    kinds = {GGMLQuantizationType(file.tensors[t.name].type) for t in tensors if t.as_is is None}
+    if rounded := sorted(kind.name.lower() for kind in kinds if GGML_QUANT_SIZES[kind][0] > 1):
+        log.warning(
+            "%s is already quantized (%s), and that loss stays in the new file. For a fair row, "
+            "start from a 16- or 32-bit one.",
+            *(source, ", ".join(rounded)),
+        )
+    architecture = file.get("general.architecture", str)
+    contents = Contents(architecture, partial(_copy_settings, source), tensors, bundle)
+    return write_gguf(contents, dataset, out, quant)
+
+
+def _copy_settings(source: Path, writer: GGUFWriter) -> None:
+    for key, field in GGUFReader(source).fields.items():
+        if not _REWRITTEN.fullmatch(key) and field.data:
+            element = field.types[-1] if len(field.types) > 1 else None
+            writer.add_key_value(key, field.contents(), field.types[0], element)
+
+
+def _plan(file: GgufFile, name: str, quant: Quant, *, is_head: bool) -> Planned:
+    stored = file.tensors[name]
+    kind = GGMLQuantizationType(stored.type)
+    shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
+
+    def raw() -> NDArray[np.uint8]:
+        data = np.fromfile(file.path, np.uint8, stored.size, offset=stored.offset)
+        return data.reshape(*shape[:-1], -1)
+
+    def values() -> NDArray[np.float32]:
+        try:
+            return quants.dequantize(raw(), kind)
+        except NotImplementedError as error:
+            raise UserError(f"{file.path}: {name} is {kind.name}, which cannot be read.") from error
+
+    if not _MATRIX.fullmatch(name) or kind == wanted_type(quant, shape, is_head=is_head):
+        return Planned(name, shape, raw, as_is=kind)
+    return Planned(name, shape, values, is_head)

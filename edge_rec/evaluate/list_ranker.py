@@ -1,0 +1,50 @@
+"""A language model that writes its list as text, as something to evaluate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from edge_rec.evaluate.metrics import K
+from edge_rec.prompts.matching import KINDS, Matcher
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.listing import ListWriter
+from edge_rec.runtime.options import Serving
+
+
+class ListRanker:
+    def __init__(
+        self, path: Path, prompter: Prompter, serving: Serving, tokens: int, held: bool
+    ) -> None:
+        self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
+        self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
+        self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
+
+    def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
+        seen = self._catalog.numbers(history)
+        self._prompt = self._prompter.prompt(seen)
+        if self._held:
+            excluded = seen if exclude_seen else ()
+            numbers, self._text = self._writer.write_held(self._prompt.tokens, excluded)
+            self._items = [self._catalog.ids[number] for number in numbers]
+            self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
+        else:
+            self._text = self._writer.write(self._prompt.tokens)
+            matched = self._matcher.match(self._text, K, history if exclude_seen else ())
+            self._items, self._counts = matched.items, matched.counts
+        return self._items
+
+    def details(self, target: str) -> dict[str, Any]:
+        numbers = self._catalog.numbers([*self._items, target])
+        *scores, target_score = self._writer.first_line_scores(self._prompt.tokens, numbers)
+        return {
+            "scores": scores,
+            "target_score": target_score,
+            "text": self._text,
+            "parse": self._counts,
+            "prompt_tokens": len(self._prompt.tokens),
+            "dropped_items": self._prompt.dropped,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": self._writer.engine.name}

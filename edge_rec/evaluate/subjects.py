@@ -1,0 +1,76 @@
+"""From what a user passes as MODEL to a ranker that a fresh process can start."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.reading import file_digest
+from edge_rec.data.dataset import Dataset
+from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
+from edge_rec.evaluate.list_ranker import ListRanker
+from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.rankers import BeamRanker, Ranker
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.runtime.bundle import has_bundle
+from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.prompting import bundle_for, list_prompter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Subject:
+    start: Callable[[], Ranker]
+    facts: dict[str, Any]
+    """Its keys in the run's summary."""
+
+
+def subject_for(
+    model: str, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
+) -> Subject:
+    if model in BASELINES:
+        counts = baseline_counts(dataset, markov=model == "markov")
+        facts = {"file_bytes": None, "weight_bytes": None, "engine": None, "threads": 1}
+        return Subject(partial(CountRanker, *counts), facts)
+    if not (path := Path(model)).is_file():
+        fault = "is a folder" if path.is_dir() else "does not exist"
+        raise UserError(
+            f"{path} {fault}. MODEL is a GGUF file, popularity or markov."
+            f"{did_you_mean(model.lower(), BASELINES)}"
+        )
+    return _language_model(path, dataset, protocol, request, serving)
+
+
+def _language_model(
+    path: Path, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
+) -> Subject:
+    file = read_gguf(path)
+    bundle = bundle_for(file, dataset, request)
+    if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
+        log.warning(
+            "%s was trained on other sequences over this catalogue. If they held these users' "
+            "targets, its figures are too high.",
+            path,
+        )
+    start: Callable[[], Ranker]
+    if protocol.search == "beam":
+        prompter = bundle.prompter
+        start = partial(BeamRanker, path, None if has_bundle(file) else prompter, serving)
+    else:
+        tokens = protocol.list_tokens
+        prompter = list_prompter(file, bundle, dataset, protocol.list_template, serving.k, tokens)
+        start = partial(ListRanker, path, prompter, serving, tokens, protocol.search == "held-list")
+    facts = {
+        "file_bytes": path.stat().st_size,
+        "weight_bytes": file.weight_bytes,
+        "threads": serving.threads,
+        "model_sha256": file_digest(path),
+        "prompt": asdict(prompter.spec),
+        "provenance": bundle.provenance,
+    }
+    return Subject(start, facts)

@@ -1,0 +1,96 @@
+"""Having a model write its whole top-K list as text, one greedy token after another."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import Self
+
+import numpy as np
+
+from edge_rec.prompts.encoding import continuing
+from edge_rec.prompts.list_text import entries
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.trie import ROOT, Allowed, Trie
+from edge_rec.runtime.engine import Capacity
+from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.prompting import FIRST_NUMBER
+from edge_rec.runtime.recommender import open_engine
+from edge_rec.runtime.search import path_score, read_prompt
+from edge_rec.runtime.tokenizer import FileTokenizer
+
+
+class ListWriter:
+    """`prompter` is a `list_prompter` for the same number of `tokens`."""
+
+    def __init__(self, file: GgufFile, prompter: Prompter, serving: Serving, tokens: int) -> None:
+        self._prompter, self._k, self._budget = prompter, serving.k, tokens
+        self._trie = Trie(prompter.catalog.paths)
+        capacity = Capacity(prompter.longest_sequence + tokens, 1)
+        with ExitStack() as owned:
+            self._tokenizer = owned.enter_context(FileTokenizer(file))
+            self.engine = open_engine(file, capacity, serving.engine, serving.threads)
+            owned.callback(self.engine.close)
+            self._owned = owned.pop_all()
+        numbered = prompter.spec.closing.endswith(FIRST_NUMBER)
+        numbers = [f"{line}." if numbered else "" for line in range(1, self._k + 2)]
+        self._start = numbers[0]
+        self._next_numbers = continuing("\n", numbers[1:], self._tokenizer, control=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._owned.close()
+
+    def write(self, prompt: list[int]) -> str:
+        """Whatever the model writes, until it stops, has listed K entries or is out of tokens."""
+        self.engine.keep([])
+        written: list[int] = []
+        while len(written) < self._budget:
+            token = self.engine.likeliest(written[-1:] or prompt)
+            if self._tokenizer.ends_text(token):
+                break
+            written.append(token)
+            if "\n" in self._tokenizer.decode([token]):
+                whole_lines = self._text(written).rpartition("\n")[0]
+                if len(entries(whole_lines)) >= self._k:
+                    break
+        return self._text(written)
+
+    def write_held(self, prompt: list[int], excluded: Collection[int]) -> tuple[list[int], str]:
+        """The same, but each line is held to a title not yet listed. Returns its items too."""
+        self.engine.keep([])
+        sequence, items = list(prompt), list[int]()
+        for number in self._next_numbers:
+            allowed = Allowed(self._trie, [*excluded, *items])
+            exhausted = not allowed.counts(np.array([ROOT]))[1][0]
+            if exhausted or len(items) >= self._k or len(sequence) - len(prompt) > self._budget:
+                break
+            items += allowed.items_at(self._write_title(sequence, allowed))
+            sequence += number
+        return items[: self._k], self._text(sequence[len(prompt) :]).rpartition("\n")[0]
+
+    def _write_title(self, sequence: list[int], allowed: Allowed) -> int:
+        """Add one title to `sequence`, and return its trie node. Only a choice runs the model."""
+        engine, node = self.engine, np.array([ROOT])
+        while not allowed.counts(node)[0][0]:
+            children, _ = self._trie.children(node)
+            children = children[np.add(*allowed.counts(children)) > 0]
+            best = 0
+            if len(children) > 1:
+                unread = sequence[engine.next_node :]
+                scores = engine.follow(unread, engine.next_node - 1, self._trie.token[children])
+                best = int(scores.argmax())
+            node = children[best : best + 1]
+            sequence.append(int(self._trie.token[node[0]]))
+        return int(node[0])
+
+    def first_line_scores(self, prompt: list[int], items: list[int]) -> list[float]:
+        """Each item's log-probability as the first line after `prompt`, the latest one written."""
+        known = max(0, min(self.engine.next_node, len(prompt) - 1))
+        prompted = read_prompt(self.engine, self._trie, prompt, known)
+        paths = self._prompter.catalog.paths
+        return [path_score(self.engine, self._trie, prompted, paths[item]) for item in items]
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._start + self._tokenizer.decode(tokens)

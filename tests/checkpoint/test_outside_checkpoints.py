@@ -1,0 +1,137 @@
+"""Checkpoints as LC-Rec and its successors save them."""
+
+import json
+import os
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoTokenizer
+
+from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.core.errors import UserError
+from edge_rec.evaluate.runs import read_run
+from tests.support.models import random_model, sentencepiece_tokenizer
+from tests.support.oracles import ENGINES, TOKENS, torch_log_probs
+
+TEMPLATE = (
+    "Below is an instruction.\n\n### Instruction:\nThe user bought {history} in order. "
+    "What comes next?\n\n### Response:"
+)
+SPEC = ("--template", TEMPLATE.replace("\n", "\\n"), "--separator", ", ", "--terminator", "</s>")
+
+
+def save_bin_shards(model, folder):
+    tensors = model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    homes = {name: f"pytorch_model-0000{n % 2 + 1}-of-00002.bin" for n, name in enumerate(tensors)}
+    model.config.save_pretrained(folder)
+    for shard in set(homes.values()):
+        torch.save({name: tensors[name] for name in homes if homes[name] == shard}, folder / shard)
+    index = {"metadata": {}, "weight_map": homes}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def lc_rec(dataset, root, how):
+    """A SentencePiece Llama with added codes and resized embeddings. Returns folder and model."""
+    folder = root / "tuned"
+    tokenizer = sentencepiece_tokenizer(dataset, folder)
+    model = random_model(400, bos_token_id=1, eos_token_id=2)
+    model.save_pretrained(root / "base")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if how == "shards":
+        # The slow tokenizer's files, as they were saved: no tokenizer.json.
+        added = {token: n for token, n in tokenizer.get_added_vocab().items() if n >= 400}
+        (folder / "added_tokens.json").write_text(json.dumps(added))
+        save_bin_shards(model, folder)
+        return folder, model
+    tokenizer.save_pretrained(folder)
+    model.name_or_path = str(root / "base")
+    config = LoraConfig(
+        r=4,
+        lora_alpha=12,
+        target_modules=["q_proj", "v_proj", "down_proj"],
+        modules_to_save=["embed_tokens", "lm_head"],
+        init_lora_weights=False,
+        use_rslora=how == "rslora.bin",
+    )
+    adapted = get_peft_model(model, config).eval()
+    for name, parameter in adapted.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, safe_serialization=how == "lora", save_embedding_layers=True)
+    return folder, adapted
+
+
+@pytest.mark.parametrize("how", ["shards", "lora", "rslora.bin"])
+def test_the_top_ten_equal_transformers_beam_search(cli, dataset, data, tmp_path, how):
+    folder, model = lc_rec(dataset, tmp_path, how)
+    tokenizer, path = AutoTokenizer.from_pretrained(folder), tmp_path / "m.gguf"
+    converted = cli("convert", folder, "--data", data, *SPEC, "--quant", "f32", "--out", path)
+    assert converted.status == 0 and "joining the pieces" not in converted.err
+    answers = {
+        item: [*tokenizer.convert_tokens_to_ids(list(code)), tokenizer.eos_token_id]
+        for item, code in dataset.codes.items()
+    }
+    for engine in ENGINES:
+        flags = ("--users", 2, "--engine", engine, "--out", tmp_path / engine)
+        assert cli("eval", path, "--data", data, *flags).status == 0
+        for user, line in read_run(tmp_path / engine).lines.items():
+            history = ", ".join("".join(dataset.codes[i]) for i in dataset.sequences[user][:-1])
+            prompt = tokenizer(TEMPLATE.format(history=history)).input_ids
+            assert (
+                cli("prompt", path, "--data", data, "--user", user, "--json").json["tokens"]
+                == prompt
+            )
+
+            def allowed(_, sequence, prompt=prompt):
+                so_far = sequence[len(prompt) :].tolist()
+                n = len(so_far)
+                return sorted({a[n] for a in answers.values() if a[:n] == so_far}) or [2]
+
+            searched = model.generate(
+                input_ids=torch.tensor([prompt]),
+                max_new_tokens=4,
+                num_beams=20,
+                num_return_sequences=10,
+                length_penalty=0.0,
+                prefix_allowed_tokens_fn=allowed,
+                output_scores=True,
+                return_dict_in_generate=True,
+            )
+            paths = searched.sequences[:, len(prompt) :].tolist()
+            expected = [item for found in paths for item in answers if answers[item] == found]
+            assert line["items"] == expected[:10]
+            assert line["scores"][0] == pytest.approx(searched.sequences_scores[0].item(), abs=1e-3)
+
+
+def test_an_adapter_can_be_compressed(cli, dataset, data, tmp_path):
+    folder, model = lc_rec(dataset, tmp_path, "lora")
+    merged = torch_log_probs(open_checkpoint(str(folder)).model(), TOKENS)
+    assert merged == pytest.approx(torch_log_probs(model, TOKENS), abs=1e-4)
+    flags = ("--data", data, *SPEC, "--keep", 0.8, "--out", tmp_path / "c")
+    assert cli("compress", folder, *flags).status == 0
+    assert cli("convert", tmp_path / "c", "--data", data, "--out", tmp_path / "m.gguf").status == 0
+    assert len(cli("recommend", tmp_path / "m.gguf", "1", "--json").json["items"]) == 10
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"base_model_name_or_path": "/gone/llama"}, "base_model_name"), ({"use_dora": True}, "dora")],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(dataset, tmp_path, change, cause):
+    config = lc_rec(dataset, tmp_path, "lora")[0] / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UserError, match=cause):
+        open_checkpoint(str(config.parent))
+
+
+def test_a_shard_is_never_run_as_code(dataset, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    folder, _ = lc_rec(dataset, tmp_path, "shards")
+    torch.save({"x": Trap()}, folder / "pytorch_model-00001-of-00002.bin")
+    with pytest.raises(UserError, match="more than tensors"):
+        open_checkpoint(str(folder))
+    assert not (tmp_path / "sprung").exists()

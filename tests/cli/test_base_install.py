@@ -1,0 +1,70 @@
+"""The device half, in a virtual environment that holds the base dependencies and nothing else."""
+
+import json
+import subprocess
+import sysconfig
+import tomllib
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+
+
+def with_dependencies(requirements, found):
+    for requirement in map(Requirement, requirements):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            distribution = metadata.distribution(requirement.name)
+            if found.setdefault(distribution.name, distribution) is distribution:
+                with_dependencies(distribution.requires or [], found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def device(tmp_path_factory):
+    """Installed packages are linked in, since installing them again would compile llama.cpp."""
+    home = tmp_path_factory.mktemp("device")
+    venv.create(home, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    base = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for distribution in with_dependencies(base, {}).values():
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(distribution.locate_file(top))
+    (packages / "edge_rec").symlink_to(ROOT / "edge_rec")
+
+    def run(*arguments):
+        command = [home / "bin" / "python", "-I", *map(str, arguments)]
+        return subprocess.run(command, cwd=home, capture_output=True, text=True)
+
+    assert "ModuleNotFoundError" in run("-c", "import torch").stderr
+    return lambda *arguments: run("-m", "edge_rec", *arguments)
+
+
+def test_the_device_commands_work_without_torch(device, titles_gguf, factored_gguf, data, tmp_path):
+    def result(*arguments):
+        done = device(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    flags = ("--data", data, "--users", 4)
+    dense = result("eval", titles_gguf, *flags, "--out", tmp_path / "a")
+    factored = result("eval", factored_gguf, *flags, "--out", tmp_path / "b")
+    assert (dense["engine"], factored["engine"]) == ("llama", "ggml")
+    assert result("score", tmp_path / "a" / "users.jsonl", *flags)["metrics"] == dense["metrics"]
+    assert len(result("compare", tmp_path / "a", tmp_path / "b")["runs"][1]["delta_ci"]) == 2
+    assert len(result("recommend", factored_gguf, "1", "2")["items"]) == 10
+    smaller = result("convert", titles_gguf, "--data", data, "--out", tmp_path / "f16.gguf")
+    assert smaller["weight_bytes"] < 0.51 * dense["weight_bytes"]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["train --data shop", "compress c --data shop", "convert c --data shop", "demo"]
+)
+def test_the_workstation_commands_name_the_extra(device, arguments):
+    done = device(*arguments.split(), "--out", "out")
+    assert done.returncode == 2
+    assert "edge-rec[build]" in done.stderr and "Traceback" not in done.stderr

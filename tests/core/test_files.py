@@ -1,0 +1,65 @@
+import pytest
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import check_version, read_json_object, read_text
+from edge_rec.core.writing import new_file, new_folder
+from edge_rec.train.recipe import Recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_text_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
+    (tmp_path / "f").write_bytes("a café\r\nb\r\n".encode(encoding))
+    assert read_text(tmp_path / "f") == "a café\nb\n"
+
+
+def test_a_repeated_key_is_refused_rather_than_lost(tmp_path):
+    (tmp_path / "f").write_text('{"7": [1], "8": [2], "7": [3]}')
+    with pytest.raises(UserError, match="'7' more than once"):
+        read_json_object(tmp_path / "f")
+
+
+def test_a_later_format_asks_for_an_upgrade():
+    with pytest.raises(UserError, match="Upgrade"):
+        check_version(2, 1, "f")
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(KeyboardInterrupt), new_file(tmp_path / "f") as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert {f.name: f.read_text() for f in tmp_path.iterdir()} == {"f": "old"}
+
+
+def test_a_replaced_folder_keeps_what_the_user_added(tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    for name in ("ours.1", "ours.2", "notes"):
+        (out / name).write_text("old")
+    with new_folder(out, "ours.1", lambda name: name.startswith("ours")) as draft:
+        (draft / "ours.1").write_text("new")
+    assert {f.name: f.read_text() for f in out.iterdir()} == {"ours.1": "new", "notes": "old"}
+
+
+def test_a_folder_of_other_things_is_never_replaced(tmp_path):
+    (tmp_path / "thesis.tex").write_text("years")
+    with pytest.raises(UserError, match="holds other files"), new_folder(tmp_path, "ours", bool):
+        pass
+    assert (tmp_path / "thesis.tex").read_text() == "years"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("widht = 64", "unknown key 'widht'. Did you mean 'width'?"),
+        ("dropout = 1.5", "dropout: Input should be less than 1"),
+        ("width = 100", "multiple of twice the heads"),
+        ("width = ", "not valid TOML"),
+        ("format_version = 9", "Upgrade"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, cause):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(UserError) as error:
+        Recipe.read(tmp_path / "r.toml")
+    assert cause in str(error.value)

@@ -1,0 +1,35 @@
+import pytest
+
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import held_out
+from edge_rec.evaluate.baselines import CountRanker, baseline_counts
+from edge_rec.evaluate.metrics import mean_metrics, rank_of
+from tests.support.datasets import real_dataset
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("instruments", (0.02769, 0.01616, 0.04679, 0.02226)),
+        ("games", (0.00621, 0.00397, 0.01027, 0.00526)),
+        ("arts", (0.01028, 0.00620, 0.01675, 0.00827)),
+    ],
+)
+def test_popularity_has_its_known_figures(name, expected):
+    dataset = real_dataset(name)
+    ranker = CountRanker(*baseline_counts(dataset, markov=False))
+    cases = held_out(dataset, "test")
+    found = mean_metrics([rank_of(c.target, ranker.rank(c.history, False)) for c in cases])
+    assert [found[metric] for metric in ("HR@5", "NDCG@5", "HR@10", "NDCG@10")] == pytest.approx(
+        expected, abs=5e-6
+    )
+
+
+def test_markov_lists_followers_and_then_the_popular_without_seeing_a_target():
+    # y and z are held out. The rest has a 4, d 3, b 2, c 1, and after a: b twice, c once.
+    sequences = {"1": "ababyz", "2": "acyz", "3": "dddayz"}
+    dataset = Dataset("d", {user: tuple(items) for user, items in sequences.items()})
+    ranker = CountRanker(*baseline_counts(dataset, markov=True))
+    assert ranker.rank(["d", "a"], False) == list("bcadyz")
+    assert ranker.rank(["b", "a"], True) == list("cdyz")
+    assert ranker.rank(["y"], False) == list("adbcyz")

@@ -1,0 +1,95 @@
+import json
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.split import held_out
+from edge_rec.evaluate.baselines import CountRanker
+from edge_rec.evaluate.runs import read_run
+from edge_rec.evaluate.worker import Worker
+from tests.support.datasets import tiny_dataset, write_dataset
+from tests.support.models import CODES, to_gguf
+from tests.support.oracles import brute_force, load_with_transformers, prompter_of
+
+
+def test_a_run_holds_what_the_contract_says(cli, dense, titles_gguf, dataset, data, tmp_path):
+    arguments = ("--data", data, "--users", 5, "--beams", 30, "--out", tmp_path, "--json")
+    summary = cli("eval", titles_gguf, *arguments).json
+    assert summary == json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["users"], summary["engine"]) == (5, "llama")
+    assert list(summary["metrics"]) == ["HR@5", "HR@10", "NDCG@5", "NDCG@10"]
+    assert 0 < summary["latency_ms"]["p50"] <= summary["latency_ms"]["p95"]
+    model = load_with_transformers(dense)
+    assert summary["weight_bytes"] == 4 * model.num_parameters() < summary["file_bytes"]
+
+    for user, line in read_run(tmp_path).lines.items():
+        *history, target = dataset.sequences[user]
+        scores = brute_force(model, prompter_of(titles_gguf), history)
+        assert line["target"] == target
+        assert line["target_score"] == pytest.approx(scores[target], abs=1e-3)
+        assert line["scores"] == pytest.approx([scores[item] for item in line["items"]], abs=1e-3)
+        assert line["scores"] == pytest.approx(sorted(scores.values())[:-11:-1], abs=1e-3)
+
+
+def test_items_with_one_code_do_not_all_count_as_hits(cli, dense, tmp_path):
+    many = tiny_dataset(items=100, users=400)
+    same = replace(many, codes=dict.fromkeys(many.codes, ("<a_0>", "<b_0>")))
+    model = to_gguf(dense, same, tmp_path / "m.gguf", request=CODES)
+    data = write_dataset(same, tmp_path / "data")
+    summary = cli("eval", model, "--data", data, "--out", tmp_path / "run", "--json").json
+    assert summary["metrics"]["HR@10"] == pytest.approx(10 / 100, abs=0.04)
+    assert summary["shared_path_metrics"]["HR@10"] == 1
+
+
+def test_the_split_and_the_exclusion_reach_the_lists(cli, codes_gguf, dataset, data, tmp_path):
+    flags = ("--split", "valid", "--exclude-seen", "--users", 20, "--out", tmp_path)
+    assert (
+        "valid target, seen items excluded" in cli("eval", codes_gguf, "--data", data, *flags).out
+    )
+    for user, line in read_run(tmp_path).lines.items():
+        assert line["target"] == dataset.sequences[user][-2]
+        assert len(set(line["items"]) - set(dataset.sequences[user][:-2])) == 10
+
+
+def test_shortened_histories_are_counted(cli, dense, dataset, data, tmp_path):
+    model = to_gguf(dense, dataset, tmp_path / "m.gguf", request=CODES, prompt_tokens=1 + 3 * 6)
+    outcome = cli("eval", model, "--data", data, "--out", tmp_path / "run", "--json")
+    longer = sum(len(case.history) > 6 for case in held_out(dataset, "test"))
+    assert outcome.json["shortened_histories"] == longer > 0
+    assert f"{longer} users' histories lost" in outcome.err
+
+
+def test_another_catalogue_or_prompt_is_refused(cli, codes_gguf, dataset, data, tmp_path):
+    swapped = dataset.codes | {"0": dataset.codes["1"], "1": dataset.codes["0"]}
+    other = write_dataset(replace(dataset, codes=swapped), tmp_path / "other")
+    run = partial(cli, "eval", codes_gguf, "--out", tmp_path / "run")
+    assert run("--data", other).refused("does not match", "codes")
+    assert run("--data", "shop").refused("shop (synthetic) does not match")
+    assert run("--data", data, "--history", 5).refused("built with --history 20, not 5")
+    assert not (tmp_path / "run").exists()
+    assert run("--data", other, "--index", data / "Tiny.index.json", "--users", 1).status == 0
+
+
+def test_a_model_trained_on_other_sequences_is_flagged(cli, trained_on_codes, dataset, tmp_path):
+    model = to_gguf(trained_on_codes, dataset, tmp_path / "m.gguf", request=CODES)
+    earlier = replace(dataset, sequences={u: s[:-2] for u, s in dataset.sequences.items()})
+    data = write_dataset(earlier, tmp_path / "data")
+    assert "other sequences" in cli("eval", model, "--data", data, "--out", tmp_path / "run").err
+
+
+def test_peak_memory_is_the_workers_own():
+    ballast = np.ones(400 * 2**20, np.uint8)
+    with Worker(partial(CountRanker, [], {}), "m") as worker:
+        assert 2**20 < worker.peak_rss_bytes() < ballast.nbytes / 2
+
+
+def test_a_crash_while_serving_is_an_error_message(dataset):
+    with Worker(partial(CountRanker, [], {}), "m.gguf") as worker:
+        os.kill(worker._process.pid, signal.SIGKILL)
+        with pytest.raises(UserError, match=r"m\.gguf died of SIGKILL.*memory"):
+            worker.answer(held_out(dataset, "test")[0], False)

@@ -1,0 +1,63 @@
+from contextlib import closing
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from edge_rec.runtime.bundle import read_bundle
+from edge_rec.runtime.engine import START, Capacity
+from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.recommender import Recommender, open_engine
+
+ENGINES = ("llama", "ggml")
+TOKENS = [0, 40, 41, 300, 7, 99, 41, 41, 250, 13, 88, 120, 5, 310, 66, 40, 200, 17, 3, 150]
+
+
+def load_with_transformers(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def torch_log_probs(model, tokens):
+    return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1).numpy()
+
+
+def all_log_probs(engine, tokens, vocabulary, parents=None):
+    """(tokens, vocabulary), through the interface that search uses."""
+    counts, wanted = np.full(len(tokens), vocabulary), np.tile(np.arange(vocabulary), len(tokens))
+    parents = parents or engine.chain(len(tokens), START)
+    return engine.extend(tokens, parents, counts, wanted).reshape(len(tokens), vocabulary)
+
+
+def engine_log_probs(path, name, tokens=TOKENS):
+    file = read_gguf(path)
+    with closing(open_engine(file, Capacity(len(tokens), 1), name)) as engine:
+        return all_log_probs(engine, tokens, file.tensors["token_embd.weight"].shape[0])
+
+
+def prompter_of(path):
+    return read_bundle(read_gguf(path)).prompter
+
+
+def serve(path, engine=None, **serving):
+    return Recommender(read_gguf(path), prompter_of(path), Serving(engine, **serving))
+
+
+def brute_force(model, prompter, history):
+    """Every item's summed log-probability, each from a forward pass of its own."""
+    prompt = prompter.prompt(prompter.catalog.numbers(history)).tokens
+    scores = {}
+    for number, item in enumerate(prompter.catalog.ids):
+        path = prompter.catalog.paths[number]
+        rows = torch_log_probs(model, prompt + path)[len(prompt) - 1 : -1]
+        scores[item] = rows[np.arange(len(path)), path].sum()
+    return scores
+
+
+def assert_is_top_of(items, scores, k, tolerance=1e-4):
+    """The list is the true top k, but for swaps between scores within the tolerance."""
+    best = sorted(scores.values(), reverse=True)[:k]
+    assert len({item.id for item in items}) == len(items) == len(best)
+    np.testing.assert_allclose([scores[item.id] for item in items], best, atol=tolerance)
+    np.testing.assert_allclose([item.score for item in items], best, atol=10 * tolerance)

@@ -1,0 +1,160 @@
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.core import progress
+from edge_rec.data.split import held_out
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.train import loop
+from edge_rec.train.examples import sequence_examples
+from edge_rec.train.muon import orthogonalise
+from edge_rec.train.recipe import BUILT_IN, Recipe
+from edge_rec.train.train import Sitting, train
+from tests.support.models import CODES, TITLES, random_checkpoint, to_gguf
+from tests.support.oracles import brute_force, load_with_transformers, serve
+
+
+def weights(folder):
+    return load_with_transformers(folder).state_dict()
+
+
+def same(first, second):
+    return all(torch.equal(tensor, second[name]) for name, tensor in first.items())
+
+
+def hit_rate_at_three(folder, dataset, out):
+    """Chance is 0.1, and the habit in the data allows 1."""
+    with serve(to_gguf(folder, dataset, out, request=SpecRequest()), k=3) as recommender:
+        cases = held_out(dataset, "test")
+        return np.mean(
+            [c.target in [i.id for i in recommender.rank(c.history).items] for c in cases]
+        )
+
+
+@pytest.mark.parametrize("trained", ["trained_on_codes", "trained_on_titles"])
+def test_a_model_learns_the_habit_in_the_data(request, trained, dataset, tmp_path):
+    assert hit_rate_at_three(request.getfixturevalue(trained), dataset, tmp_path / "m") > 0.7
+
+
+def test_the_saved_epoch_has_the_validation_loss_reported(trained_on_codes, dataset):
+    checkpoint, model = (
+        open_checkpoint(str(trained_on_codes)),
+        load_with_transformers(trained_on_codes),
+    )
+    prompter, told = prompter_for(checkpoint, dataset, CODES), checkpoint.provenance["training"]
+    losses = [
+        -brute_force(model, prompter, c.history)[c.target] for c in held_out(dataset, "valid")
+    ]
+    assert told["validation_loss"] == pytest.approx(np.mean(losses), abs=1e-3)
+    assert told["chosen_epoch"] < told["epochs"] == 25
+
+
+def test_no_target_reaches_the_weights(dataset, small_recipe, tmp_path):
+    recipe = small_recipe.model_copy(update={"epochs": 1, "dropout": 0.1})
+    other = replace(
+        dataset, sequences={u: (*s[:-2], "5", "9") for u, s in dataset.sequences.items()}
+    )
+    for name, source, seed in (("a", dataset, 0), ("b", other, 0), ("c", dataset, 1)):
+        train(source, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting(seed=seed))
+    assert same(weights(tmp_path / "a"), weights(tmp_path / "b"))
+    assert not same(weights(tmp_path / "a"), weights(tmp_path / "c"))
+
+
+def test_every_item_of_a_long_sequence_is_taught(dense, dataset):
+    prompter = prompter_for(open_checkpoint(str(dense)), dataset, replace(TITLES, history=4))
+    examples = sequence_examples(prompter, [range(9, 20)], random.Random(0))
+    windows = [range(15, 20), range(11, 16), range(9, 12)]
+    assert [[t for t in example.labels if t >= 0] for example in examples] == [
+        [token for item in window for token in prompter.catalog.paths[item]] for window in windows
+    ]
+
+
+def test_the_clock_ends_a_run_that_has_too_many_epochs(cli, data, tmp_path):
+    (tmp_path / "r.toml").write_text("width = 32\nfeed_forward = 32\nepochs = 1000000000")
+    flags = ("--recipe", tmp_path / "r.toml", "--minutes", 0.05, "--out", tmp_path / "c", "--json")
+    assert 0 < cli("train", "--data", data, *flags).json["epochs"] < 1e9
+    assert load_with_transformers(tmp_path / "c").config.hidden_size == 32
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_stopped_run_resumes_to_the_same_weights(
+    dataset, small_recipe, tmp_path, monkeypatch, optimizer
+):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+    recipe = small_recipe.model_copy(update={"epochs": 3, "dropout": 0.1, "optimizer": optimizer})
+    shown = []
+
+    @contextmanager
+    def stopping_half_way(title, total, unit):
+        def update(done, note):
+            shown.append(done)
+            if done > 50 and sum(share > 50 for share in shown) == 1:
+                raise KeyboardInterrupt
+
+        yield update
+
+    def run(name):
+        train(dataset, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting())
+
+    with progress.shown_on(stopping_half_way):
+        with pytest.raises(KeyboardInterrupt):
+            run("broken")
+        assert [path.name for path in tmp_path.iterdir()] == ["broken.resume"]
+        run("broken")
+    assert shown == sorted(set(shown))
+    run("unbroken")
+    assert same(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("item_format", "how"),
+    [
+        *product(["title", "semantic", "atomic"], ["", "lora_rank = 16"]),
+        ("atomic", 'lora_rank = 16\nprecision = "bfloat16"'),
+    ],
+)
+def test_fine_tuning_learns_in_each_format(cli, dense, dataset, data, tmp_path, item_format, how):
+    epochs = 12 if how or item_format != "atomic" else 40  # Its tokens are all new to the model.
+    schedule = f"epochs = {epochs}\nlearning_rate = 5e-3\nbatch_tokens = 256"
+    (tmp_path / "r.toml").write_text(f"{schedule}\n{how}")
+    flags = ("--base", dense, "--recipe", tmp_path / "r.toml", "--item-format", item_format)
+    assert cli("train", "--data", data, *flags, "--out", tmp_path / "c").status == 0
+    assert hit_rate_at_three(tmp_path / "c", dataset, tmp_path / "m.gguf") > 0.5
+    before, after = weights(dense), weights(tmp_path / "c")
+    norm = "model.norm.weight"
+    assert torch.equal(before[norm].bfloat16(), after[norm].bfloat16()) == bool(how)
+
+
+def test_new_tokens_keep_a_tied_head_tied(cli, dataset, data, tmp_path):
+    base = random_checkpoint(
+        tmp_path / "base", dataset, "qwen3", tie_word_embeddings=True, head_dim=16
+    )
+    flags = ("--base", base, "--lora", 4, "--item-format", "atomic", "--out", tmp_path / "c")
+    assert cli("train", "--data", data, *flags).status == 0
+    tuned = open_checkpoint(str(tmp_path / "c"))
+    assert tuned.tied
+    assert tuned.config.vocab_size == open_checkpoint(str(base)).config.vocab_size + 30
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has the device")
+def test_a_missing_device_is_named(cli, data, tmp_path):
+    assert cli("train", "--data", data, "--device", "cuda", "--out", tmp_path).refused("no cuda")
+
+
+def test_a_muon_step_is_near_the_polar_factor():
+    matrix = torch.randn(48, 16, generator=torch.Generator().manual_seed(0))
+    u, _, vt = torch.linalg.svd(matrix, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(matrix) - u @ vt, 2) < 0.35
+
+
+def test_the_built_in_recipe_is_the_one_under_models():
+    shipped = Recipe.read(Path(__file__).parents[2] / "models" / "semantic-small.toml")
+    assert shipped == BUILT_IN["semantic"]
