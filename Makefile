@@ -1,19 +1,19 @@
 PYTHON ?= python3
-BIN := .venv/bin
+RUN := .venv/bin/python -m
 
 .PHONY: demo test lint setup
 
 demo: setup
-	$(BIN)/edge-rec demo
+	$(RUN) edge_rec demo
 
 test: lint
-	$(BIN)/pytest
+	$(RUN) pytest
 
 lint: setup
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	.venv/bin/python .venv/bin/lint-imports
 
 setup:
 	@PYTHON="$(PYTHON)" sh scripts/setup.sh

@@ -23,14 +23,14 @@ from edge_rec.runtime.bundle import read_bundle
 from edge_rec.runtime.engine import Engine, Scores
 from edge_rec.runtime.gguf_file import GgufFile, read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.recommender import Recommender, open_engine
+from edge_rec.runtime.searcher import Searcher, open_engine
 
 Request = list[Callable[[Engine], object]]
 
 
-def record(recommender: Recommender, history: Sequence[str]) -> tuple[Request, int]:
+def record(searcher: Searcher, history: Sequence[str]) -> tuple[Request, int]:
     """The engine calls of one request, and how many tokens they add."""
-    engine, calls = recommender.engine, Request()
+    engine, calls = searcher.engine, Request()
     extend, keep = engine.extend, engine.keep
 
     def extending(tokens: list[int], parents: list[int], counts: Ints, wanted: Ints) -> Scores:
@@ -42,7 +42,7 @@ def record(recommender: Recommender, history: Sequence[str]) -> tuple[Request, i
         keep(nodes)
 
     vars(engine).update(extend=extending, keep=keeping)
-    recommender.rank(history)
+    searcher.rank(history)
     del vars(engine)["extend"], vars(engine)["keep"]
     return calls, engine.next_node
 
@@ -64,7 +64,7 @@ def main(dense: Path, factored: Path, data: str = "games", users: int = 5, round
     if len({(bundle.fingerprint, bundle.provenance["quant"]) for bundle in bundles}) > 1:
         raise SystemExit("The files must have the same catalogue and the same quantization.")
     histories = [case.history for case in held_out(load_dataset(data), "valid", users)]
-    with Recommender(files[0], bundles[0].prompter, Serving("llama")) as stock:
+    with Searcher(files[0], bundles[0].prompter, Serving("llama")) as stock:
         requests, tokens = zip(*(record(stock, history) for history in histories), strict=True)
         with (
             closing(open_engine(files[0], stock.engine.capacity, "ggml")) as ours,

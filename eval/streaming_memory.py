@@ -5,31 +5,19 @@
 Each model has random weights, and LLaMA-7B's width and vocabulary. It needs 1.5 GB of disk a block.
 """
 
-import json
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
+from measuring import measure
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.data.shop import generate_shop
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train.scratch import new_tokenizer
-
-# Runs a command, then prints the peak of its own process.
-MEASURED = """
-import atexit, sys
-from edge_rec.cli.main import main
-from edge_rec.core.machine import peak_rss_bytes
-atexit.register(lambda: print(peak_rss_bytes()))
-main(sys.argv[1:])
-"""
 
 
 def write_random_checkpoint(folder: Path, blocks: int) -> None:
@@ -48,13 +36,7 @@ def write_random_checkpoint(folder: Path, blocks: int) -> None:
 
 
 def peak_of(*arguments: object) -> int:
-    command = [sys.executable, "-c", MEASURED, *map(str, arguments), "--data", "shop", "--json"]
-    began = time.monotonic()
-    result, peak = subprocess.check_output(command, text=True).splitlines()
-    print(
-        f"{arguments[0]}: {time.monotonic() - began:.0f} s, {json.loads(result)}", file=sys.stderr
-    )
-    return int(peak)
+    return measure(*arguments, "--data", "shop")[2]
 
 
 def main(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD
 from edge_rec.checkpoint.locate import locate
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.core.errors import UserError
@@ -32,7 +33,7 @@ def base_of(adapter: Path) -> Path:
 class AdaptedWeights(Weights):
     """The adapter's whole tensors, such as a grown embedding, replace the base model's."""
 
-    def __init__(self, adapter: Path, base: Path) -> None:
+    def __init__(self, adapter: Path, base: Path, tied: bool) -> None:
         super().__init__(weight_files(base))
         config = read_json_object(adapter / CONFIG)
         unsupported = [option for option in _UNSUPPORTED if config.get(option)]
@@ -48,6 +49,12 @@ class AdaptedWeights(Weights):
         self.files += self._adapter.files
         stored = [name for name in self._adapter.shapes if ".original_module." not in name]
         self._names = {_WRAPPING.sub("", name): name for name in stored}
+        own_embedding = EMBEDDING in self._names and HEAD not in self._names
+        if tied and own_embedding and not config.get("ensure_weight_tying"):
+            raise UserError(
+                f"{adapter} has its own embedding but no head, and {base} ties the two, so its "
+                "head is unknown. Merge it with PEFT's merge_and_unload, and pass the saved model."
+            )
         for name, original in self._names.items():
             shape = self._adapter.shapes[original]
             layer, _, factor = name.removesuffix(".weight").rpartition(".lora_")

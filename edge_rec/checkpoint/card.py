@@ -1,26 +1,25 @@
 """edge_rec.json: what a checkpoint needs beyond Hugging Face's own files."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import check_version, read_json_object
 from edge_rec.core.writing import new_folder, write_json
+from edge_rec.data.lcrec import read_index, write_index
 from edge_rec.prompts.spec import PromptSpec
 
 FILE = "edge_rec.json"
 FORMAT_VERSION = 1
-_WRITTEN = (
-    FILE,
-    "*config.json",
-    "tokenizer.*",
-    "chat_template.jinja",
-    "model*.safetensors*",
-    "factored-*.safetensors",
+_CODES = "edge_rec.index.json"
+_WRITTEN = re.compile(
+    r"(edge_rec(\.index)?|config|generation_config|tokenizer|tokenizer_config)\.json|tokenizer\.model"
+    r"|chat_template\.jinja|model\.safetensors\.index\.json"
+    r"|(model(-\d+-of-\d+)?|factored-(\d+|rest))\.safetensors"
 )
 
 
@@ -32,6 +31,8 @@ class Card:
     ranks: dict[str, int] = field(default_factory=dict)
     """By module name. Empty for a dense model."""
     provenance: dict[str, Any] = field(default_factory=dict)
+    codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """If the spec has `own_codes`. They are kept in an index file of their own."""
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
@@ -43,16 +44,21 @@ class Card:
         check_version(stored.get("format_version"), FORMAT_VERSION, path)
         try:
             spec = PromptSpec(**stored["spec"])
-            return cls(spec, stored["catalog"], dict(stored["ranks"]), dict(stored["provenance"]))
+            codes = read_index(folder / _CODES) if spec.own_codes else {}
+            ranks, provenance = dict(stored["ranks"]), dict(stored["provenance"])
+            return cls(spec, stored["catalog"], ranks, provenance, codes)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path} is damaged: {error!r}.") from error
 
     def write(self, folder: Path) -> None:
-        write_json(folder / FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+        stored = asdict(self)
+        if stored.pop("codes"):
+            write_index(self.codes, folder / _CODES)
+        write_json(folder / FILE, {"format_version": FORMAT_VERSION, **stored})
 
 
 @contextmanager
 def new_checkpoint(path: Path) -> Iterator[Path]:
     """A folder to write a checkpoint into, which takes the name `path` once it is whole."""
-    with new_folder(path, FILE, lambda name: any(fnmatch(name, p) for p in _WRITTEN)) as folder:
+    with new_folder(path, FILE, _WRITTEN.fullmatch) as folder:
         yield folder

@@ -1,7 +1,7 @@
 """An opened checkpoint: checked against its config, with its weights still on disk."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from edge_rec.checkpoint.factored import FactoredLinear
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.families import FAMILIES, Family
-from edge_rec.core.reading import digest, file_digest
+from edge_rec.core.reading import digest, file_digest, user_path
+from edge_rec.data.dataset import Dataset
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -57,17 +58,30 @@ class Checkpoint:
         return digest(sorted(map(file_digest, files)))
 
     @property
+    def context(self) -> int:
+        """The most tokens over which every token attends to all before it."""
+        longest = self.config.max_position_embeddings
+        return min(longest, getattr(self.config, "sliding_window", None) or longest)
+
+    @property
     def provenance(self) -> dict[str, Any]:
         """Where the model came from, without the layout of its owner's disk."""
-        local = Path(self.name).expanduser().is_dir()
+        local = user_path(self.name).is_dir()
         return {"source": self.folder.resolve().name if local else self.name} | self.card.provenance
+
+    def with_own_codes(self, dataset: Dataset) -> Dataset:
+        """The dataset, with the codes that `train` made for this model, if it made any."""
+        return replace(dataset, codes=self.card.codes) if self.card.codes else dataset
 
     def _skeleton(self) -> Any:
         """The model with no memory behind its tensors."""
         config = copy.deepcopy(self.config)
         config.tie_word_embeddings = False
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            # Calibration calls a block without a mask, which only this attention takes as causal.
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="sdpa"
+            )
             for name, rank in self.card.ranks.items():
                 dense = model.get_submodule(name)
                 left = torch.empty(dense.out_features, rank)

@@ -4,18 +4,20 @@ import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
+from edge_rec.core.reading import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-_SUBFOLDERS = "*/*"
+# Every subfolder but sentence-transformers' "1_Pooling".
+_SUBFOLDERS = "[!1]*/*"
 
 
 def locate(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         return path
     if path.exists():

@@ -24,7 +24,7 @@ def open_checkpoint(source: str) -> Checkpoint:
     if (folder / adapter.CONFIG).exists():
         base = adapter.base_of(folder)
         config = _read_config(base, str(base))
-        weights: Weights = adapter.AdaptedWeights(folder, base)
+        weights: Weights = adapter.AdaptedWeights(folder, base, config.tie_word_embeddings)
         config.vocab_size = weights.shapes.get(EMBEDDING, [config.vocab_size])[0]
         tokenizer = _read_tokenizer(folder if _has_tokenizer(folder) else base, source)
     else:

@@ -1,5 +1,7 @@
 """How a checkpoint is prompted with a dataset."""
 
+from dataclasses import replace
+
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
@@ -15,13 +17,13 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, request: SpecRequest)
     if card.spec and card.catalog:
         request.check(card.spec, checkpoint.name)
         check_catalog(dataset, card.spec, card.catalog, checkpoint.name)
+    dataset = checkpoint.with_own_codes(dataset)
     spec = card.spec or natural_spec(request, dataset, checkpoint.tokenizer)
     prompter = build_prompter(spec, dataset, checkpoint.tokenizer, config.max_position_embeddings)
-    window = getattr(config, "sliding_window", None)
-    if window and window < prompter.longest_sequence:
+    if checkpoint.context < prompter.longest_sequence:
         raise UserError(
-            f"{checkpoint.name} attends over a sliding window of {window} tokens, and a prompt "
+            f"{checkpoint.name} has a sliding window of {checkpoint.context} tokens, and a prompt "
             f"with its answer can take {prompter.longest_sequence}. The engines attend to every "
             "token, which would be another model. Lower --history."
         )
-    return prompter
+    return replace(prompter, context=checkpoint.context)

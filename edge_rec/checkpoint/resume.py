@@ -1,7 +1,6 @@
 """OUT.resume: the state of a long job, from which the same command carries on."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,11 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import new_file
 
-log = logging.getLogger(__name__)
-
 _MARKER = "edge_rec.resume"
 
 
 class Resume:
-    """`inputs` is all that the job's result depends on: a state from others is not used."""
+    """`inputs` is all that the job's result depends on: a state from others is refused."""
 
     def __init__(self, out: Path, inputs: object) -> None:
         out = out.resolve()
@@ -42,9 +39,10 @@ class Resume:
                     return tensors, json.loads(stored.metadata()["facts"])
         except SafetensorError:
             pass
-        log.warning("%s is damaged or from other settings, so this starts afresh.", self.folder)
-        self.clear()
-        return None
+        raise UserError(
+            f"{self.folder} holds unfinished work that is damaged or had other settings. Repeat "
+            "the earlier command to resume it, or delete that folder to start afresh."
+        )
 
     def keep_file(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

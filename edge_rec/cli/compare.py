@@ -1,24 +1,79 @@
 """edge-rec compare"""
 
+import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, BadParameter, Exit, Option
 
 from edge_rec.cli.options import Json
-from edge_rec.cli.tables import runs_view
+from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
+from edge_rec.report.budgets import Budgets
+
+_NOTHING_FITS = 3
+_BYTES = {"": 1.0, "b": 1.0} | {
+    prefix + suffix: float(base**power)
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+def _amount(units: dict[str, float], example: str, below: float = 1e30) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        parts = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(\S*)\s*", text.lower())
+        if not parts or parts[2] not in units or float(parts[1]) * units[parts[2]] >= below:
+            raise BadParameter(f"{text!r} is not {example}.")
+        return float(parts[1]) * units[parts[2]]
+
+    return parse
+
+
+def _budget(metavar: str, help: str, parser: Callable[[str], float]) -> Any:
+    return Option(metavar=metavar, help=help, parser=parser, rich_help_panel="Budgets")
+
+
+def _file(what: str) -> Any:
+    return Option(metavar="FILE", help=f"Write {what}.", rich_help_panel="Reports")
+
+
+_size = _amount(_BYTES, "a size such as 500MB or 1.5GiB")
+_time = _amount({"": 1, "ms": 1, "s": 1000}, "a time such as 200ms or 1.5s")
+_share = _amount({"": 1, "%": 0.01}, "a share under 1, such as 0.02 or 2%", below=1)
 
 
 def command(
     runs: Annotated[
         list[Path], Argument(metavar="RUN...", help="Run folders. The first is the reference.")
     ],
+    max_size: Annotated[float | None, _budget("SIZE", "Of the file, such as 50MB.", _size)] = None,
+    max_memory: Annotated[float | None, _budget("SIZE", "Peak, such as 1GB.", _size)] = None,
+    max_latency: Annotated[float | None, _budget("TIME", "Warm p95, such as 200ms.", _time)] = None,
+    max_loss: Annotated[
+        float | None, _budget("SHARE", "Of the first run's NDCG@10, such as 2%.", _share)
+    ] = None,
+    html: Annotated[Path | None, _file("one offline page, with pictures")] = None,
+    markdown: Annotated[Path | None, _file("the table as Markdown")] = None,
+    csv: Annotated[Path | None, _file("the table as CSV")] = None,
+    latex: Annotated[Path | None, _file("the table as LaTeX")] = None,
     json: Json = False,
 ) -> None:
-    """Set runs side by side, each paired user by user with the first."""
+    """Set runs side by side, and say which file to ship. Exits with 3 if none fits the budgets."""
     from edge_rec.report.compare import compare
+    from edge_rec.report.exports import Form, export
 
-    result = compare(runs)
-    show(result, json, partial(runs_view, result["runs"], result["notes"]))
+    comparison = compare(runs, Budgets(max_size, max_memory, max_latency, max_loss))
+    files: dict[Form, Path | None] = {
+        "html": html,
+        "markdown": markdown,
+        "csv": csv,
+        "latex": latex,
+    }
+    for form, path in files.items():
+        if path:
+            export(comparison, form, path)
+    show(comparison.as_json(), json, partial(comparison_view, comparison))
+    if comparison.verdict["fits"] is False:
+        raise Exit(_NOTHING_FITS)

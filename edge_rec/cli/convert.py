@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Index, Json, with_spec_flags
-from edge_rec.cli.tables import megabytes
 from edge_rec.cli.terminal import plain, show
 from edge_rec.convert.options import Quant
 from edge_rec.core.errors import require_build_extra
+from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.spec import SpecRequest
 
@@ -42,7 +42,7 @@ def command(
         result = convert(open_checkpoint(checkpoint), dataset, out, request=request, quant=quant)
     types = ", ".join(f"{count} {kind}" for kind, count in result["tensor_types"].items())
     text = (
-        f"Wrote {out} for {dataset.label}: {megabytes(result['file_bytes'])}, "
+        f"Wrote {out} for {dataset.label}: {amount_of_bytes(result['file_bytes'])}, "
         f"{result['bits_per_weight']:.2f} bits a weight (tensors: {types})."
     )
     show(result, json, lambda _: plain(text))

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from typer import Option
 
+from edge_rec.cli.board import watch
 from edge_rec.cli.options import Json
-from edge_rec.cli.tables import items_view, runs_view
+from edge_rec.cli.tables import comparison_view, items_view
 from edge_rec.cli.terminal import plain, show
 
 
@@ -16,17 +17,18 @@ def command(
     json: Json = False,
 ) -> None:
     """Run a whole study, offline, on a small synthetic store."""
-    from edge_rec.study.demonstration import run_demo
+    from edge_rec.study.demonstration import STUDY, example_of
+    from edge_rec.study.plan import read_study
+    from edge_rec.study.run import run_study
 
-    result = run_demo(out)
-    example = result["example"]
+    comparison = run_study(read_study(STUDY), out, watch)
+    example = example_of(comparison, out)
     bought = [plain(f"  {item['id']:>4}  {item['title']}") for item in example["history"]]
-    story = [
+    story: list[RenderableType] = [
         plain(f"\nCustomer {example['user']} of the synthetic shop bought, oldest first:", "bold"),
         *bought,
         plain(f"\n{example['file']} recommends:", "bold"),
         items_view(example["items"], example["target"]),
     ]
-    show(
-        result, json, lambda width: Group(runs_view(result["runs"], result["notes"], width), *story)
-    )
+    result = comparison.as_json() | {"example": example}
+    show(result, json, lambda width: Group(comparison_view(comparison, width), *story))

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from edge_rec.cli import options as flags
-from edge_rec.cli.tables import runs_view
+from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.spec import SpecRequest
@@ -57,4 +57,4 @@ def command(
     summary = evaluate(
         model, dataset, out, protocol=protocol, request=request, engine=engine, threads=threads
     )
-    show(summary, json, partial(runs_view, [summary], []))
+    show(summary, json, partial(run_view, summary))

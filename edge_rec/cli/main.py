@@ -13,18 +13,22 @@ from edge_rec.cli import (
     convert,
     demo,
     eval,
+    index,
+    inspect,
+    prepare,
     prompt,
     recommend,
     run,
     score,
     train,
 )
-from edge_rec.cli.terminal import Messages, display, error_console, plain
+from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, plain
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for module in (demo, run, train, compress, convert, eval, score, compare, recommend, prompt):
+_BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
+for module in (*_BUILDING, eval, score, compare, recommend, prompt):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
@@ -48,6 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [Messages()], False
     log.setLevel(logging.INFO)
     try:
+        BACKDROP.set(None)
         with progress.shown_on(display):
             app(arguments, prog_name="edge-rec")
     except UserError as error:

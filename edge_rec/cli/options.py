@@ -28,12 +28,14 @@ def with_newlines(text: str | None) -> str | None:
 CheckpointName = Annotated[
     str, Argument(metavar="CHECKPOINT", help="A folder, or a name on Hugging Face.")
 ]
-Data = Annotated[
-    str, Option(help="A folder in LC-Rec's layout, the name of one under $EDGE_REC_DATA, or shop.")
-]
+_DATA = "A dataset's folder, or its name: instruments, games, arts, shop, or one in $EDGE_REC_DATA."
+Data = Annotated[str, Option(help=_DATA)]
+DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds whatever is drawn at random.")]
-Minutes = Annotated[float | None, Option(callback=_positive, help="Stop within this time.")]
+Minutes = Annotated[
+    float | None, Option(callback=_positive, help="Stop training within this time.")
+]
 Users = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many users.")]
 SplitName = Annotated[Split, Option(help="The target: the last item, or the one before it.")]
 ExcludeSeen = Annotated[
@@ -79,20 +81,33 @@ _SPEC_FLAGS = {
 }
 
 
-def with_spec_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show a command's `request: SpecRequest` parameter as the flags that make one up."""
+Command = Callable[..., None]
 
-    @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        request = SpecRequest(**{name: values.pop(name) for name in _SPEC_FLAGS})
-        command(request=request, **values)
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "request"]
-    parameters += [
-        inspect.Parameter(name, keyword, default=None, annotation=annotation)
-        for name, annotation in _SPEC_FLAGS.items()
-    ]
-    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {p.name: p.annotation for p in parameters}
-    return gathered
+def gathering(parameter: str, kind: type, flags: dict[str, Any]) -> Callable[[Command], Command]:
+    """A decorator that shows a command's dataclass parameter as the flags that make one up."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> None:
+            made = kind(**{name: values.pop(name) for name in flags})
+            command(**{parameter: made}, **values)
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [p for p in own if p.name != parameter] + [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=getattr(kind, name),
+                annotation=annotation,
+            )
+            for name, annotation in flags.items()
+        ]
+        gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gathered.__annotations__ = {p.name: p.annotation for p in parameters}
+        return gathered
+
+    return decorate
+
+
+with_spec_flags = gathering("request", SpecRequest, _SPEC_FLAGS)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Json, Seed, SplitName, Users
-from edge_rec.cli.tables import runs_view
+from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
 
@@ -29,4 +29,4 @@ def command(
     from edge_rec.evaluate.score import score
 
     summary = score(lists, load_dataset(data), out, Protocol(split=split, users=users, seed=seed))
-    show(summary, json, partial(runs_view, [summary], []))
+    show(summary, json, partial(run_view, summary))

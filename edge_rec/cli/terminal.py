@@ -2,33 +2,40 @@
 
 import json
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
 from edge_rec.core.progress import Update
+from edge_rec.core.text import printable
 
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_BETWEEN_LINES = 10.0
+
+BACKDROP: ContextVar[RenderableType | None] = ContextVar("backdrop", default=None)
+"""What stands above the progress bar on a terminal, such as a study's table so far."""
+
+_SCREEN: ContextVar[Console | None] = ContextVar("screen", default=None)
+"""The console of the bar being drawn. A message printed through it lands above the bar."""
 
 
 def plain(text: str, style: str = "") -> Text:
     """Users' text as text: neither rich's markup nor the terminal's escapes act in it."""
-    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), style)
+    return Text(printable(text), style)
 
 
 def error_console() -> Console:
-    return Console(stderr=True, highlight=False)
+    return _SCREEN.get() or Console(stderr=True, highlight=False)
 
 
 def show(result: dict[str, Any], as_json: bool, view: Callable[[int], RenderableType]) -> None:
@@ -81,31 +88,34 @@ def display(title: str, total: float, unit: str) -> Iterator[Update]:
     """
     console, began = error_console(), time.monotonic()
     live = console.is_terminal and not console.is_dumb_terminal
-    text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-    columns = BarColumn(bar_width=None), text
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, expand=True)
-    task = bar.add_task("", total=total)
     interval = _SECONDS_BETWEEN_FRAMES if live else _SECONDS_BETWEEN_LINES
     due, latest = began + interval, (0.0, "")
 
     def status() -> str:
         return _status(latest[0], total, unit, time.monotonic() - began, latest[1])
 
+    def frame() -> RenderableType:
+        bar = Table.grid(padding=(0, 1), expand=True)
+        bar.add_column(ratio=1)
+        bar.add_column(no_wrap=True)
+        bar.add_row(ProgressBar(total, latest[0]), plain(status()))
+        return Group(*filter(None, [BACKDROP.get()]), plain(title, "bold"), bar)
+
+    def line() -> None:
+        console.print(plain(f"{title}: {status()}", "dim"), soft_wrap=True)
+
+    screen = Live(console=console, auto_refresh=False, transient=True, get_renderable=frame)
+
     def update(done: float, note: str) -> None:
         nonlocal due, latest
         latest = done, note
         if (now := time.monotonic()) >= due and done < total:
             due = now + interval
-            if live:
-                bar.update(task, completed=done, description=status(), refresh=True)
-            else:
-                console.print(plain(f"{title}: {status()}"), soft_wrap=True)
+            (screen.refresh if live else line)()
 
-    if live:
-        console.print(plain(title, "bold"), soft_wrap=True)
-        with bar:
-            yield update
-        console.print(plain(f"  {status()}", "dim"), soft_wrap=True)
-    else:
+    with ExitStack() as drawing:
+        if live:
+            drawing.callback(_SCREEN.reset, _SCREEN.set(console))
+            drawing.enter_context(screen).refresh()
         yield update
-        console.print(plain(f"{title}: {status()}"), soft_wrap=True)
+    line()

@@ -37,8 +37,8 @@ def compress(
 ) -> dict[str, Any]:
     if checkpoint.card.ranks:
         raise UserError(f"{checkpoint.name} is already factored. Compress the dense checkpoint.")
-    if out.resolve() == checkpoint.folder.resolve():
-        raise UserError(f"--out is the checkpoint itself, which would be lost: {out}.")
+    if any(out.glob("model*.safetensors")):
+        raise UserError(f"{out} holds a dense model, which would be lost. Name another folder.")
     torch.set_num_threads(default_threads())
     prompter = prompter_for(checkpoint, dataset, request)
     shapes = _linear_shapes(checkpoint)
@@ -67,7 +67,8 @@ def compress(
         checkpoint.config.save_pretrained(folder)
         checkpoint.tokenizer.inner.save_pretrained(folder)
         provenance = checkpoint.provenance | {"compression": compression}
-        Card(prompter.spec, fingerprint(dataset, prompter.spec), ranks, provenance).write(folder)
+        catalog = fingerprint(dataset, prompter.spec)
+        Card(prompter.spec, catalog, ranks, provenance, checkpoint.card.codes).write(folder)
         for name in names:
             (resume.folder / name).rename(folder / name)
     resume.clear()

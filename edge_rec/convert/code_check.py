@@ -19,8 +19,8 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import Trie
 from edge_rec.runtime.engine import Capacity
 from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.recommender import open_engine
 from edge_rec.runtime.search import path_score, read_prompt
+from edge_rec.runtime.searcher import open_engine
 
 log = logging.getLogger(__name__)
 

@@ -26,6 +26,7 @@ def convert(
 ) -> dict[str, Any]:
     """Write a checkpoint with its prompt and its catalogue as one GGUF file."""
     check_supported(checkpoint)
+    dataset = dataset.with_texts(needed=False)  # For `recommend` to show, whatever the prompt.
     prompter = prompter_for(checkpoint, dataset, request)
     trained_here = "training" in checkpoint.provenance
     if not trained_here and (

@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Quant = Literal["f32", "f16", "q8_0", "q4_0"]
+Quant = Literal["f32", "f16", "q8_0", "q4_0", "q4_k_m"]

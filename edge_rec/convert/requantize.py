@@ -11,7 +11,6 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter,
 from numpy.typing import NDArray
 
 from edge_rec.convert.options import Quant
-from edge_rec.convert.quantize import wanted_type
 from edge_rec.convert.writer import Contents, Planned, write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
@@ -38,9 +37,9 @@ def requantize(
     if out.resolve() == source.resolve():
         raise UserError(f"--out is the file itself, whose precision would be lost: {out}.")
     file = read_gguf(source)
-    bundle = bundle_for(file, dataset, request)
+    bundle = bundle_for(file, dataset.with_texts(needed=False), request)
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
-    tensors = [_plan(file, name, quant, is_head=name == head) for name in file.tensors]
+    tensors = [_plan(file, name, is_head=name == head) for name in file.tensors]
     kinds = {GGMLQuantizationType(file.tensors[t.name].type) for t in tensors if t.as_is is None}
     if rounded := sorted(kind.name.lower() for kind in kinds if GGML_QUANT_SIZES[kind][0] > 1):
         log.warning(
@@ -60,7 +59,7 @@ def _copy_settings(source: Path, writer: GGUFWriter) -> None:
             writer.add_key_value(key, field.contents(), field.types[0], element)
 
 
-def _plan(file: GgufFile, name: str, quant: Quant, *, is_head: bool) -> Planned:
+def _plan(file: GgufFile, name: str, *, is_head: bool) -> Planned:
     stored = file.tensors[name]
     kind = GGMLQuantizationType(stored.type)
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
@@ -75,6 +74,6 @@ def _plan(file: GgufFile, name: str, quant: Quant, *, is_head: bool) -> Planned:
         except NotImplementedError as error:
             raise UserError(f"{file.path}: {name} is {kind.name}, which cannot be read.") from error
 
-    if not _MATRIX.fullmatch(name) or kind == wanted_type(quant, shape, is_head=is_head):
+    if not _MATRIX.fullmatch(name):
         return Planned(name, shape, raw, as_is=kind)
     return Planned(name, shape, values, is_head)

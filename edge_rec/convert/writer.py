@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, GGUFWriter
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGML_QUANT_VERSION,
+    GGMLQuantizationType,
+    GGUFValueType,
+    GGUFWriter,
+)
 from numpy.typing import NDArray
 
 from edge_rec.convert.code_check import check_codes
@@ -78,15 +84,23 @@ def write_gguf(contents: Contents, dataset: Dataset, out: Path, quant: Quant) ->
 
 
 def _choose_types(tensors: list[Planned], quant: Quant) -> Kinds:
-    wanted = {
-        t.name: wanted_type(quant, t.shape, is_head=t.is_head) if t.as_is is None else t.as_is
-        for t in tensors
-    }
-    kinds = {t.name: fitting_type(wanted[t.name], t.shape) for t in tensors}
-    if misfits := [t for t in tensors if kinds[t.name] != wanted[t.name]]:
+    blocks = len({t.name.split(".")[1] for t in tensors if t.name.startswith("blk.")})
+    kinds, misfits = {}, []
+    for tensor in tensors:
+        if tensor.as_is is not None or len(tensor.shape) == 1:
+            kinds[tensor.name] = tensor.as_is or GGMLQuantizationType.F32
+            continue
+        wanted = wanted_type(quant, tensor.name, is_head=tensor.is_head, blocks=blocks)
+        kinds[tensor.name] = fitting_type(wanted, tensor.shape)
+        if kinds[tensor.name] != wanted:
+            misfits.append((tensor, wanted))
+    if misfits:
+        first, wanted = misfits[0]
         log.warning(
-            "%d tensors stay f16, because %s needs rows that are a multiple of 32 long: %s has %d.",
-            *(len(misfits), quant, misfits[0].name, misfits[0].shape[-1]),
+            "%d tensors are stored in a larger type. %s, for one, is %s: its rows are %d long, "
+            "and %s needs a multiple of %d.",
+            *(len(misfits), first.name, kinds[first.name].name.lower(), first.shape[-1]),
+            *(wanted.name.lower(), GGML_QUANT_SIZES[wanted][0]),
         )
     return kinds
 

@@ -15,9 +15,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def require_build_extra(job: str) -> None:
+def require_build_extra(job: str, *packages: str) -> None:
     """Refuse a workstation job in a device install, before anything imports torch."""
-    missing = [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]
+    needed = packages or ("torch", "transformers")
+    missing = [name for name in needed if not importlib.util.find_spec(name)]
     if missing:
         raise UserError(
             f"{job} needs {' and '.join(missing)}, which the base install leaves out.\n"

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,6 +23,13 @@ def _field(path: str, name: str) -> str | None:
     return next((value.strip() for key, _, value in pairs if key.strip() == name), None)
 
 
+def _mac_setting(name: str) -> str:
+    if sys.platform != "darwin":
+        return ""
+    asked = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, check=False)
+    return asked.stdout.decode().strip()
+
+
 def default_threads() -> int:
     """One thread per core that this process may really use.
 
@@ -30,6 +38,8 @@ def default_threads() -> int:
     logical = os.cpu_count() or 1
     # A small virtual machine's two CPUs are often one core's two threads, and both help.
     limits = [logical, max(psutil.cpu_count(logical=False) or logical, 2)]
+    if fast := _mac_setting("hw.perflevel0.physicalcpu"):  # Efficiency cores hold the rest back.
+        limits.append(int(fast))
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for line in _lines("/sys/fs/cgroup/cpu.max"):
@@ -50,8 +60,9 @@ def peak_rss_bytes() -> int:
 
 def describe() -> dict[str, str]:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
+    board = "".join(_lines("/proc/device-tree/model")).strip("\0")
     return {
-        "cpu": cpu or platform.processor() or platform.machine(),
+        "cpu": board or cpu or _mac_setting("machdep.cpu.brand_string") or platform.machine(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }

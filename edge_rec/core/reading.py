@@ -11,19 +11,20 @@ from typing import Any
 from edge_rec.core.errors import UserError
 
 
+def utf16_of(start: bytes) -> str | None:
+    """The kind of UTF-16 that a file's first two bytes show, if any."""
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    return None if b"\0" not in start else "utf-16-be" if start[0] == 0 else "utf-16-le"
+
+
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, with `\\n` line ends and no BOM."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
+    for encoding in [wide] if (wide := utf16_of(raw[:2])) else ["utf-8-sig", "cp1252"]:
         try:
             return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError:
@@ -81,3 +82,11 @@ def digest(value: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def user_path(text: str) -> Path:
+    """A path as typed, with a leading ~ expanded if it names a home folder."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        return Path(text)

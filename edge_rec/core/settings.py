@@ -1,6 +1,7 @@
 """TOML files as typed, frozen settings."""
 
 import tomllib
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -34,8 +35,8 @@ class Settings(BaseModel):
 def _explain(fault: dict[str, Any], root: type[Settings]) -> str:
     place = fault["loc"]
     key = ".".join(str(part + 1) if isinstance(part, int) else part for part in place)
-    if fault["type"] == "extra_forbidden":
-        return f"unknown key {key!r}.{did_you_mean(place[-1], _keys(root))}"
+    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"unknown key {key!r}.{did_you_mean(place[-1].lower(), _keys(root))}"
     if fault["type"] == "missing":
         return f"the key {key!r} is missing."
     message = fault["msg"].removeprefix("Value error, ")
@@ -47,4 +48,6 @@ def _keys(annotation: Any) -> set[str]:
     if isinstance(annotation, type) and issubclass(annotation, Settings):
         fields = annotation.model_fields
         return set(fields).union(*(_keys(field.annotation) for field in fields.values()))
+    if is_dataclass(annotation):
+        return set(annotation.__dataclass_fields__)
     return set().union(*map(_keys, get_args(annotation)))

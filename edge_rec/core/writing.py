@@ -12,11 +12,12 @@ from edge_rec.core.errors import UserError
 
 
 @contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
+def _scratch_for(path: Path) -> Iterator[Path]:
     """A hidden folder on the same file system as `path`, so that a rename is atomic."""
+    home = path if path.is_dir() else path.parent
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=path.parent)
+        home.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=home)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror} ({error.filename}).") from error
     try:
@@ -36,7 +37,7 @@ def new_file(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
-    with _scratch_beside(path) as scratch:
+    with _scratch_for(path) as scratch:
         draft = scratch / "new"
         yield draft
         _flush(draft)
@@ -44,33 +45,37 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(path: Path, marker: str, ours: Callable[[str], bool]) -> Iterator[Path]:
-    """Yield a folder to fill, which replaces `path` if the block ends without an error.
+def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterator[Path]:
+    """Yield a folder to fill, whose files go to `path` if the block ends without an error.
 
-    An existing folder is replaced only if it is an earlier output of the same kind, known by
-    its `marker` file. Whatever the user has added to it, meaning every name for which `ours`
-    is false, is carried over.
+    An existing folder must be empty, or an earlier output of the same kind, known by its
+    versioned `marker` file. Only its files for which `ours` holds are replaced.
     """
     path = path.resolve()
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Name a folder to write.")
-    if path.is_dir() and any(path.iterdir()) and not (path / marker).is_file():
+    occupied = path.is_dir() and any(entry.name[0] != "." for entry in path.iterdir())
+    marked = (path / marker).is_file() and b'"format_version"' in (path / marker).read_bytes()
+    if occupied and not marked:
         raise UserError(
-            f"{path} holds other files (it has no {marker}), so it is left as it is. "
+            f"{path} holds other files (and no {marker} of edge-rec's), so it is left as it is. "
             "Name a new or empty folder."
         )
-    with _scratch_beside(path) as scratch:
+    with _scratch_for(path) as scratch:
         draft = scratch / "new"
         draft.mkdir()
         yield draft
         for file in draft.iterdir():
             _flush(file)
-        if path.exists():
-            for entry in list(path.iterdir()):
-                if not ours(entry.name) and not (draft / entry.name).exists():
-                    entry.rename(draft / entry.name)
-            path.rename(scratch / "old")
-        draft.rename(path)
+        if not path.exists():
+            draft.rename(path)
+            return
+        # The marker goes first and comes back last, so old and new files never pass as one whole.
+        for old in sorted(path.iterdir(), key=lambda file: file.name != marker):
+            if ours(old.name):
+                old.unlink()
+        for new in sorted(draft.iterdir(), key=lambda file: file.name == marker):
+            new.replace(path / new.name)
 
 
 def write_json(path: Path, value: object) -> None:

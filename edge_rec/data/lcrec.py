@@ -1,14 +1,22 @@
 """Folders in LC-Rec's layout: X.inter.json, and where they exist X.item.json and X.index.json."""
 
+import json
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import read_json_object
+from edge_rec.core.reading import check_version, read_json_object
+from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.text import clean
+from edge_rec.data.text import field_text
 
+FORMAT_VERSION = 1
 _SEQUENCES = ".inter.json"
+_ACCOUNT = "prepared.json"
 
 
 def sequence_files(folder: Path) -> list[Path]:
@@ -28,7 +36,44 @@ def read_folder(folder: Path) -> Dataset:
     index_file = files.get(f"{name}.index.json".lower())
     titles, descriptions = _read_items(item_file) if item_file else ({}, {})
     codes = read_index(index_file) if index_file else {}
-    return Dataset(name, _read_sequences(found[0]), titles, descriptions, codes)
+    dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes)
+    if _ACCOUNT in files:
+        account = read_json_object(files[_ACCOUNT])
+        check_version(account.get("format_version"), FORMAT_VERSION, files[_ACCOUNT])
+        if account.get("sequences") == dataset.sequences_digest:
+            return replace(dataset, tied_targets=account.get("tied_targets"))
+    return dataset
+
+
+@contextmanager
+def new_dataset(path: Path) -> Iterator[Path]:
+    """A folder for `write_folder`, which takes the name `path` once it is whole."""
+    ours = (_ACCOUNT, _SEQUENCES, ".item.json")
+    with new_folder(path, _ACCOUNT, lambda name: name.endswith(ours)) as folder:
+        yield folder
+
+
+def write_folder(dataset: Dataset, folder: Path, account: dict[str, Any]) -> None:
+    """The sequences and the texts, with an `account` of how they were prepared."""
+    _write_entries(dataset.sequences, folder / f"{dataset.name}{_SEQUENCES}")
+    if dataset.titles:
+        records = {
+            item: {"title": title, "description": dataset.descriptions.get(item, "")}
+            for item, title in dataset.titles.items()
+        }
+        _write_entries(records, folder / f"{dataset.name}.item.json")
+    facts = {"sequences": dataset.sequences_digest, "tied_targets": dataset.tied_targets}
+    write_json(folder / _ACCOUNT, {"format_version": FORMAT_VERSION, **facts, **account})
+
+
+def write_index(codes: Mapping[str, tuple[str, ...]], path: Path) -> None:
+    _write_entries(codes, path)
+
+
+def _write_entries(entries: Mapping[str, object], path: Path) -> None:
+    """A JSON object with an entry on each line, so that it can be searched and compared."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def as_id(value: object, where: str) -> str:
@@ -69,15 +114,9 @@ def _read_items(path: Path) -> tuple[dict[str, str], dict[str, str]]:
         if not isinstance(record, dict):
             raise UserError(f'{path}, item {item!r}: expected an object with a "title".')
         fields = {key.strip().lower(): value for key, value in record.items()}
-        titles[item] = _text(fields.get("title"))
-        descriptions[item] = _text(fields.get("description"))
+        titles[item] = field_text(fields.get("title"))
+        descriptions[item] = field_text(fields.get("description"))
     return titles, descriptions
-
-
-def _text(value: object) -> str:
-    """Amazon's files give a text as a string, a list of paragraphs, a number or nothing."""
-    parts = value if isinstance(value, list) else [value]
-    return clean(" ".join(str(part) for part in parts if part is not None))
 
 
 def read_index(path: Path) -> dict[str, tuple[str, ...]]:

@@ -2,10 +2,13 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.reading import user_path
 from edge_rec.data.dataset import Dataset
+from edge_rec.data.downloads import BLOB_IDS, cache_folder, fetch
 from edge_rec.data.lcrec import read_folder, read_index, sequence_files
 from edge_rec.data.shop import generate_shop
 
@@ -17,26 +20,38 @@ def load_dataset(source: str, index: Path | None = None, base: Path = Path()) ->
 
 
 def _find(source: str, base: Path) -> Dataset:
-    path = base / Path(source).expanduser()
+    path = base / user_path(source)
     root = os.environ.get("EDGE_REC_DATA")
-    named = _named_folders(Path(root).expanduser()) if root else {}
+    named = _named_folders(user_path(root)) if root else {}
     is_name = Path(source).name == source
     if is_name and source.lower() in named:
         return read_folder(named[source.lower()])
     if is_name and source.lower() == "shop" and not sequence_files(path):
         return generate_shop()
+    if is_name and source.capitalize() in BLOB_IDS and not sequence_files(path):
+        return _published(source.capitalize())
     if path.is_dir():
         return read_folder(path)
     if path.exists():
-        raise UserError(f"{path} is a file. Name the folder that holds NAME.inter.json.")
+        raise UserError(
+            f"{path} is a file, not a dataset's folder. For a log, use `edge-rec prepare`."
+        )
     if not is_name:
         raise UserError(f"The dataset folder {path} does not exist.")
     looked = f"under EDGE_REC_DATA ({root})" if root else "by name (EDGE_REC_DATA is not set)"
     raise UserError(
         f"Found no dataset {source!r}, as a folder or {looked}."
-        f"{did_you_mean(source.lower(), [*named, 'shop'])}\n"
+        f"{did_you_mean(source.lower(), [*named, *map(str.lower, BLOB_IDS), 'shop'])}\n"
         "Pass a folder that holds NAME.inter.json, or set EDGE_REC_DATA to that folder's parent."
     )
+
+
+def _published(name: str) -> Dataset:
+    """One of the paper's. Its titles are the largest file, so they wait until they are needed."""
+    cached = (cache_folder(name) / f"{name}.item.json").exists()
+    dataset = read_folder(fetch(name, "inter", "index", *["item"] * cached))
+    later = cache(lambda: read_folder(fetch(name, "item")))
+    return dataset if cached else replace(dataset, fetch_texts=later)
 
 
 def _named_folders(root: Path) -> dict[str, Path]:

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from edge_rec.core.errors import UserError
@@ -30,6 +32,11 @@ def training_part(dataset: Dataset) -> dict[str, tuple[str, ...]]:
         user: items[:-2] if len(items) >= SHORTEST else items
         for user, items in dataset.sequences.items()
     }
+
+
+def training_counts(dataset: Dataset) -> Counter[str]:
+    """Each item's popularity."""
+    return Counter(chain.from_iterable(training_part(dataset).values()))
 
 
 def case_of(dataset: Dataset, user: str, split: Split) -> Case:

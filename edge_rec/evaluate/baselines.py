@@ -6,7 +6,7 @@ from itertools import chain, islice, pairwise
 from typing import Any, Literal, get_args
 
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import training_part
+from edge_rec.data.split import training_counts, training_part
 from edge_rec.evaluate.metrics import K
 
 Baseline = Literal["popularity", "markov"]
@@ -41,7 +41,7 @@ def _unseen(items: Iterable[str], seen: set[str]) -> Iterable[str]:
 def baseline_counts(dataset: Dataset, *, markov: bool) -> tuple[list[str], dict[str, list[str]]]:
     """A CountRanker's arguments, from the training part. Popularity has no followers."""
     sequences = training_part(dataset).values()
-    counts = Counter(chain.from_iterable(sequences))
+    counts = training_counts(dataset)
     popular = sorted(dataset.items, key=lambda item: -counts[item])
     followers = defaultdict(list)
     if markov:

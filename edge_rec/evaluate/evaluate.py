@@ -13,7 +13,7 @@ from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.list_figures import list_figures
 from edge_rec.evaluate.metrics import K, mean_metrics, ndcg
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import Line, line_rank, new_run, summarise, write_run
+from edge_rec.evaluate.runs import Line, add_context, line_rank, new_run, summarise, write_run
 from edge_rec.evaluate.subjects import subject_for
 from edge_rec.evaluate.worker import Worker
 from edge_rec.prompts.spec import SpecRequest
@@ -40,6 +40,7 @@ def evaluate(
         with Worker(subject.start, model) as worker:
             lines = _answer_all(worker, cases, protocol.exclude_seen, out.resolve().name)
             peak = worker.peak_rss_bytes()
+        add_context(lines, cases, dataset)
         p50, p95 = np.percentile([line["latency_ms"] for line in lines], [50, 95]).tolist()
         summary = summarise(Path(model).name, dataset, protocol.model_dump(), lines) | {
             **_likelihood_figures(lines),

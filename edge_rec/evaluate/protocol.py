@@ -9,10 +9,10 @@ from edge_rec.runtime.options import LIST_TOKENS, Search, Serving
 
 class Protocol(Settings):
     split: Split = "test"
-    users: int | None = Field(None, ge=1)
-    seed: int = Field(0, ge=0)
+    users: int | None = Field(default=None, ge=1)
+    seed: int = Field(default=0, ge=0)
     exclude_seen: bool = False
     search: Search = "beam"
-    beams: int = Field(Serving.beams, ge=1)
+    beams: int = Field(default=Serving.beams, ge=1)
     list_template: str | None = None
-    list_tokens: int = Field(LIST_TOKENS, ge=1)
+    list_tokens: int = Field(default=LIST_TOKENS, ge=1)

@@ -8,7 +8,7 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bundle import read_bundle
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.recommender import Ranking, Recommender
+from edge_rec.runtime.searcher import Ranking, Searcher
 
 
 class Ranker(Protocol):
@@ -28,14 +28,14 @@ class BeamRanker:
     def __init__(self, path: Path, prompter: Prompter | None, serving: Serving) -> None:
         """Without a `prompter`, the file brings its own."""
         file = read_gguf(path)
-        self._recommender = Recommender(file, prompter or read_bundle(file).prompter, serving)
+        self._searcher = Searcher(file, prompter or read_bundle(file).prompter, serving)
 
     def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
-        self._latest = self._recommender.rank(history, exclude_seen=exclude_seen)
+        self._latest = self._searcher.rank(history, exclude_seen=exclude_seen)
         return [item.id for item in self._latest.items]
 
     def details(self, target: str) -> dict[str, Any]:
-        path_rank, target_score = self._recommender.place_of(target, self._latest)
+        path_rank, target_score = self._searcher.place_of(target, self._latest)
         return {
             "scores": [item.score for item in self._latest.items],
             "target_score": target_score,
@@ -45,4 +45,4 @@ class BeamRanker:
         }
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": self._recommender.engine.name}
+        return {"engine": self._searcher.engine.name}

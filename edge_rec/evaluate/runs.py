@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,42 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import check_version, read_json_lines, read_json_object
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.metrics import Rank, mean_metrics, rank_of
+from edge_rec.data.split import Case, training_counts
+from edge_rec.evaluate.metrics import K, Rank, mean_metrics, ndcg, rank_of
 
 FORMAT_VERSION = 1
 SUMMARY, USERS = "summary.json", "users.jsonl"
+_SAMPLES, _RECENT_ITEMS = 5, 20
 
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     name: str
     summary: dict[str, Any]
     lines: dict[str, Line]
     """By user."""
 
+    @cached_property
+    def gains(self) -> dict[str, float]:
+        """Each user's NDCG@10."""
+        return {user: ndcg(line_rank(line), K) for user, line in self.lines.items()}
+
 
 def line_rank(line: Line) -> Rank:
     return rank_of(line["target"], line["items"])
+
+
+def add_context(lines: list[Line], cases: list[Case], dataset: Dataset) -> None:
+    """Give each line what a report needs of the dataset, so that a run folder is enough for one."""
+    counts = training_counts(dataset)
+    for line, case in zip(lines, cases, strict=True):
+        line |= {"history_length": len(case.history), "target_popularity": counts[case.target]}
+    for line, case in zip(lines[:_SAMPLES], cases, strict=False):
+        line["recent"] = case.history[-_RECENT_ITEMS:]
+        named = [*line["recent"], case.target, *line["items"]]
+        line["titles"] = {item: dataset.titles[item] for item in named if item in dataset.titles}
 
 
 def summarise(
@@ -43,6 +62,7 @@ def summarise(
         "dataset": {
             "name": dataset.name,
             "synthetic": dataset.synthetic,
+            "items": len(dataset.items),
             "sequences": dataset.sequences_digest,
         },
         "protocol": protocol,
@@ -54,7 +74,7 @@ def summarise(
 @contextmanager
 def new_run(path: Path) -> Iterator[Path]:
     """A folder for `write_run`, which takes the name `path` once it is whole."""
-    with new_folder(path, USERS, lambda name: name in (SUMMARY, USERS)) as folder:
+    with new_folder(path, SUMMARY, lambda name: name in (SUMMARY, USERS)) as folder:
         yield folder
 
 
@@ -74,7 +94,7 @@ def read_run(folder: Path) -> Run:
         case {
             "users": int(users),
             "metrics": dict(),
-            "dataset": {"name": str(), "synthetic": bool(), "sequences": str()},
+            "dataset": {"name": str(), "synthetic": bool(), "items": int(), "sequences": str()},
             "protocol": {"split": str(), "exclude_seen": _},
         } if users > 0:
             pass

@@ -12,7 +12,7 @@ from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.list_figures import list_figures
 from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import USERS, Line, new_run, summarise, write_run
+from edge_rec.evaluate.runs import USERS, Line, add_context, new_run, summarise, write_run
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
 
@@ -40,6 +40,7 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
             matched = matcher.match(line["text"], K)
             line |= {"items": matched.items, "parse": matched.counts}
 
+    add_context(lines, cases, dataset)
     missing = sum(case.user not in given for case in cases)
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)

@@ -49,7 +49,11 @@ def subject_for(
 def _language_model(
     path: Path, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
 ) -> Subject:
+    if protocol.search == "beam" and protocol.list_template:
+        raise UserError("--list-template needs --search list or held-list.")
     file = read_gguf(path)
+    if protocol.search != "beam" and request.template and not protocol.list_template:
+        raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, request)
     if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
         log.warning(

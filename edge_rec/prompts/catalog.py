@@ -8,8 +8,6 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.core.errors import UserError
-
 Ints = NDArray[np.int64]
 
 
@@ -43,17 +41,13 @@ class Catalog:
     """Empty strings where the dataset has none."""
     paths: TokenLists
     """What the model must write to answer with each item, terminator included."""
+    popularity: Ints
+    """How often each item occurs in the training part."""
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def number_of(self) -> dict[str, int]:
         return {item: number for number, item in enumerate(self.ids)}
 
     def numbers(self, items: Iterable[str]) -> list[int]:
         """Each item's place in the catalogue."""
-        try:
-            return [self._numbers[item] for item in items]
-        except KeyError as error:
-            raise UserError(
-                f"The model's catalogue has no item {error.args[0]!r}. "
-                f"Its ids look like {self.ids[0]!r} and {self.ids[-1]!r}."
-            ) from None
+        return [self.number_of[item] for item in items]

@@ -17,7 +17,10 @@ class ChatFormat:
 
     def wrap(self, request: str) -> str:
         """A user's turn, and the opening of the assistant's."""
-        return self._render([("user", request)])
+        asked = self._render([("user", request)])
+        answered = self._render([("user", request), ("assistant", _REPLY)])
+        # Llama 2's template puts a space before the reply, but not at the end of its prompt.
+        return asked + " " * answered.startswith(f"{asked} {_REPLY}")
 
     @property
     def end_of_turn(self) -> str:
@@ -46,5 +49,5 @@ class ChatFormat:
         except Exception as error:  # A template is a program, and can raise anything.
             raise UserError(
                 f"The model's chat template cannot be applied ({error}). Write the whole prompt "
-                "out with --template."
+                "out with --template, or for a list with --list-template."
             ) from error

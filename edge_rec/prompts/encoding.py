@@ -5,8 +5,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
+import numpy as np
+
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import training_counts
 from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.chat import ChatFormat
 from edge_rec.prompts.items import answer_texts, history_texts, item_codes
@@ -50,7 +53,8 @@ def build_prompter(
 
 def _catalog(dataset: Dataset, ids: list[str], answers: list[list[int]], end: list[int]) -> Catalog:
     titles = [dataset.titles.get(item, "") for item in ids]
-    return Catalog(ids, titles, TokenLists.of([answer + end for answer in answers]))
+    paths, counts = TokenLists.of([answer + end for answer in answers]), training_counts(dataset)
+    return Catalog(ids, titles, paths, np.array([counts[item] for item in ids]))
 
 
 def _code_prompter(
@@ -74,6 +78,7 @@ def _code_prompter(
 def _title_prompter(
     spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
 ) -> Prompter:
+    dataset = dataset.with_texts()
     titles = answer_texts(dataset, "title")
     if untitled := sum(not dataset.titles.get(item) for item in titles):
         log.warning("%d items have no title, and are written as 'Item ID'.", untitled)

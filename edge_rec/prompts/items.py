@@ -15,7 +15,7 @@ def item_codes(dataset: Dataset, item_format: ItemFormat) -> dict[str, tuple[str
     if not dataset.codes:
         raise UserError(
             f"{dataset.label} has no semantic codes. Put {dataset.name}.index.json in its "
-            "folder, or pass --index FILE."
+            "folder, or pass --index FILE. For a model still to be trained, `index` makes one."
         )
     if missing := dataset.occurring.difference(dataset.codes):
         raise UserError(
@@ -33,6 +33,7 @@ def answer_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
     """The catalogue, in order: each item's id, and its text as an answer."""
     if item_format != "title":
         return {item: "".join(code) for item, code in item_codes(dataset, item_format).items()}
+    dataset = dataset.with_texts()
     if not any(dataset.titles.get(item) for item in dataset.occurring):
         raise UserError(
             f"{dataset.label} has no titles. Put {dataset.name}.item.json in its folder, "
@@ -47,6 +48,7 @@ def history_texts(dataset: Dataset, spec: PromptSpec) -> dict[str, str]:
     texts = answer_texts(dataset, spec.item_format)
     if not spec.descriptions:
         return texts
+    dataset = dataset.with_texts()
     if not any(dataset.descriptions.values()):
         raise UserError(f"{dataset.label} has no descriptions. Leave out --descriptions.")
     described = {item: text for item, text in dataset.descriptions.items() if text}
@@ -55,7 +57,7 @@ def history_texts(dataset: Dataset, spec: PromptSpec) -> dict[str, str]:
 
 def fingerprint(dataset: Dataset, spec: PromptSpec) -> str:
     """Identifies a catalogue by just what prompts use of it."""
-    return digest(history_texts(dataset, spec))
+    return digest(dataset.items if spec.own_codes else history_texts(dataset, spec))
 
 
 def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 _NUMBERED = re.compile(r"[\s>#*_-]*[(#]?\d{1,2}(?:[.):](?!\d)|\s+[-–—]\s)[*_]*\s*(.*)")
+_FIRST_NUMBER = re.compile(r"\D*0?1\D")
 _BULLETED = re.compile(r"\s*(?:[-*+–—]\s+|[•·▪]\s*)(.*)")
 _MARKED = re.compile(r'\*\*(.+?)\*\*|__(.+?)__|\*(.+?)\*|"(.+?)"|“(.+?)”|`(.+?)`|\[(.+?)\]\(')
 _COMMENT = re.compile(r":\s|\s[-–—]\s|\s\(")
@@ -24,11 +25,10 @@ def entries(text: str) -> list[str]:
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("```")]
     if len(lines) == 1:
         lines = _unrolled(lines[0])
-    for pattern in (_NUMBERED, _BULLETED):
-        marked = [match[1].strip() for line in lines if (match := pattern.fullmatch(line))]
-        # Among plain lines, a lone "3: The Return" is a title and not a list.
-        if len(marked) > 1 or (marked and (len(lines) <= 3 or pattern.fullmatch(lines[0]))):
-            return [entry for entry in marked if entry]
+    numbered, bulleted = ([*filter(None, map(p.fullmatch, lines))] for p in (_NUMBERED, _BULLETED))
+    # Among plain lines, "(4) Spare Batteries" is a title: a list's numbers start at 1.
+    if marked := numbered if numbered and _FIRST_NUMBER.match(numbered[0][0]) else bulleted:
+        return [entry for match in marked if (entry := match[1].strip())]
     return [line.strip() for line in lines if not line.rstrip().endswith(":")]
 
 

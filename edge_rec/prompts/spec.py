@@ -23,6 +23,8 @@ class PromptSpec:
     """An item in a history is cut to this many tokens."""
     prompt_tokens: int | None = None
     """The oldest items are dropped until a prompt has at most this many."""
+    own_codes: bool = False
+    """Whether `train` made the codes. They then travel with the model, not with the dataset."""
 
     def __post_init__(self) -> None:
         if self.item_format not in get_args(ItemFormat):

@@ -1,1 +1,1 @@
-"""Statistics that compare runs."""
+"""Comparing runs: statistics, the verdict, tables and pictures."""

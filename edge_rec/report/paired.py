@@ -1,17 +1,68 @@
-"""The mean of paired differences, and how sure it is."""
+"""The mean of paired differences in NDCG, how sure it is, and what may be said of it."""
 
 import math
-from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from edge_rec.evaluate.runs import Run
 
 FEWEST_DIFFERING = 30
-"""With fewer users on whom two runs differ, the interval cannot be trusted."""
+"""With fewer users on whom two runs differ, the normal approximation cannot be trusted."""
+
+Judgement = Literal["better", "no worse", "worse", "too few users"]
 
 
-def mean_with_interval(differences: Sequence[float]) -> tuple[float, list[float]]:
-    """The mean of differences in [-1, 1], and its 95% interval by the normal approximation."""
-    mean = fmean(differences)
-    if len(differences) < 2:
-        return mean, [-1.0, 1.0]
-    margin = NormalDist().inv_cdf(0.975) * stdev(differences) / math.sqrt(len(differences))
-    return mean, [max(mean - margin, -1.0), min(mean + margin, 1.0)]
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    low: float
+    high: float
+    users: int
+    differing: int
+    reference: float
+    """The reference's own mean, over the same users."""
+
+    def judged(self, margin: float) -> Judgement:
+        """`margin` is the share of the reference's mean that one is willing to lose."""
+        if self.low > 0:
+            return "better"
+        if self.low >= -margin * self.reference:
+            return "no worse"
+        return "worse" if self.high < 0 else "too few users"
+
+
+def difference(reference: ArrayLike, other: ArrayLike, comparisons: int = 1) -> Difference:
+    """Of two arrays of gains in [0, 1], a pair for each user.
+
+    The interval is Bonferroni's: that all of `comparisons` such intervals hold is 95% sure.
+    """
+    steps = np.subtract(other, reference)
+    users, differing, mean = len(steps), int(np.count_nonzero(steps)), float(steps.mean())
+    z = NormalDist().inv_cdf(1 - 0.025 / comparisons)
+    if differing >= FEWEST_DIFFERING:
+        reach = z * float(steps.std(ddof=1)) / math.sqrt(users)
+        low, high = mean - reach, mean + reach
+    else:
+        # A bound on how many users could differ, as if each lost or gained all there is.
+        high = (math.sqrt(differing) + z) ** 2 / users
+        low = -high
+    own = float(np.mean(np.asarray(reference)))
+    return Difference(mean, max(low, -1.0), min(high, 1.0), users, differing, own)
+
+
+def common_users(first: Run, second: Run) -> list[str]:
+    return [user for user in first.lines if user in second.lines]
+
+
+def run_difference(reference: Run, run: Run, comparisons: int) -> Difference | None:
+    """In NDCG@10, over the users that both runs have. None if there are none."""
+    if not (users := common_users(reference, run)):
+        return None
+    if run is reference:
+        return Difference(0, 0, 0, len(users), 0, run.summary["metrics"]["NDCG@10"])
+    before, after = ([r.gains[user] for user in users] for r in (reference, run))
+    return difference(before, after, comparisons)

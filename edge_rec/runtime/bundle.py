@@ -39,6 +39,7 @@ class Bundle:
             "edge_rec.catalog.fingerprint": self.fingerprint,
             "edge_rec.catalog.ids": list(catalog.ids),
             "edge_rec.catalog.titles": list(catalog.titles),
+            "edge_rec.catalog.popularity": catalog.popularity,
         }
         for name, held in lists.items():
             if held:
@@ -72,8 +73,9 @@ def read_bundle(file: GgufFile) -> Bundle:
     except (ValueError, TypeError, AttributeError) as error:
         raise file.damaged(f"its prompt cannot be read ({error})") from error
     ids, titles = (file.get(f"edge_rec.catalog.{key}", list) for key in ("ids", "titles"))
-    if not ids or len(titles) != len(ids):
-        raise file.damaged("its catalogue's ids and titles do not pair up")
+    popularity = file.get("edge_rec.catalog.popularity", np.ndarray).astype(np.int64)
+    if not ids or not len(ids) == len(titles) == len(popularity):
+        raise file.damaged("its catalogue's lists differ in length")
     paths = _token_lists(file, "path", len(ids), vocabulary, len(pieces.terminator) + 1)
     context = file.get("edge_rec.prompt.context", int)
     mentions = (
@@ -82,7 +84,7 @@ def read_bundle(file: GgufFile) -> Bundle:
         else None
         for name in ("mention", "first_mention")
     )
-    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths), context, *mentions)
+    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths, popularity), context, *mentions)
     return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
 
 

@@ -67,6 +67,10 @@ def read_gguf(path: Path) -> GgufFile:
         file = GgufFile(path, _metadata(header), _tensors(header))
     finally:
         g.gguf_free(header)
+    if file.get("split.count", int, 1) > 1:
+        raise UserError(
+            f"{path} is one part of a split model. Join the parts with llama-gguf-split --merge."
+        )
     needed = max((tensor.offset + tensor.size for tensor in file.tensors.values()), default=0)
     if (size := path.stat().st_size) < needed:
         raise UserError(f"{path} is cut short: it has {size:,} of {needed:,} bytes. Copy it again.")

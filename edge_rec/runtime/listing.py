@@ -14,8 +14,8 @@ from edge_rec.runtime.engine import Capacity
 from edge_rec.runtime.gguf_file import GgufFile
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.prompting import FIRST_NUMBER
-from edge_rec.runtime.recommender import open_engine
 from edge_rec.runtime.search import path_score, read_prompt
+from edge_rec.runtime.searcher import open_engine
 from edge_rec.runtime.tokenizer import FileTokenizer
 
 

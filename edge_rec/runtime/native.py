@@ -56,7 +56,7 @@ _SIGNATURES = """
     gguf_get_tensor_size(pl)z
 
     ggml_log_set(Lp)- ggml_init(C)p ggml_free(p)- ggml_tensor_overhead()z ggml_get_data(p)p
-    ggml_new_tensor_2d(pill)p ggml_set_input(p)- ggml_set_output(p)-
+    ggml_quantize_chunk(ipplllp)z ggml_new_tensor_2d(pill)p ggml_set_input(p)- ggml_set_output(p)-
     ggml_new_graph_custom(pzb)p ggml_graph_overhead_custom(zb)z ggml_build_forward_expand(pp)-
 
     ggml_add(ppp)p ggml_mul(ppp)p ggml_mul_mat(ppp)p ggml_get_rows(ppp)p ggml_set_rows(pppp)p
@@ -82,16 +82,28 @@ REBUILD = (
     "Build it again on this machine:\n"
     "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
 )
-_PROBE = "import ctypes, sys; [ctypes.CDLL(f) for f in sys.argv[1:]][-1].ggml_backend_cpu_init()"
+# Starts the CPU backend and takes one q8_0 dot product, which uses the build's widest instructions.
+_PROBE = """
+import sys
+from ctypes import *
+cpu = [CDLL(file) for file in sys.argv[1:]][-1]
+cpu.ggml_backend_cpu_init()
+cpu.ggml_get_type_traits_cpu.restype = POINTER(c_void_p)
+dot = CFUNCTYPE(None, c_int, *[c_void_p, c_size_t] * 3, c_int)(cpu.ggml_get_type_traits_cpu(8)[1])
+zeros = create_string_buffer(1024)
+dot(256, byref(c_float()), 0, zeros, 0, zeros, 0, 1)
+"""
 _LOG_ERROR = 4
 _errors: deque[str] = deque(maxlen=8)
 
 
-@_LogCallback
-def collect_errors(level: int, text: bytes, _: object) -> None:
+def _collect_errors(level: int, text: bytes, _: object) -> None:
     """Keeps the libraries off the terminal, and their errors for our own messages."""
     if level == _LOG_ERROR:
         _errors.append(text.decode(errors="replace").strip())
+
+
+collect_errors = _LogCallback(_collect_errors)
 
 
 def first_error() -> str:

@@ -1,85 +1,150 @@
-"""A GGUF file, loaded and ready to turn histories into top-K lists."""
+"""The public Python API: a GGUF file as a recommender."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from edge_rec.core.errors import UserError
-from edge_rec.core.machine import default_threads
-from edge_rec.prompts.prompter import Prompt, Prompter
-from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engine import Capacity, Engine
-from edge_rec.runtime.ggml_engine import GgmlEngine
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.llama_engine import MOST_BRANCHES, LlamaEngine
-from edge_rec.runtime.native import F16, F32
+from edge_rec.prompts.lookup import Lookup
+from edge_rec.runtime.bundle import read_bundle
+from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
-from edge_rec.runtime.search import Prompted, beam_search, capacity_for, path_score, read_prompt
+from edge_rec.runtime.searcher import Recommendation, Searcher
+
+Names = Iterable[str | int]
 
 
 @dataclass(frozen=True)
-class Recommendation:
-    id: str
-    title: str
-    score: float
+class Recommendations:
+    """One answer. Iterating over it gives its items."""
 
-
-@dataclass(frozen=True)
-class Ranking:
     items: list[Recommendation]
-    paths: list[tuple[int, float]]
-    """The best distinct paths, as trie nodes with their scores. Several items can share one."""
-    prompt: Prompt
-    prompted: Prompted
+    """Best first. Fewer than `k` only if no more are allowed."""
+    unknown: list[str]
+    """The names, in the history or in either list, that are not in the catalogue."""
+    fallback: bool
+    """Whether no known item was in the history, so that these are simply the most popular."""
+    dropped: int
+    """How many of the history's recent items did not fit the prompt."""
 
+    def __iter__(self) -> Iterator[Recommendation]:
+        return iter(self.items)
 
-def open_engine(
-    file: GgufFile, capacity: Capacity, name: EngineName | None = None, threads: int | None = None
-) -> Engine:
-    """llama.cpp itself where it can serve the file, unless `name` says otherwise."""
-    if name is None:
-        name = "ggml" if file.factored or capacity.branches > MOST_BRANCHES else "llama"
-    # An f32 file is a reference, so its cache rounds nothing either.
-    exact = all(tensor.type == F32 for tensor in file.tensors.values())
-    engine = GgmlEngine if name == "ggml" else LlamaEngine
-    return engine(file, capacity, threads or default_threads(), F32 if exact else F16)
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Recommendation:
+        return self.items[index]
 
 
 class Recommender:
-    def __init__(self, file: GgufFile, prompter: Prompter, serving: Serving) -> None:
-        self.prompter, self._serving = prompter, serving
-        self._trie = Trie(prompter.catalog.paths)
-        capacity = capacity_for(self._trie, prompter.longest_prompt, serving.beams, serving.k)
-        self.engine = open_engine(file, capacity, serving.engine, serving.threads)
+    """A file that `edge-rec convert` wrote, loaded once and asked many times.
+
+    With the same `engine` and `beams`, it gives the lists that `edge-rec eval` scores. Threads
+    may share one, and take turns. Bad input raises `UserError`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        engine: EngineName | None = None,
+        threads: int | None = None,
+        beams: int = 20,
+    ) -> None:
+        if engine not in (None, "llama", "ggml"):
+            raise UserError(f"The engine is llama or ggml, not {engine!r}.")
+        _check_count("beams", beams)
+        _check_count("threads", 1 if threads is None else threads)
+        self._file = read_gguf(Path(path))
+        bundle = read_bundle(self._file)
+        self._prompter, self._catalog = bundle.prompter, bundle.prompter.catalog
+        self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
+        self.synthetic = bool(bundle.provenance.get("synthetic"))
+        """Whether the catalogue is the generated `shop`."""
+        self._open(Serving(engine, threads, beams))
+
+    def _open(self, serving: Serving) -> None:
+        self._searcher = Searcher(self._file, self._prompter, serving)
+        self._release = weakref.finalize(self, self._searcher.engine.close)
+        self._release.atexit = False  # Another thread may still be inside the engine then.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.engine.close()
+        self.close()
 
-    def rank(self, history: Sequence[str], *, exclude_seen: bool = False) -> Ranking:
-        """The top K for a history of item ids, oldest first."""
-        if not history:
-            raise UserError("The history is empty. Give at least one item.")
-        catalog, beams, k = self.prompter.catalog, self._serving.beams, self._serving.k
-        seen = catalog.numbers(history)
-        prompt = self.prompter.prompt(seen)
-        allowed = Allowed(self._trie, seen if exclude_seen else ())
-        prompted = read_prompt(self.engine, self._trie, prompt.tokens)
-        paths = beam_search(self.engine, self._trie, prompted, allowed, beams, k)
-        scored = [(item, score) for node, score in paths for item in allowed.items_at(node)]
-        items = [Recommendation(catalog.ids[i], catalog.titles[i], s) for i, s in scored[:k]]
-        return Ranking(items, paths, prompt, prompted)
+    def close(self) -> None:
+        """Free the model. This also happens when the recommender is garbage-collected."""
+        with self._lock:
+            self._release()
 
-    def place_of(self, item: str, ranking: Ranking) -> tuple[int | None, float]:
-        """The rank of an item's path among the distinct paths found, if it is one, and its score.
+    def recommend(
+        self,
+        history: Names,
+        k: int = 10,
+        *,
+        exclude_seen: bool = False,
+        allowed: Names | None = None,
+        excluded: Names = (),
+    ) -> Recommendations:
+        """The top `k` items after a history, oldest first. Items are named by id or by title.
 
-        `ranking` must be the latest one, whose prompt the engine still holds.
+        `allowed` (such as what is in stock), `excluded` and `exclude_seen` act inside the
+        search, so `k` items still come back. Unknown names are skipped and reported.
         """
-        [number] = self.prompter.catalog.numbers([item])
-        for rank, (node, score) in enumerate(ranking.paths, 1):
-            if node == self._trie.leaf[number]:
-                return rank, score
-        path = self.prompter.catalog.paths[number]
-        return None, path_score(self.engine, self._trie, ranking.prompted, path)
+        _check_count("k", k)
+        k, unknown = min(k, len(self._catalog.ids)), list[str]()
+        seen = self._find("history", history, unknown)
+        barred = np.full(len(self._catalog.ids), allowed is not None)
+        for items in self._find("allowed", () if allowed is None else allowed, unknown):
+            barred[items] = False
+        for items in self._find("excluded", excluded, unknown) + (seen if exclude_seen else []):
+            barred[items] = True
+        with self._lock:
+            if not self._release.alive:
+                raise UserError("This recommender is closed.")
+            if not seen:
+                return Recommendations(self._most_popular(barred, k), unknown, True, 0)
+            if k > max((serving := self._searcher.serving).k, serving.beams):
+                release_smaller = self._release
+                self._open(replace(serving, k=k))
+                release_smaller()
+            ranking = self._searcher.search([s[0] for s in seen], barred.nonzero()[0].tolist(), k)
+        return Recommendations(ranking.items, unknown, False, ranking.prompt.dropped)
+
+    def suggest(self, name: str) -> list[str]:
+        """Up to three titles that a person may have meant by `name`."""
+        return self._lookup.suggestions(name)
+
+    def _find(self, what: str, names: Names, unknown: list[str]) -> list[list[int]]:
+        """The items that each known name stands for. The others are added to `unknown`."""
+        if isinstance(names, str | bytes | dict) or not isinstance(names, Iterable):
+            raise UserError(f"{what} must be a list of ids or titles.")
+        found = []
+        for name in names:
+            if isinstance(name, bool) or not isinstance(name, str | int | np.integer):
+                raise UserError(f"{what} must hold ids or titles, not a {type(name).__name__}.")
+            if items := self._lookup.find(str(name)):
+                found.append(items)
+            else:
+                unknown.append(str(name))
+        return found
+
+    def _most_popular(self, barred: np.ndarray, k: int) -> list[Recommendation]:
+        catalog, counts = self._catalog, self._catalog.popularity + 1
+        order, scores = (-counts).argsort(kind="stable"), np.log(counts / counts.sum())
+        best = order[~barred[order]][:k].tolist()
+        return [Recommendation(catalog.ids[i], catalog.titles[i], float(scores[i])) for i in best]
+
+
+def _check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")

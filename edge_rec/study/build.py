@@ -7,7 +7,7 @@ from pathlib import Path
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
-from edge_rec.core.reading import digest
+from edge_rec.core.reading import digest, user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.study.ledger import Ledger
 from edge_rec.study.plan import Study
@@ -24,7 +24,6 @@ def build_variants(study: Study, dataset: Dataset, ledger: Ledger) -> dict[str, 
     dense = open_checkpoint(source)
     dense_hash = dense_hash or dense.digest
     checkpoints = {"dense": (dense, dense_hash)}
-    files = {}
     for variant in study.variants:
         name, options = variant.checkpoint_name, variant.compression
         if options and name not in checkpoints:
@@ -34,7 +33,9 @@ def build_variants(study: Study, dataset: Dataset, ledger: Ledger) -> dict[str, 
                 partial(compress, dense, dataset, request=request, options=options),
             )
             checkpoints[name] = open_checkpoint(str(path)), made
-        checkpoint, made = checkpoints[name]
+    files = {}
+    for variant in study.variants:
+        checkpoint, made = checkpoints[variant.checkpoint_name]
         files[variant.name] = ledger.make(
             f"gguf/{variant.name}.gguf",
             [data, made, variant.quant],
@@ -66,5 +67,5 @@ def _dense_checkpoint(
 
 def _source(study: Study, named: str) -> str:
     """A folder relative to the study's file, or else a name on Hugging Face."""
-    local = study.folder / Path(named).expanduser()
+    local = study.folder / user_path(named)
     return str(local) if local.exists() else named

@@ -14,7 +14,9 @@ FORMAT_VERSION = 1
 
 
 class Ledger:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_change: Callable[[set[str]], None]) -> None:
+        """`on_change` is told the names of the outputs that are ready, before each step."""
+        self._on_change, self._ready = on_change, set[str]()
         self._folder, self._file = folder, folder / "steps.json"
         self._steps: dict[str, dict[str, str]] = {}
         if self._file.exists():
@@ -31,10 +33,12 @@ class Ledger:
         if path.exists() and self._steps.get(name) == {"inputs": asked, "output": _hash(path)}:
             log.info("Up to date: %s", path)
         else:
+            self._on_change(self._ready)
             step(path)
             self._steps[name] = {"inputs": asked, "output": _hash(path)}
             with new_file(self._file) as draft:
                 write_json(draft, {"format_version": FORMAT_VERSION, "steps": self._steps})
+        self._ready.add(name)
         return path, self._steps[name]["output"]
 
 

@@ -10,6 +10,7 @@ from edge_rec.compress.options import Compression, Method
 from edge_rec.convert.options import Quant
 from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
+from edge_rec.data.raw.options import Preparation
 from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
@@ -23,10 +24,10 @@ class VariantTable(Settings):
     """One `[[variant]]` of a recipe under convert/: a row for each quantization."""
 
     method: Literal["dense"] | Method = "dense"
-    keep: float = Field(Compression.keep, gt=0, le=1)
-    calibration: int = Field(Compression.calibration, ge=1)
-    rank_multiple: int = Field(Compression.rank_multiple, ge=1)
-    quant: Annotated[list[Quant], _OneOrMore] = Field(["f16"], min_length=1)
+    keep: float = Field(default=Compression.keep, gt=0, le=1)
+    calibration: int = Field(default=Compression.calibration, ge=1)
+    rank_multiple: int = Field(default=Compression.rank_multiple, ge=1)
+    quant: Annotated[list[Quant], _OneOrMore] = Field(default=["f16"], min_length=1)
 
     @model_validator(mode="after")
     def _dense_keeps_all(self) -> Self:
@@ -44,7 +45,7 @@ class ModelTable(Settings):
     checkpoint: str | None = None
     base: str | None = None
     device: Device = "cpu"
-    minutes: float | None = Field(None, gt=0)
+    minutes: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
@@ -58,23 +59,41 @@ class PromptTable(Settings):
     template: str | None = None
     separator: str | None = None
     terminator: str | None = None
-    history: int | None = Field(None, ge=1)
+    history: int | None = Field(default=None, ge=1)
     descriptions: bool | None = None
-    item_tokens: int | None = Field(None, ge=1)
-    prompt_tokens: int | None = Field(None, ge=1)
+    item_tokens: int | None = Field(default=None, ge=1)
+    prompt_tokens: int | None = Field(default=None, ge=1)
 
 
 class StudyFile(Settings):
-    data: str
+    data: str | None = None
+    log: Path | None = None
+    prepare: Preparation = Preparation()
     index: Path | None = None
-    variants: Path
+    variants: Path | None = None
     baselines: tuple[Baseline, ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
-    threads: int | None = Field(None, ge=1)
-    seed: int = Field(0, ge=0)
+    threads: int | None = Field(default=None, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelTable = ModelTable()
     prompt: PromptTable = PromptTable()
     protocol: Protocol = Protocol()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.data is None) == (self.log is None):
+            raise ValueError("a study needs either `data`, a dataset, or `log`, a file to prepare")
+        if self.data and "prepare" in self.model_fields_set:
+            raise ValueError("[prepare] is for a `log`, and `data` is prepared already")
+        return self
+
+
+_USUAL_VARIANTS = VariantRecipe(
+    variant=[
+        VariantTable(quant=["f16", "q8_0", "q4_0"]),
+        VariantTable(method="od-llm", quant=["f16", "q4_0"]),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -111,12 +130,33 @@ class Study:
 
 def read_study(path: Path) -> Study:
     """Read and check everything, so that no slip is found after an hour of training."""
-    settings, folder = StudyFile.read(path), path.parent
+    return _study(StudyFile.read(path), path)
+
+
+def study_of_log(
+    log: Path, preparation: Preparation, minutes: float | None, users: int | None
+) -> Study:
+    """The usual study: a small model over semantic codes, quantized and factored."""
+    settings = StudyFile(
+        log=log,
+        prepare=preparation,
+        model=ModelTable(minutes=minutes),
+        prompt=PromptTable(item_format="semantic"),
+        protocol=Protocol(users=users),
+    )
+    return _study(settings, Path())
+
+
+def _study(settings: StudyFile, path: Path) -> Study:
+    folder = path.parent
+    tables = (
+        VariantRecipe.read(folder / settings.variants) if settings.variants else _USUAL_VARIANTS
+    )
     kind = Tuning if settings.model.base else Recipe
     recipe = kind.read(folder / settings.model.recipe) if settings.model.recipe else None
     listed = [
         Variant(_compression(table, settings.seed), quant)
-        for table in VariantRecipe.read(folder / settings.variants).variant
+        for table in tables.variant
         for quant in table.quant
     ]
     variants = list(dict.fromkeys(listed))
@@ -127,7 +167,7 @@ def read_study(path: Path) -> Study:
             f"{path}: also_on_llama names {strangers[0]!r}, which is not one of the dense "
             f"variants ({', '.join(dense) or 'there are none'})."
         )
-    return Study(folder, settings, recipe, variants, on_llama)
+    return Study(folder, settings, recipe, variants, list(dict.fromkeys(on_llama)))
 
 
 def _compression(table: VariantTable, seed: int) -> Compression | None:

@@ -12,25 +12,25 @@ class Schedule(Settings):
     """What training from scratch and fine-tuning share."""
 
     optimizer: Literal["adamw", "muon"] = "muon"
-    epochs: int = Field(8, ge=1)
-    batch_tokens: int = Field(3072, ge=1)
-    learning_rate: float = Field(5e-3, gt=0)
-    weight_decay: float = Field(0.1, ge=0)
-    dropout: float = Field(0.15, ge=0, lt=1)
-    minutes: float = Field(24, gt=0)
+    epochs: int = Field(default=8, ge=1)
+    batch_tokens: int = Field(default=3072, ge=1)
+    learning_rate: float = Field(default=5e-3, gt=0)
+    weight_decay: float = Field(default=0.1, ge=0)
+    dropout: float = Field(default=0.15, ge=0, lt=1)
+    minutes: float = Field(default=24, gt=0)
 
 
 class Recipe(Schedule):
     """A Llama to train from scratch."""
 
-    layers: int = Field(2, ge=1)
-    width: int = Field(256, ge=2)
-    feed_forward: int = Field(768, ge=1)
-    heads: int = Field(4, ge=1)
-    kv_heads: int | None = Field(None, ge=1)
+    layers: int = Field(default=2, ge=1)
+    width: int = Field(default=256, ge=2)
+    feed_forward: int = Field(default=768, ge=1)
+    heads: int = Field(default=4, ge=1)
+    kv_heads: int | None = Field(default=None, ge=1)
     tied_head: bool = False
-    context: int = Field(1024, ge=8)
-    vocabulary: int = Field(4096, ge=260)
+    context: int = Field(default=1024, ge=8)
+    vocabulary: int = Field(default=4096, ge=260)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -45,13 +45,13 @@ class Tuning(Schedule):
     """The fine-tuning of a pretrained model."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
-    epochs: int = Field(3, ge=1)
-    batch_tokens: int = Field(512, ge=1)
-    learning_rate: float = Field(2e-4, gt=0)
-    weight_decay: float = Field(0.01, ge=0)
-    dropout: float = Field(0, ge=0, lt=1)
-    minutes: float = Field(60, gt=0)
-    lora_rank: int | None = Field(None, ge=1)
+    epochs: int = Field(default=3, ge=1)
+    batch_tokens: int = Field(default=512, ge=1)
+    learning_rate: float = Field(default=2e-4, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    dropout: float = Field(default=0, ge=0, lt=1)
+    minutes: float = Field(default=60, gt=0)
+    lora_rank: int | None = Field(default=None, ge=1)
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the weights that LoRA leaves frozen."""
 

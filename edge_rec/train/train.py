@@ -1,8 +1,9 @@
 """`train`: a dataset in, an ordinary Hugging Face checkpoint out."""
 
+import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from edge_rec.checkpoint.resume import Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
+from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out, training_part
 from edge_rec.prompts.encoding import build_prompter, natural_spec
@@ -28,6 +30,8 @@ from edge_rec.train.options import Device
 from edge_rec.train.pretrained import add_lora, load_for_tuning
 from edge_rec.train.recipe import BUILT_IN, Recipe, Schedule, Tuning
 from edge_rec.train.scratch import new_model, new_tokenizer
+
+log = logging.getLogger(__name__)
 
 _VALIDATION_USERS = 2048
 _SECONDS_TO_END = 2.0
@@ -64,6 +68,13 @@ def train(
     spec = request.completed(
         "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
     )
+    if spec.item_format == "semantic" and not dataset.codes:
+        from edge_rec.train.codes import embedder_for, make_codes
+
+        embedder = embedder_for(dataset)
+        log.info("%s has no semantic codes, so they are made, from %s.", dataset.label, embedder)
+        dataset = replace(dataset, codes=make_codes(dataset, embedder, sitting.seed))
+        spec = replace(spec, own_codes=True)
     recipe = recipe or BUILT_IN[spec.item_format]
     tokenizer = new_tokenizer(spec, dataset, recipe.vocabulary)
     model = new_model(recipe, tokenizer)
@@ -86,6 +97,7 @@ def fine_tune(
         raise UserError(f"--out is the base model itself, which would be lost: {out}.")
     if base.card.spec:
         request.check(base.card.spec, base.name)
+    dataset = base.with_own_codes(dataset)
     # Without the chat template: a plain prompt lets every item of a sequence be an example.
     natural = natural_spec(request, dataset, base.tokenizer).item_format
     spec = base.card.spec or request.completed(natural)
@@ -126,7 +138,9 @@ def _teach(
     ]
     minutes = sitting.minutes or pupil.schedule.minutes
     recipe, catalog = pupil.schedule.model_dump() | {"minutes": minutes}, fingerprint(dataset, spec)
-    inputs = [pupil.source_digest, dataset.sequences_digest, catalog, asdict(spec), recipe, seed]
+    inputs = [pupil.source_digest, dataset.sequences_digest, catalog, asdict(spec), seed]
+    inputs.append(digest(dict(dataset.codes)) if spec.own_codes else None)
+    inputs.append(recipe | {"minutes": None})  # A resumed run may be given more time, or less.
     resume = Resume(out, inputs)
     saving = _SECONDS_TO_END + model.num_parameters() / _PARAMETERS_SAVED_A_SECOND
 
@@ -147,6 +161,7 @@ def _teach(
         model.save_pretrained(folder)
         pupil.tokenizer.inner.save_pretrained(folder)
         origin = {"source": pupil.source, "sequences": dataset.sequences_digest}
-        Card(spec, catalog, provenance=origin | {"training": training}).write(folder)
+        codes = dataset.codes if spec.own_codes else {}
+        Card(spec, catalog, {}, origin | {"training": training}, codes).write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}

@@ -56,6 +56,8 @@ def test_the_device_commands_work_without_torch(device, titles_gguf, factored_gg
     assert (dense["engine"], factored["engine"]) == ("llama", "ggml")
     assert result("score", tmp_path / "a" / "users.jsonl", *flags)["metrics"] == dense["metrics"]
     assert len(result("compare", tmp_path / "a", tmp_path / "b")["runs"][1]["delta_ci"]) == 2
+    result("compare", tmp_path / "a", "--html", tmp_path / "report.html")
+    assert "<svg" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(result("recommend", factored_gguf, "1", "2")["items"]) == 10
     smaller = result("convert", titles_gguf, "--data", data, "--out", tmp_path / "f16.gguf")
     assert smaller["weight_bytes"] < 0.51 * dense["weight_bytes"]

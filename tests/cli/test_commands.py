@@ -10,7 +10,7 @@ from tests.support.datasets import AWKWARD
 def test_users_text_stays_text_in_the_terminal(cli, titles_gguf, data):
     listed = cli("recommend", titles_gguf, "5", "-k", 30).out
     assert all(title in listed for title in AWKWARD[:4])
-    assert cli("recommend", titles_gguf, "[red]\x1b[2J").refused(r"'[red]\x1b[2J'")
+    assert r"'[red]\x1b[2J'" in cli("recommend", titles_gguf, "[red]\x1b[2J").err
     assert terminal.plain("a\x1b]0;x\x07\u202eb").plain == r"a\x1b]0;x\x07\u202eb"
 
 
@@ -38,6 +38,7 @@ def test_prompt_shows_the_history_and_not_the_target(cli, titles_gguf, dataset, 
         ("eval markov --data shop --engine gpu", "--engine"),
         ("eval markof --data shop", "Did you mean 'markov'"),
         ("eval markov --data nowhere/at/all", "does not exist"),
+        ("eval markov --data ~nobody-at-all/games", "does not exist"),
         ("train --data shop --minutes 0", "positive"),
         ("train --data shop --template no-slot", "{history}"),
         ("train --data shop --lora 8", "--base"),

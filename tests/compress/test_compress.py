@@ -1,3 +1,5 @@
+import json
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.lowrank import DAMPING
 from edge_rec.core import progress
+from edge_rec.core.errors import UserError
 from tests.support.models import TITLES, factor
 from tests.support.oracles import TOKENS, load_with_transformers, torch_log_probs
 
@@ -122,8 +125,18 @@ def test_a_stopped_compression_resumes_at_its_block(dense, dataset, tmp_path):
         with pytest.raises(KeyboardInterrupt):
             factor(dense, dataset, tmp_path / "broken")
         assert [path.name for path in tmp_path.iterdir()] == ["broken.resume"]
+        with pytest.raises(UserError, match="other settings"):
+            factor(dense, dataset, tmp_path / "broken", keep=0.4)
         resumed = factor(dense, dataset, tmp_path / "broken")
     assert totals == [2, 1]
     unbroken = factor(dense, dataset, tmp_path / "unbroken")
     assert open_checkpoint(str(resumed)).digest == open_checkpoint(str(unbroken)).digest
     assert not (tmp_path / "broken.resume").exists()
+
+
+def test_calibration_is_causal_whatever_attention_the_config_asks_for(dense, dataset, tmp_path):
+    config = shutil.copytree(dense, tmp_path / "eager") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "eager"}))
+    usual, eager = (factor(f, dataset, tmp_path / f"from-{f.name}") for f in (dense, config.parent))
+    last = "factored-001.safetensors"
+    assert (usual / last).read_bytes() == (eager / last).read_bytes()

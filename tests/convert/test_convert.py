@@ -2,12 +2,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.llama_model import llama
 from edge_rec.runtime.tokenizer import FileTokenizer
 from tests.support.datasets import write_dataset
 from tests.support.models import (
@@ -17,7 +19,7 @@ from tests.support.models import (
     sentencepiece_tokenizer,
     to_gguf,
 )
-from tests.support.oracles import ENGINES, prompter_of, serve
+from tests.support.oracles import ENGINES, engine_log_probs, prompter_of, serve
 
 TEMPLATE = "The user bought {history}, then:"
 
@@ -89,7 +91,7 @@ def test_a_width_that_does_not_quantize_stays_f16_and_is_reported(cli, dataset, 
     assert outcome.json["tensor_types"] == {"q8_0": 14, "f16": 2, "f32": 5}
     assert 9 < outcome.json["bits_per_weight"] < 10
     assert outcome.json["weight_bytes"] == read_gguf(tmp_path / "m.gguf").weight_bytes
-    assert "2 tensors stay f16" in outcome.err
+    assert "2 tensors are stored in a larger type" in outcome.err
     for engine in ENGINES:
         with serve(tmp_path / "m.gguf", engine) as recommender:
             assert len(recommender.rank(["1"]).items) == 10
@@ -146,3 +148,31 @@ def test_a_missing_or_cut_file_is_refused(cli, dense, data, tmp_path, name, faul
     outcome = cli("convert", folder, "--data", data, "--out", tmp_path / "m.gguf")
     assert outcome.refused(name.removesuffix(".json"))
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("width", [256, 576])
+def test_q4_k_m_uses_llama_cpps_types_at_any_width(cli, dataset, data, tmp_path, width):
+    shape = {"hidden_size": width, "intermediate_size": 256, "num_hidden_layers": 8}
+    shape |= {
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.02,
+    }
+    folder = random_checkpoint(tmp_path / "c", dataset, **shape)
+    flags = ("--item-format", "title", "--quant", "q4_k_m", "--out", tmp_path / "m.gguf", "--json")
+    outcome = cli("convert", folder, "--data", data, *flags)
+    assert (
+        ("q5_0" in outcome.json["tensor_types"]) == ("larger type" in outcome.err) == (width == 576)
+    )
+
+    lib, params = llama(), llama().llama_model_quantize_default_params()
+    params.ftype = lib.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    exact, stock = to_gguf(folder, dataset, tmp_path / "f32.gguf"), tmp_path / "stock.gguf"
+    assert lib.llama_model_quantize(bytes(exact), bytes(stock), params) == 0
+    assert outcome.json["weight_bytes"] == read_gguf(stock).weight_bytes
+    for engine in ENGINES:
+        found, expected = (
+            engine_log_probs(tmp_path / "m.gguf", engine),
+            engine_log_probs(stock, engine),
+        )
+        np.testing.assert_allclose(found, expected, atol=1e-5)

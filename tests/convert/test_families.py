@@ -11,11 +11,11 @@ from edge_rec.runtime.gguf_file import read_gguf
 from tests.support.models import (
     bpe_tokenizer,
     factor,
-    pretrained,
     random_checkpoint,
     random_model,
     save,
     to_gguf,
+    unless_downloadable,
 )
 from tests.support.oracles import (
     ENGINES,
@@ -123,7 +123,8 @@ def test_what_cannot_be_run_exactly_is_refused(
 
 @pytest.mark.parametrize("name", ["SmolLM2-135M", "SmolLM2-360M-Instruct"])
 def test_real_models_equal_transformers(dataset, tmp_path, name):
-    checkpoint = pretrained(f"HuggingFaceTB/{name}")
+    with unless_downloadable(name):
+        checkpoint = open_checkpoint(f"HuggingFaceTB/{name}")
     path = to_gguf(checkpoint.folder, dataset, tmp_path / "m.gguf")
     prompter = prompter_of(path)
     tokens = prompter.prompt([0, 1, 12]).tokens

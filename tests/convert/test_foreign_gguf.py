@@ -114,3 +114,12 @@ def test_requantizing_equals_converting_the_checkpoint(
         == gguf.GGMLQuantizationType.F16
     )
     assert cli("convert", direct, *flags, "--out", direct).refused("would be lost")
+
+
+def test_a_part_of_a_split_model_is_refused(cli, data, tmp_path):
+    writer = GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
+    for name in "ab":
+        writer.add_tensor(name, np.ones(32, np.float32))
+    finish(writer)
+    first = tmp_path / "m-00001-of-00002.gguf"
+    assert cli("eval", first, "--data", data, "--out", tmp_path / "run").refused("--merge")

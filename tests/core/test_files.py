@@ -35,7 +35,7 @@ def test_a_replaced_folder_keeps_what_the_user_added(tmp_path):
     out = tmp_path / "out"
     out.mkdir()
     for name in ("ours.1", "ours.2", "notes"):
-        (out / name).write_text("old")
+        (out / name).write_text('"format_version"' if name == "ours.1" else "old")
     with new_folder(out, "ours.1", lambda name: name.startswith("ours")) as draft:
         (draft / "ours.1").write_text("new")
     assert {f.name: f.read_text() for f in out.iterdir()} == {"ours.1": "new", "notes": "old"}
@@ -43,7 +43,10 @@ def test_a_replaced_folder_keeps_what_the_user_added(tmp_path):
 
 def test_a_folder_of_other_things_is_never_replaced(tmp_path):
     (tmp_path / "thesis.tex").write_text("years")
-    with pytest.raises(UserError, match="holds other files"), new_folder(tmp_path, "ours", bool):
+    with (
+        pytest.raises(UserError, match="holds other files"),
+        new_folder(tmp_path, "thesis.tex", bool),
+    ):
         pass
     assert (tmp_path / "thesis.tex").read_text() == "years"
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from edge_rec.core.errors import UserError
+from edge_rec.data.inspection import inspect
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.text import clean
 from tests.support.datasets import real_dataset
@@ -84,3 +85,8 @@ def test_the_shop_is_synthetic_and_never_changes():
 def test_real_datasets_have_their_published_sizes(name, counts):
     read = real_dataset(name)
     assert (len(read.sequences), len(read.items), sum(map(len, read.sequences.values()))) == counts
+
+
+@pytest.mark.parametrize(("name", "codes"), [("instruments", 48), ("games", 262), ("arts", 132)])
+def test_real_datasets_have_their_known_shared_codes(name, codes):
+    assert inspect(real_dataset(name))["items_sharing_code"] == codes

@@ -48,6 +48,8 @@ def test_each_line_is_counted_under_its_kind_and_only_matches_take_a_rank():
 
 
 def test_a_title_that_starts_with_a_number_keeps_it():
+    numbered = Matcher(TITLES | {"i": "(4) Batteries", "j": "4 - Red Lamps"})
+    assert numbered.match(f"(4) Batteries\n{A}\n4 - Red Lamps", 10).items == ["i", "a", "j"]
     assert Matcher(TITLES).match("007: Nightfire\n2.5 Inch Drive", 10).items == ["f", "g"]
 
 

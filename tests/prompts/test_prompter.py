@@ -4,6 +4,7 @@ import pytest
 
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
+from edge_rec.prompts.chat import ChatFormat
 from edge_rec.prompts.encoding import build_prompter, natural_spec, share_joined_differently
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.spec import SpecRequest
@@ -108,3 +109,12 @@ def test_a_fingerprint_covers_only_what_the_spec_uses(dataset):
         for changed in (retitled, redescribed)
     ]
     assert same == [[True, False, False], [True, True, False]]
+
+
+def test_a_space_that_a_chat_template_puts_before_the_reply_is_kept():
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    chat = ChatFormat(source, "<s>", "</s>")
+    assert (chat.wrap("Hi"), chat.end_of_turn) == ("[INST] Hi [/INST] ", "</s>")

@@ -2,43 +2,71 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 from scipy import stats
 
-from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import summarise, write_run
+from edge_rec.report.paired import difference
 from tests.support.datasets import tiny_dataset
+from tests.support.runs import TOP, file_facts, ranks, write
 
 
-@pytest.fixture
-def run(dataset, tmp_path):
-    """Writes a run in which user n's target has the n-th of `ranks`. Past 10 is a miss."""
-
-    def write(name, ranks, source=dataset, **protocol):
-        lines = [
-            {"user": str(n), "target": str(rank), "items": [str(i) for i in range(1, 11)]}
-            for n, rank in enumerate(ranks)
-        ]
-        (folder := tmp_path / name).mkdir()
-        summary = summarise(name, source, Protocol(**protocol).model_dump(), lines)
-        write_run(folder, summary, lines if name != "cut" else lines[1:])
-        return folder
-
-    return write
-
-
-def test_the_difference_and_its_interval_equal_scipys_paired_test(cli, run):
+@pytest.mark.parametrize("others", [1, 4])
+def test_the_difference_and_its_interval_equal_scipys_paired_test(cli, run, others):
     rng = random.Random(0)
     first = [rng.randint(1, 40) for _ in range(3000)]
     second = [max(1, rank + rng.randint(-2, 3)) for rank in first]
-    rows = cli("compare", run("b", first), run("a", second), "--json").json["runs"]
-    gains = [[(r <= 10) / math.log2(r + 1) for r in ranks] for ranks in (second, first)]
-    assert [row["name"] for row in rows] == ["b", "a"]
+    folders = [run("z", first), *(run(f"r{n}", second) for n in range(others))]
+    rows = cli("compare", *folders, "--json").json["runs"]
+    gains = [[(r <= 10) / math.log2(r + 1) for r in places] for places in (second, first)]
+    assert [row["name"] for row in rows] == [folder.name for folder in folders]
     assert "delta" not in rows[0]
     assert rows[1]["delta"] == pytest.approx((sum(gains[0]) - sum(gains[1])) / 3000)
-    expected = stats.ttest_rel(*gains).confidence_interval(0.95)
+    expected = stats.ttest_rel(*gains).confidence_interval(1 - 0.05 / others)
     assert rows[1]["delta_ci"] == pytest.approx(list(expected), abs=1e-5)
-    assert not rows[1]["too_few_users"]
+
+
+@pytest.mark.parametrize(("users", "most"), [(100, 1), (3000, 0.975)])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_all_intervals_together_hold_the_truth_about_95_times_in_100(users, most, rows):
+    rng, held = np.random.default_rng(0), 0
+    for _ in range(1500):
+        reference = (rng.random(users) < 0.12) * rng.choice([1, 0.63, 0.5, 0.3], users)
+        # A row loses 30% of the hits, and gains 0.4 on 2% of the misses.
+        draws = rng.random((rows, users))
+        others = np.where(reference > 0, reference * (draws > 0.3), 0.4 * (draws < 0.02))
+        truth = -0.3 * 0.12 * np.mean([1, 0.63, 0.5, 0.3]) + 0.88 * 0.02 * 0.4
+        found = [difference(reference, other, rows) for other in others]
+        held += all(each.low <= truth <= each.high for each in found)
+    assert 0.93 <= held / 1500 <= most
+
+
+@pytest.mark.parametrize(
+    ("users", "hits", "start", "judgement"),
+    [
+        (20000, 9000, 0, "worse"),
+        (20000, 11000, 0, "better"),
+        (20000, 9970, 50, "no worse"),
+        (20000, 10000, 0, "no worse"),
+        (20000, 10000, 6000, "too few users"),
+        (20, 10, 0, "too few users"),
+        (20, 0, 0, "too few users"),
+    ],
+)
+def test_worse_no_worse_and_too_few_are_told_apart(cli, run, users, hits, start, judgement):
+    folders = run("a", ranks(users, users // 2)), run("b", ranks(users, hits, start))
+    assert cli("compare", *folders, "--json").json["runs"][1]["judgement"] == judgement
+
+
+def test_lists_that_change_while_ndcg_does_not(cli, run):
+    other = [*TOP[:6], "21", "22", "23", "24"]
+    first = run("a", [1, 2], line=lambda user: {"target_score": -5.0})
+    second = run(
+        "b", [1, 2], line=lambda user: {"target_score": -6.0 - user, "items": [TOP, other][user]}
+    )
+    before, after = cli("compare", first, second, "--json").json["runs"]
+    assert (after["delta"], after["overlap"], after["target_score_delta"]) == (0, 0.8, -1.5)
+    assert (before["coverage"], after["coverage"]) == (10 / 30, 14 / 30)
 
 
 def test_samples_of_different_sizes_pair_on_their_common_users(cli, run):
@@ -48,15 +76,49 @@ def test_samples_of_different_sizes_pair_on_their_common_users(cli, run):
     assert "different users" in outcome.json["notes"][0]
 
 
-def test_runs_that_measure_different_things_are_refused(cli, run):
+def test_a_short_run_takes_its_quality_from_the_full_run_of_the_same_file(cli, run):
+    swapped = [*TOP[:8], "10", "9"]
+    folders = [
+        run("dense", ranks(1000, 500), file_facts("dense", 9)),
+        run("small", ranks(1000, 400), file_facts("small", 3)),
+        run(
+            "pi",
+            ranks(4, 4),
+            file_facts("small", 3, 80, cpu="Pi"),
+            lambda u: {"items": [TOP, swapped][u % 2]},
+        ),
+        run("narrow", ranks(4, 4), file_facts("small", 3), beams=5),
+    ]
+    _, small, pi, narrow = cli("compare", *folders, "--json").json["runs"]
+    assert (pi["users"], pi["delta"], pi["latency_ms"]["p95"]) == (4, 0, 80)
+    assert pi["joined"]["quality_from"] == "small"
+    assert [pi["joined"][key] for key in ("metrics", "delta_ci")] == [
+        small["metrics"],
+        small["delta_ci"],
+    ]
+    assert [pi["agreement"][key] for key in ("users", "overlap", "identical")] == [4, 1, 0.5]
+    assert "joined" not in narrow and "joined" not in small
+
+
+def test_latencies_of_another_engine_are_marked(cli, run):
+    folders = (
+        run("a", [1], file_facts("a", 9, 12)),
+        run("b", [1], file_facts("b", 9, 34, engine="llama")),
+    )
+    shown = cli("compare", *folders).out
+    assert "*34.0" in shown and "*12.0" not in shown and "* Not on the ggml engine" in shown
+
+
+def test_runs_that_measure_different_things_are_refused(cli, run, tmp_path):
     first = run("first", [1])
     assert cli("compare", first, run("a", [1], split="valid")).refused("--split")
     assert cli("compare", first, run("b", [1], exclude_seen=True)).refused("--exclude-seen")
-    assert cli("compare", first, run("c", [1], tiny_dataset(users=9))).refused("dataset")
+    elsewhere = write(tmp_path / "c", tiny_dataset(users=9), [1])
+    assert cli("compare", first, elsewhere).refused("dataset")
 
 
 def test_a_damaged_run_is_refused(cli, run, tmp_path):
-    assert cli("compare", run("cut", [1, 2])).refused("cut short")
+    assert cli("compare", run("cut", [1, 2], {"users": 3})).refused("cut short")
     assert cli("compare", tmp_path).refused("not a run")
     (run("bare", [1]) / "summary.json").write_text(json.dumps({"format_version": 1}))
     assert cli("compare", tmp_path / "bare").refused("damaged")

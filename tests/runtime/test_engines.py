@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.runtime.engine import BATCH, START, Capacity
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.llama_model import llama
-from edge_rec.runtime.recommender import open_engine
+from edge_rec.runtime.searcher import open_engine
 from tests.support.models import finish, to_gguf
 from tests.support.oracles import (
     ENGINES,

@@ -101,11 +101,49 @@ def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatc
         recipe = study.recipe.model_copy(update={"minutes": 0.1})
         return type(study)(study.folder, settings, recipe, study.variants, study.on_llama)
 
-    monkeypatch.setattr("edge_rec.study.run.read_study", shortened)
+    monkeypatch.setattr("edge_rec.study.plan.read_study", shortened)
     shown = cli("demo", "--out", tmp_path).out
     assert shown.startswith("shop (synthetic): 20 users")
     example = cli("demo", "--out", tmp_path, "--json").json["example"]
     history = [item["id"] for item in example["history"]]
     served = cli("recommend", example["file"], *history, "--engine", "ggml", "--json").json
-    assert served == {"items": example["items"], "synthetic": True}
+    assert (served["items"], served["synthetic"]) == (example["items"], True)
+    assert "shop (synthetic)" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert all(item["title"] in shown for item in example["history"] + example["items"])
+
+
+@pytest.mark.parametrize("width", [80, 140])
+def test_a_terminal_shows_the_steps_and_the_table_filling_in(
+    cli, study, tmp_path, monkeypatch, width
+):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": str(width)}.items():
+        monkeypatch.setenv(name, value)
+    outcome = cli("run", study(), "--out", tmp_path / "out")
+    drawn, final = (re.sub(r"\x1b\[[\d;?]*\w", "", text) for text in (outcome.err, outcome.out))
+    assert "▶ train 0/1   · compress 0/1   · convert 0/3   · evaluate 0/6" in drawn
+    frame = drawn.partition("✓ convert 3/3   ▶ evaluate 1/6")[2].partition("Evaluating")[0]
+    assert re.search(r"^dense-f16 +0\.\d{4} +0\.\d{4} .* kB.*\ndense-q4_0 *\n", frame, re.M)
+    assert max(map(len, final.splitlines())) <= width and "…" not in final
+
+
+def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
+    rows = (f"{user},{item}" for user, items in dataset.sequences.items() for item in items)
+    (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
+    arguments = ("run", tmp_path / "orders.csv", "--users", 5, "--out", tmp_path / "out", "--json")
+    runs = cli(*arguments).json["runs"]
+    assert [row["name"] for row in runs][3:] == [
+        "od-llm-0.5-f16",
+        "od-llm-0.5-q4_0",
+        "dense-f16-llama",
+        "popularity",
+        "markov",
+    ]
+    assert (runs[0]["dataset"]["name"], runs[0]["prompt"]["item_format"]) == ("orders", "semantic")
+
+    # The same, written as a study, finds it all done.
+    tables = '[prepare]\nmin_count = 5\n[prompt]\nitem_format = "semantic"\n[protocol]\nusers = 5'
+    (tmp_path / "s.toml").write_text(f'log = "orders.csv"\n{tables}')
+    again = cli("run", tmp_path / "s.toml", "--out", tmp_path / "out", "--json")
+    assert again.json["runs"] == runs and "took" not in again.err
+    (tmp_path / "s.toml").write_text('log = "orders.csv"\n[prepare]\nmin_cuont = 5')
+    assert cli("run", tmp_path / "s.toml").refused("Did you mean 'min_count'")

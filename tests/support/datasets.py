@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,12 @@ def write_dataset(dataset, folder):
 
 
 def real_dataset(name):
-    if not os.environ.get("EDGE_REC_DATA"):
-        pytest.skip("needs the real datasets: set EDGE_REC_DATA")
+    real_file(name.capitalize())
     return load_dataset(name)
+
+
+def real_file(name):
+    path = Path(os.environ.get("EDGE_REC_DATA", "")) / name
+    if not os.environ.get("EDGE_REC_DATA") or not path.exists():
+        pytest.skip(f"needs {name} under EDGE_REC_DATA")
+    return path

@@ -1,5 +1,6 @@
 import io
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -98,9 +99,10 @@ def factor(folder, dataset, out, request=TITLES, **options):
     return out
 
 
-def pretrained(name):
+@contextmanager
+def unless_downloadable(name):
     try:
-        return open_checkpoint(name)
+        yield
     except UserError as error:
         if "did not supply" not in str(error):
             raise

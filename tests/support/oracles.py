@@ -8,7 +8,7 @@ from edge_rec.runtime.bundle import read_bundle
 from edge_rec.runtime.engine import START, Capacity
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.recommender import Recommender, open_engine
+from edge_rec.runtime.searcher import Searcher, open_engine
 
 ENGINES = ("llama", "ggml")
 TOKENS = [0, 40, 41, 300, 7, 99, 41, 41, 250, 13, 88, 120, 5, 310, 66, 40, 200, 17, 3, 150]
@@ -41,7 +41,7 @@ def prompter_of(path):
 
 
 def serve(path, engine=None, **serving):
-    return Recommender(read_gguf(path), prompter_of(path), Serving(engine, **serving))
+    return Searcher(read_gguf(path), prompter_of(path), Serving(engine, **serving))
 
 
 def brute_force(model, prompter, history):

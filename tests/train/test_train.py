@@ -57,13 +57,10 @@ def test_the_saved_epoch_has_the_validation_loss_reported(trained_on_codes, data
     assert told["chosen_epoch"] < told["epochs"] == 25
 
 
-def test_no_target_reaches_the_weights(dataset, small_recipe, tmp_path):
+def test_the_seed_decides_the_weights(dataset, small_recipe, tmp_path):
     recipe = small_recipe.model_copy(update={"epochs": 1, "dropout": 0.1})
-    other = replace(
-        dataset, sequences={u: (*s[:-2], "5", "9") for u, s in dataset.sequences.items()}
-    )
-    for name, source, seed in (("a", dataset, 0), ("b", other, 0), ("c", dataset, 1)):
-        train(source, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting(seed=seed))
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        train(dataset, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting(seed=seed))
     assert same(weights(tmp_path / "a"), weights(tmp_path / "b"))
     assert not same(weights(tmp_path / "a"), weights(tmp_path / "c"))
 

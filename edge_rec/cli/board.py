@@ -1,0 +1,41 @@
+"""A study under way: its steps, and its table filling in."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Group
+from rich.text import Text
+
+from edge_rec.cli.tables import grid
+from edge_rec.cli.terminal import BACKDROP, plain
+from edge_rec.report.table import table_of
+
+if TYPE_CHECKING:
+    from edge_rec.study.run import Standing
+
+_SHOWN = ("HR@10", "NDCG@10", "file", "memory", "p50 ms", "p95 ms")
+_MOST_ROWS = 12
+"""More would push the progress bar off a terminal of 24 lines."""
+
+
+def _steps(standing: "Standing") -> Text:
+    line, current = Text(), True
+    for step, (done, total) in standing.steps.items():
+        mark, style = (
+            ("✓", "green") if done == total else ("▶", "bold") if current else ("·", "dim")
+        )
+        line.append(f"{mark} {step} {done}/{total}   ", style)
+        current &= done == total
+    return line
+
+
+def watch(standing: "Standing") -> None:
+    """Put the study's standing above the progress bar of each step from now on."""
+    finished = [row for row in standing.rows.values() if row]
+    columns = table_of(finished, []).columns if finished else {}
+    waiting = len(standing.rows) - len(finished)
+    first = max(0, min(len(finished) + 1, len(standing.rows)) - _MOST_ROWS)
+    window = slice(first, first + _MOST_ROWS)
+    cells = {h: (columns.get(h, [""] * len(finished)) + [""] * waiting)[window] for h in _SHOWN}
+    BACKDROP.set(
+        Group(plain(""), _steps(standing), "", grid(list(standing.rows)[window], cells), "")
+    )

@@ -1,0 +1,47 @@
+"""edge-rec index"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge_rec.cli.options import DataArgument, Json, Seed
+from edge_rec.cli.terminal import plain, show
+from edge_rec.core.errors import require_build_extra
+from edge_rec.core.writing import new_file
+from edge_rec.data.lcrec import write_index
+from edge_rec.data.sources import load_dataset
+from edge_rec.train.options import COOCCURRENCE, DEFAULT_EMBEDDER
+
+
+def command(
+    data: DataArgument,
+    *,
+    out: Annotated[Path, Option(help="The index file to write, in LC-Rec's layout.")],
+    embedder: Annotated[
+        str | None,
+        Option(
+            help=f"A text encoder's folder or Hugging Face name, or {COOCCURRENCE}.",
+            show_default=f"{DEFAULT_EMBEDDER}, if most items have text",
+        ),
+    ] = None,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Give each item a semantic code of its own."""
+    require_build_extra("`index`")
+    dataset = load_dataset(data)
+    from edge_rec.train.codes import embedder_for, make_codes
+
+    dataset = dataset if embedder == COOCCURRENCE else dataset.with_texts()
+    embedder = embedder or embedder_for(dataset)
+    with new_file(out) as draft:
+        codes = make_codes(dataset, embedder, seed)
+        write_index(codes, draft)
+    tokens = len({token for code in codes.values() for token in code})
+    result = {"file": str(out), "items": len(codes), "tokens": tokens, "embedder": embedder}
+    text = (
+        f"Wrote {out}: codes of 4 tokens for the {len(codes):,} items of {dataset.label}, from "
+        f"{embedder}. Pass it as --index, or put it in the dataset as {dataset.name}.index.json."
+    )
+    show(result, json, lambda _: plain(text))

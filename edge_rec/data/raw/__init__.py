@@ -1,0 +1,1 @@
+"""Logs and item files as people have them, and their way to a dataset."""

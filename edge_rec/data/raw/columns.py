@@ -1,0 +1,79 @@
+"""Finding the columns that matter, by their usual names or by what the user said."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edge_rec.core.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a column is for."""
+
+    name: str
+    usual: tuple[str, ...]
+    """Its usual names, as `plain_name` writes them. An earlier one wins."""
+    chosen: str | int | None = None
+    required: bool = False
+    spare: bool = False
+    """Whether it goes without, if an earlier role has taken its column."""
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name}-column"
+
+    @property
+    def number(self) -> int | None:
+        """The place, from 0, of a column that the user gave by number."""
+        chosen = str(self.chosen)
+        return int(chosen) - 1 if chosen.isdecimal() and int(chosen) > 0 else None
+
+
+def plain_name(name: str) -> str:
+    """Letters and digits alone, without a unit in brackets or RecBole's type after a colon."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"\(.*\)|\[.*\]|:(token|float)(_seq)?\s*$|[\W_]", "", folded)
+
+
+def place_of(role: Role, header: Sequence[str]) -> int | None:
+    if role.chosen in header:
+        return header.index(role.chosen)
+    if role.number is not None:
+        return role.number if role.number < len(header) else None
+    names = [plain_name(name) for name in header]
+    wanted = role.usual if role.chosen is None else (plain_name(str(role.chosen)),)
+    return next((names.index(name) for name in wanted if name in names), None)
+
+
+def names_a_role(roles: Sequence[Role], row: Sequence[str]) -> bool:
+    """Whether a row can be the header: it has every required column, and one of them by name."""
+    found = [role for role in roles if place_of(role, row) is not None]
+    complete = all(role in found for role in roles if role.required)
+    return complete and any(role.number is None for role in found)
+
+
+def places_in(roles: Sequence[Role], header: Sequence[str], source: object) -> list[int | None]:
+    """Each role's column. Refuses a header without one that is required or was asked for."""
+    places = [place_of(role, header) for role in roles]
+    for number, role in enumerate(roles):
+        if role.spare and places[number] in places[:number]:
+            places[number] = None
+    lacking = [role for role, place in zip(roles, places, strict=True) if place is None]
+    shown = ", ".join(repr(name[:40]) for name in header[:20])
+    for role in lacking:
+        if role.chosen is not None:
+            raise UserError(
+                f"{source} has no column {role.chosen!r} for {role.flag}."
+                f"{did_you_mean(str(role.chosen), header)} It has {shown}."
+            )
+    if required := [role for role in lacking if role.required]:
+        raise UserError(
+            f"Cannot tell which column of {source} holds the "
+            f"{' and which the '.join(role.name for role in required)}. It starts with {shown}.\n"
+            f"Pass {' and '.join(role.flag for role in required)}, as a name or a number from 1."
+        )
+    if len(set(taken := [place for place in places if place is not None])) < len(taken):
+        raise UserError(f"One column of {source} is given for two purposes. It has {shown}.")
+    return places

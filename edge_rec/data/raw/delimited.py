@@ -1,0 +1,203 @@
+"""Text in columns: CSV, TSV, RecBole's atomic files, MovieLens's `::`, and a line for each user."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from operator import itemgetter
+from pathlib import Path
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.raw.columns import Role, names_a_role, place_of, places_in
+from edge_rec.data.raw.lines import LONGEST_LINE
+from edge_rec.data.raw.table import Rows, Table, Tally
+
+_DELIMITERS = ("::", "\t", ",", ";", "|", " ")
+_MOST_LINES_ABOVE = 30
+_RECBOLE = re.compile(r":(token|float)(_seq)?\b")
+_BETWEEN_ITEMS = re.compile(r"[\s,]+|:\s")
+
+Guess = Callable[[str, list[list[str]]], list[int | None] | None]
+"""From the delimiter and some rows of a file without a header, each role's column, if known."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    format: str
+    delimiter: str
+    quoted: bool
+    skipped: int
+    """The lines before the first row of data."""
+    header: list[str]
+    places: list[int | None]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == "::":
+        return line.rstrip("\n").split("::")
+    return next(csv.reader([line.strip("\n ")], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def read_delimited(
+    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], guess: Guess, tally: Tally
+) -> Table:
+    csv.field_size_limit(LONGEST_LINE)
+    layout = _with_header(path, head, roles)
+    if layout is None and roles[0].name == "user" and _is_sequences(head, roles):
+        rows = _sequence_rows(chain(head, rest), len(roles), tally)
+        return Table("a line for each user", ["1", "2 onwards", *[None] * (len(roles) - 2)], rows)
+    layout = layout or _without_header(path, head, roles, guess)
+    names = [None if place is None else layout.header[place].strip() for place in layout.places]
+    return Table(layout.format, names, _rows(path, chain(head, rest), layout, tally))
+
+
+def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | None:
+    """The first line that names the columns, under any title or export details."""
+    found = []
+    for number, line in enumerate(head[:_MOST_LINES_ABOVE]):
+        for delimiter in _DELIMITERS:
+            header = _cells(line, delimiter)
+            # A title such as "Sales by user and item" is no header: rows like it must follow.
+            below = [_cells(row, delimiter) for row in head[number + 1 : number + 9] if row.strip()]
+            spaced = delimiter == " " and not any(len(row) == len(header) for row in below[:2])
+            if names_a_role(roles, header) and not spaced:
+                named = sum(place_of(role, header) is not None for role in roles)
+                found.append((delimiter == " ", -named, number, delimiter, header))
+    if not found:
+        return None
+    _, _, number, delimiter, header = min(found)
+    atomic = bool(_RECBOLE.search(head[number]))
+    kind = "RecBole atomic file" if atomic else f"columns separated by {delimiter!r}"
+    return _Layout(kind, delimiter, not atomic, number + 1, header, places_in(roles, header, path))
+
+
+def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess) -> _Layout:
+    lines = [line for line in head if line.strip()]
+    common = (d for d in _DELIMITERS if 2 * sum(d in line for line in lines) > len(lines))
+    delimiter = next(common, ",")
+    rows = [_cells(line, delimiter) for line in head]
+    width = Counter(len(row) for row in rows if _filled(row)).most_common(1)
+    first = next((n for n, row in enumerate(rows) if _filled(row) > 1), 0)
+    numbers = [str(number + 1) for number in range(width[0][0] if width else 0)]
+    regular = [[cell.strip() for cell in row] for row in rows if len(row) == len(numbers)]
+    if any(role.required and role.chosen is not None for role in roles):
+        places = None
+    else:
+        places = guess(delimiter, regular)
+    if places is None:
+        places = places_in(roles, rows[first], path)
+    elif any(role.chosen is not None for role in roles):
+        given = [role.number for role in roles]
+        places = [
+            own if own is not None else place for own, place in zip(given, places, strict=True)
+        ]
+    numbers = numbers or ["1"]
+    if any(place is not None and place >= len(numbers) for place in places):
+        raise UserError(f"Most rows of {path} have only {len(numbers)} columns.")
+    kind = f"columns separated by {delimiter!r}, without a header"
+    return _Layout(kind, delimiter, True, 0, numbers, places)
+
+
+def _requoted(line: str, width: int) -> str:
+    """A whole row of a TSV file, in which a quotation mark that never closes is mere text."""
+    cells = line.rstrip("\n").split("\t")
+    if len(cells) != width or not any(c[:1] == '"' and c.count('"') == 1 for c in cells[:-1]):
+        return line
+    return "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells) + "\n"
+
+
+def _records(path: Path, lines: Iterator[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the number of its first line."""
+    lines = islice(lines, layout.skipped, None)
+    if layout.delimiter == "::" or not layout.quoted:
+        for number, line in enumerate(lines, layout.skipped + 1):
+            yield number, line.rstrip("\n").split(layout.delimiter)
+        return
+    latest = ""
+
+    def remembered() -> Iterator[str]:
+        nonlocal latest
+        for latest in lines:
+            opens = layout.delimiter == "\t" and layout.skipped + reader.line_num < number
+            yield _requoted(latest, len(layout.header)) if opens and '"' in latest else latest
+
+    reader = csv.reader(
+        remembered(), delimiter=layout.delimiter, skipinitialspace=True, strict=True
+    )
+    number = layout.skipped + 1
+    while True:
+        try:
+            for cells in reader:
+                yield number, cells
+                number = layout.skipped + reader.line_num + 1
+            return
+        except csv.Error as error:
+            if layout.skipped + reader.line_num > number:
+                raise UserError(
+                    f"{path}, line {number} opens a quotation that swallows the lines after it. "
+                    "Close it, or remove the quotation mark."
+                ) from error
+            # Text goes on after a closing quote: a stray space, or a TSV's literal quotes.
+            literal = layout.delimiter == "\t" and not re.search(r'" +(\t|$)', latest)
+            yield (
+                number,
+                latest.rstrip("\n").split("\t") if literal else _cells(latest, layout.delimiter),
+            )
+            number += 1
+
+
+def _rows(path: Path, lines: Iterator[str], layout: _Layout, tally: Tally) -> Rows:
+    width, header = len(layout.header), layout.header
+    needed = 1 + max(place for place in layout.places if place is not None)
+    # The None that is put at the end of each row stands for every absent column.
+    pick = itemgetter(*(-1 if place is None else place for place in layout.places))
+    cells: list[str | None]
+    for number, cells in _records(path, lines, layout):  # type: ignore[assignment]
+        if not cells or (not (cells[0] or "").strip() and not _filled(map(str, cells))):
+            tally.counts["empty"] += 1
+        elif len(cells) != width and (len(cells) < needed or _filled(map(str, cells[width:]))):
+            tally.fault("malformed", number)
+        elif cells == header and layout.skipped:
+            tally.fault("repeated header", number)
+        else:
+            cells.append(None)
+            yield number, pick(cells)
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in _BETWEEN_ITEMS.split(line) if word]
+
+
+def _is_sequences(head: list[str], roles: Sequence[Role]) -> bool:
+    """Whether each line is a user and then that user's items, and not a row of a table."""
+    lines = [words for line in head if (words := _words(line))]
+    if any(role.chosen is not None for role in roles) or not lines:
+        return False
+    lengths = Counter(map(len, lines))
+    ragged = lengths.most_common(1)[0][1] < 0.8 * len(lines)
+    text = "".join(head)
+    spaced = not re.search(r"[\t,]", text) and min(lengths) > 2
+    # Quotes, decimals, clock times and epoch times belong to tables.
+    tabular = re.search(r'[";|]|::|\d[.:/]\d|\d{4}-\d\d-|[\s,]1\d{9}(\d{3})?\s', text)
+    worded = not any(character.isdigit() for character in "".join(lines[0]))
+    once_each = len({words[0] for words in lines}) == len(lines)
+    narrow = len(lines) >= 20 and not ragged and lengths.most_common(1)[0][0] <= 4
+    return once_each and not (tabular or narrow) and (spaced or (ragged and not worded))
+
+
+def _sequence_rows(lines: Iterable[str], roles: int, tally: Tally) -> Rows:
+    absent = [None] * (roles - 2)
+    for number, line in enumerate(lines, 1):
+        user, *items = _words(line) or [""]
+        if not user:
+            tally.counts["empty"] += 1
+        elif not items:
+            tally.fault("malformed", number)
+        for item in items:
+            yield number, [user, item, *absent]

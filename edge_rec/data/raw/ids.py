@@ -1,0 +1,27 @@
+"""Ids as exports write them."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+_MISSING = frozenset({"", "nan", "null", "none", "n/a", "na", "#n/a", "#ref!", "#value!", "\\n"})
+# pandas writes 12.0 for 12 once a column has a gap.
+_WHOLE = re.compile(r"(\d+)\.0")
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
+
+
+def plain_id(value: object) -> str | None:
+    """The id as a string with its leading zeros, or None if the cell holds none."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+        return None
+    text = unicodedata.normalize("NFC", str(value).replace("\0", "").strip())
+    if text.lower() in _MISSING:
+        return None
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text.encode(errors="replace").decode()
+
+
+def fault_of(id: str) -> str | None:
+    """Why a file with this id cannot be trusted, if so."""
+    if _ROUNDED.fullmatch(id):
+        return "a spreadsheet has rounded it. Export the column again as text"
+    return "a stray quotation mark has joined several lines" if "\n" in id else None

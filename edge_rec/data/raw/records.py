@@ -1,0 +1,144 @@
+"""Files of named fields: JSON Lines, Python literals, one JSON document, and Parquet."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError, require_build_extra
+from edge_rec.data.raw.columns import Role, places_in, plain_name
+from edge_rec.data.raw.table import Rows, Table, Tally
+
+DEEPEST = 64
+_SAMPLE = 200
+_PARQUET_ROWS_AT_ONCE = 250_000
+_BRACKETS = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|([\[{(])|[\]})]""")
+
+Records = Iterator[tuple[int, dict[str, Any]]]
+_plain = lru_cache(maxsize=4096)(plain_name)
+
+
+def _check_depth(text: str, where: str) -> None:
+    steps = (0 if found[1] else 1 if found[2] else -1 for found in _BRACKETS.finditer(text))
+    if any(depth > DEEPEST for depth in accumulate(steps)):
+        raise UserError(f"{where} is nested over the limit of {DEEPEST} levels deep.")
+
+
+def _parsed(line: str) -> object:
+    """JSON, or a Python literal as Amazon's 2014 files have. Neither is ever evaluated."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        pass
+    line = line.strip().lstrip("\ufeff").removesuffix(",")
+    try:
+        return json.loads(line, strict=False)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of escapes that Python has since dropped.
+            return ast.literal_eval(line)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def _line_records(path: Path, lines: Iterable[str], tally: Tally) -> Records:
+    for number, line in enumerate(lines, 1):
+        if line.count("[") + line.count("{") + line.count("(") > DEEPEST:
+            _check_depth(line, f"{path}, line {number}")
+        if line.isspace():
+            tally.counts["empty"] += 1
+        elif isinstance(record := _parsed(line), dict):
+            yield number, record
+        else:
+            tally.fault("malformed", number)
+
+
+def _document_records(path: Path, text: str, tally: Tally) -> Records:
+    """An array of records, or an object of them by id. A record's place stands for its line."""
+    _check_depth(text, str(path))
+    try:
+        document = json.loads(text, strict=False)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}).") from error
+    if isinstance(document, dict):
+        if all(isinstance(value, list) for value in document.values()):
+            pairs = ((user, item) for user, items in document.items() for item in items)
+            only = next(iter(document.values())) if len(document) == 1 else []
+            wrapped = only and isinstance(only[0], dict)
+            document = only if wrapped else [{"user": user, "item": item} for user, item in pairs]
+        else:
+            document = [{"id": k} | v if isinstance(v, dict) else v for k, v in document.items()]
+    for number, record in enumerate(document, 1):
+        if isinstance(record, dict):
+            yield number, record
+        else:
+            tally.fault("malformed", number)
+
+
+def _is_one_document(head: list[str]) -> bool:
+    filled = [line.strip() for line in head if line.strip()]
+    if filled[0].startswith("["):
+        return True
+    if len(filled) > 1:
+        return not any(line.startswith("{") and line.endswith("}") for line in filled)
+    record = _parsed(filled[0])
+    return isinstance(record, dict) and all(isinstance(v, dict | list) for v in record.values())
+
+
+def read_records(
+    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], tally: Tally
+) -> Table:
+    _check_depth(next(line for line in head if line.strip()), f"{path}, line 1")
+    if _is_one_document(head):
+        kind, records = "JSON", _document_records(path, "".join(chain(head, rest)), tally)
+    else:
+        kind, records = "a record on each line", _line_records(path, chain(head, rest), tally)
+    sample = list(islice(records, _SAMPLE))
+    if not sample:
+        raise UserError(f"{path} holds no record that can be read. Line 1 is {head[0][:80]!r}.")
+    keys = list(dict.fromkeys(str(key) for _, record in sample for key in record))
+    names = [None if place is None else keys[place] for place in places_in(roles, keys, path)]
+    # Amazon's records leave out a text that they lack, so the first few may all be without.
+    texts = [role.name if role.name in ("title", "description") else None for role in roles]
+    wanted = [name or text for name, text in zip(names, texts, strict=True)]
+    return Table(kind, names, _picked(chain(sample, records), wanted))
+
+
+def _picked(records: Records, keys: list[str | None]) -> Rows:
+    present = {key for key in keys if key}
+    for number, record in records:
+        if record.keys() >= present:
+            yield number, [*map(record.get, keys)]  # type: ignore[arg-type]
+        else:
+            respelled = {_plain(str(key)): value for key, value in record.items()}
+            yield number, [key and respelled.get(_plain(key)) for key in keys]
+
+
+def read_parquet(path: Path, roles: list[Role]) -> Table:
+    require_build_extra("Reading Parquet", "polars")
+    import polars
+
+    def rows(names: list[str | None]) -> Rows:
+        picked = [
+            (polars.col(n) if n else polars.lit(None)).alias(str(i)) for i, n in enumerate(names)
+        ]
+        frame = polars.scan_parquet(path, glob=False).select(picked)
+        # As whole numbers, times keep their order and their last digit, whatever their zone.
+        frame = frame.with_columns(polars.col(polars.Datetime).to_physical())
+        try:
+            yield from enumerate(frame.collect().iter_rows(buffer_size=_PARQUET_ROWS_AT_ONCE), 1)
+        except polars.exceptions.PolarsError as error:
+            raise UserError(f"{path} is damaged ({error}).") from error
+
+    try:
+        header = list(polars.scan_parquet(path, glob=False).collect_schema())
+    except polars.exceptions.PolarsError as error:
+        raise UserError(f"{path} is damaged or cut short ({error}).") from error
+    names = [None if place is None else header[place] for place in places_in(roles, header, path)]
+    return Table("Parquet", names, rows(names))

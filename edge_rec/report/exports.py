@@ -1,0 +1,122 @@
+"""A comparison as a file: a page, or a table for a README, a spreadsheet or a paper."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Literal
+
+from edge_rec.core.text import printable
+from edge_rec.core.writing import new_file
+from edge_rec.report.compare import Comparison
+from edge_rec.report.table import METRICS, Row, Table, table_of
+
+Form = Literal["html", "markdown", "csv", "latex"]
+
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=//)")
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's closing \\, either would be read as part of that command.
+    "[": "{[}",
+    "*": "{*}",
+    "Δ": r"$\Delta$",
+    "\n": " ",
+}
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_CSV_KEYS = (
+    "judgement",
+    "overlap",
+    "mean_target_score",
+    "target_score_delta",
+    "coverage",
+    "file_bytes",
+    "weight_bytes",
+    "peak_rss_bytes",
+    "engine",
+    "threads",
+)
+
+
+def export(comparison: Comparison, form: Form, path: Path) -> None:
+    table = table_of(comparison.rows, comparison.notes, comparison.margin)
+    if form == "html":
+        from edge_rec.report.page import page  # matplotlib takes a second to import.
+
+        text = page(comparison, table)
+    elif form == "csv":
+        text = _csv(comparison.rows)
+    else:
+        write = _markdown if form == "markdown" else _latex
+        text = write(table, printable(comparison.verdict["text"]))
+    with new_file(path) as draft:
+        # Excel reads a CSV file as UTF-8 only if it starts with a BOM.
+        draft.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8"))
+
+
+def _markdown(table: Table, verdict: str) -> str:
+    def escaped(text: str) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", text.replace("\n", " "))
+
+    rule = ["---", *["---:"] * (len(table.columns) - 1)]
+    rows = [map(escaped, table.columns), rule, *(map(escaped, row) for row in table.body)]
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    after = [escaped(text) for text in [*table.notes, verdict] if text]
+    return "\n\n".join([f"**{escaped(table.title)}**", grid, *after]) + "\n"
+
+
+def _latex(table: Table, verdict: str) -> str:
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in text)
+
+    heading, *body = (
+        " & ".join(map(escaped, row)) + r" \\" for row in [table.columns, *table.body]
+    )
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}.",
+        r"\begin{table*}",
+        rf"\caption{{{escaped(' '.join([table.title + '.', *table.notes, verdict]).strip())}}}",
+        r"\resizebox{\linewidth}{!}{%",
+        rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
+        *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
+        r"\end{tabular}}",
+        r"\end{table*}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _csv_record(row: Row) -> Row:
+    """Unrounded numbers, since a spreadsheet is for calculating."""
+    low, high = row.get("delta_ci", (None, None))
+    return {
+        "run": row["name"],
+        "model": row["model"],
+        "dataset": row["dataset"]["name"],
+        "synthetic": row["dataset"]["synthetic"],
+        **{key: row["protocol"][key] for key in ("split", "exclude_seen")},
+        "users": row["users"],
+        **{metric: row["metrics"][metric] for metric in METRICS},
+        "delta": row.get("delta"),
+        "delta_low": low,
+        "delta_high": high,
+        **{key: row.get(key) for key in _CSV_KEYS},
+        **{f"{p}_ms": row.get("latency_ms", {}).get(p) for p in ("p50", "p95")},
+    }
+
+
+def _csv(rows: list[Row]) -> str:
+    def inert(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        # Excel may also split a cell at a semicolon, and run what follows it.
+        text = re.sub(r";(?=\s*[=+@-])", ";'", printable(value).replace("\n", " "))
+        return "'" * text.lstrip().startswith(_FORMULA_STARTS) + text
+
+    records, stream = [_csv_record(row) for row in rows], io.StringIO()
+    csv.writer(stream).writerows([records[0], *(map(inert, r.values()) for r in records)])
+    return stream.getvalue()

@@ -1,0 +1,36 @@
+"""How two runs' lists differ, which they can do a great deal while NDCG does not."""
+
+from statistics import fmean
+from typing import Any
+
+from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.runs import Line, Run
+from edge_rec.report.paired import common_users
+
+
+def _top(line: Line) -> set[str]:
+    return set(line["items"][:K]) - {None}
+
+
+def _overlap(a: Line, b: Line) -> float:
+    first, second = _top(a), _top(b)
+    return len(first & second) / max(len(first), len(second)) if first or second else 1.0
+
+
+def coverage(run: Run) -> float:
+    """The share of the catalogue that is in somebody's top K."""
+    listed = set[str]().union(*map(_top, run.lines.values()))
+    return min(1.0, len(listed) / run.summary["dataset"]["items"])
+
+
+def likeness(reference: Run, run: Run) -> dict[str, Any]:
+    """Over the users that both have, of whom there must be one."""
+    pairs = [(reference.lines[user], run.lines[user]) for user in common_users(reference, run)]
+    scored = all("target_score" in line for line in pairs[0])
+    return {
+        "overlap": fmean(_overlap(a, b) for a, b in pairs),
+        "identical": fmean(a["items"][:K] == b["items"][:K] for a, b in pairs),
+        "target_score_delta": (
+            fmean(b["target_score"] - a["target_score"] for a, b in pairs) if scored else None
+        ),
+    }

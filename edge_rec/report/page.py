@@ -1,0 +1,51 @@
+"""A comparison as one HTML file that needs no network and runs no script."""
+
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from edge_rec import __version__
+from edge_rec.core.text import printable
+from edge_rec.evaluate.metrics import K
+from edge_rec.report.compare import Comparison
+from edge_rec.report.plots import pictures
+from edge_rec.report.rows import Entry
+from edge_rec.report.table import Table
+
+
+def page(comparison: Comparison, table: Table) -> str:
+    source = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    entries = comparison.entries
+    return printable(
+        template.render(
+            table=table,
+            verdict=comparison.verdict["text"],
+            pictures=pictures(entries),
+            samples=_samples(entries),
+            files=[entry.row for entry in entries if entry.is_file],
+            version=__version__,
+        )
+    )
+
+
+def _samples(entries: list[Entry]) -> list[dict[str, Any]]:
+    """The first few users' lists, in every run that has those users."""
+    samples = []
+    for user, first in entries[0].fullest.lines.items():
+        if "recent" not in first:
+            break
+        lines = [(e.name, e.fullest.lines[user]) for e in entries if user in e.fullest.lines]
+        titles = {i: t for _, line in lines for i, t in line.get("titles", {}).items() if t}
+        samples.append(
+            {
+                "user": user,
+                "recent": first["recent"],
+                "target": first["target"],
+                "titles": titles,
+                "reference": first["items"][:K],
+                "lists": [(name, line["items"][:K]) for name, line in lines],
+            }
+        )
+    return samples

@@ -1,0 +1,173 @@
+"""A comparison's pictures, as SVG."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+from edge_rec.core.text import printable
+from edge_rec.report.rows import Entry, Row
+from edge_rec.report.series import group_labels, ndcg_by_group, pareto_front, sweeps
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#888888")
+_MARKERS = "osD^vP*Xh"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # A "$" in a run's name is a dollar.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+}
+_LONGEST_LABEL = 48
+
+Legend = list[tuple[Any, str]]
+"""Each drawn thing and its label. A picture that draws nothing is left out."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    caption: str
+    svg: str
+
+
+def _look(number: int) -> dict[str, Any]:
+    """The same for a run in every picture."""
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def _scale_x(axes: Axes, values: Sequence[float]) -> None:
+    if min(values) > 0 and max(values) > 8 * min(values):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _against_cost(
+    label: str, cost: Callable[[Row], float], entries: list[Entry], axes: Axes
+) -> Legend:
+    legend: Legend = []
+    points = [(cost(entry.row), entry.ndcg) for entry in entries if entry.is_file]
+    if not points:
+        return []
+    for number, entry in enumerate(entries):
+        row, look = entry.shown, _look(number)
+        if entry.is_file:
+            delta, (low, high) = row.get("delta", 0), row.get("delta_ci", (0, 0))
+            reach = [[min(delta - low, entry.ndcg)], [high - delta]]
+            drawn: Any = axes.errorbar(cost(row), entry.ndcg, reach, capsize=3, ls="none", **look)
+        elif entry.ndcg > min(quality for _, quality in points) / 2:  # Or it flattens the rest.
+            drawn = axes.axhline(entry.ndcg, color=look["color"], ls="--", lw=1)
+        else:
+            continue
+        legend.append((drawn, entry.name))
+    costs, qualities = zip(*pareto_front(points), strict=True)
+    [front] = axes.step([*costs, max(points)[0]], [*qualities, qualities[-1]], where="post")
+    front.set(color="#999999", linewidth=1, zorder=0)
+    _scale_x(axes, [cost for cost, _ in points])
+    axes.set(xlabel=label, ylabel="NDCG@10")
+    return [*legend, (front, "Pareto front")]
+
+
+def _sweep(swept: str, label: str, entries: list[Entry], axes: Axes) -> Legend:
+    if not (lines := sweeps(entries, swept)):
+        return []
+    legend: Legend = [(axes.axhline(entries[0].ndcg, color="#999999", ls="--"), entries[0].name)]
+    for number, (name, points) in enumerate(lines.items()):
+        legend.append((axes.plot(*zip(*points, strict=True), **_look(number))[0], name))
+    _scale_x(axes, [x for points in lines.values() for x, _ in points])
+    axes.set(xlabel=label, ylabel="NDCG@10")
+    return legend
+
+
+def _latencies(entries: list[Entry], axes: Axes) -> Legend:
+    legend: Legend = []
+    shares, ends = np.linspace(0, 99.5, 200), []
+    for number, entry in enumerate(entries):
+        times = [line["latency_ms"] for line in entry.run.lines.values() if "latency_ms" in line]
+        if entry.is_file and times:
+            took = np.percentile(times, shares)
+            [line] = axes.plot(took, shares, markevery=[100, 190], **_look(number))
+            legend.append((line, entry.name))
+            ends += [took[0], took[-1]]
+    if ends:
+        _scale_x(axes, ends)
+    axes.set(xlabel="latency (ms)", ylabel="requests at least this fast (%)")
+    return legend
+
+
+def _by_group(key: str, starts: list[int], label: str, entries: list[Entry], axes: Axes) -> Legend:
+    legend: Legend = []
+    users: dict[int, int] = {}
+    for number, entry in enumerate(entries):
+        if groups := ndcg_by_group(entry.fullest, key, starts):
+            means = [mean for mean, _ in groups.values()]
+            legend.append((axes.plot(list(groups), means, **_look(number))[0], entry.name))
+            users = {group: count for group, (_, count) in groups.items()} | users
+    names = group_labels(starts)
+    axes.set_xticks(list(users), [f"{names[group]}\n({count:,})" for group, count in users.items()])
+    axes.set(xlabel=f"{label} (users)", ylabel="NDCG@10", ylim=(0, None))
+    return legend
+
+
+_INTERVALS = "Bars are the 95% intervals of the difference from the first row."
+_PICTURES: list[tuple[str, str, Callable[[list[Entry], Axes], Legend]]] = [
+    (
+        "Quality against size",
+        _INTERVALS,
+        partial(_against_cost, "file (MB)", lambda row: row["file_bytes"] / 1e6),
+    ),
+    (
+        "Quality against latency",
+        _INTERVALS,
+        partial(_against_cost, "p95 latency (ms)", lambda row: row["latency_ms"]["p95"]),
+    ),
+    ("Sweep of the share kept", "", partial(_sweep, "keep", "share of the layers kept")),
+    ("Sweep of the calibration", "", partial(_sweep, "calibration", "calibration samples")),
+    ("Latency distributions", "Markers are at p50 and p95.", _latencies),
+    (
+        "Quality by history length",
+        "Groups of under 20 users are left out.",
+        partial(_by_group, "history_length", [1, 5, 7, 10, 20], "items in the history"),
+    ),
+    (
+        "Quality by item popularity",
+        "Groups of under 20 users are left out.",
+        partial(_by_group, "target_popularity", [0, 5, 20, 50, 200], "target's count in training"),
+    ),
+]
+
+
+def pictures(entries: list[Entry]) -> list[Picture]:
+    made = []
+    for title, caption, draw in _PICTURES:
+        # The salt keeps the ids of several pictures on one page apart.
+        with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its fonts.
+            figure = Figure(figsize=(5, 3.6))
+            axes = figure.subplots()
+            if legend := draw(entries, axes):
+                labels = [printable(label)[:_LONGEST_LABEL] for _, label in legend]
+                handles = [drawn for drawn, _ in legend]
+                axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+                made.append(Picture(title, caption, _svg(figure)))
+    return made
+
+
+def _svg(figure: Figure) -> str:
+    stream = io.StringIO()
+    nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(stream, format="svg", bbox_inches="tight", metadata=nothing)
+    return "<svg" + stream.getvalue().partition("<svg")[2]

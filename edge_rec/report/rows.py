@@ -1,0 +1,103 @@
+"""A run's row in a comparison, joined with a fuller run of the same file where there is one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from edge_rec.core.errors import UserError
+from edge_rec.evaluate.runs import Run
+from edge_rec.report.lists import coverage, likeness
+from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    run: Run
+    """Where latency and memory come from."""
+    fullest: Run
+    """Where quality comes from: the run of the same recommender on the most users."""
+    row: Row
+    """As `compare --json` gives it."""
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    @property
+    def shown(self) -> Row:
+        """The row with the joined run's quality in place of its own."""
+        return self.row | self.row.get("joined", {})
+
+    @property
+    def ndcg(self) -> float:
+        return self.fullest.summary["metrics"]["NDCG@10"]
+
+    @property
+    def is_file(self) -> bool:
+        return self.row.get("file_bytes") is not None
+
+    @property
+    def is_baseline(self) -> bool:
+        return "latency_ms" in self.row and not self.is_file
+
+    @property
+    def compression(self) -> dict[str, Any] | None:
+        return self.row.get("provenance", {}).get("compression")
+
+    @property
+    def quant(self) -> str | None:
+        return self.row.get("provenance", {}).get("quant")
+
+
+def _recommender(run: Run) -> object:
+    """All that decides a run's lists, but for the rounding of its machine and engine."""
+    summary = run.summary
+    search = {
+        key: value for key, value in summary["protocol"].items() if key not in ("users", "seed")
+    }
+    return summary.get("model_sha256") and (summary["model_sha256"], summary.get("prompt"), search)
+
+
+def _fullest(run: Run, runs: list[Run]) -> Run:
+    alike = [
+        other for other in runs if _recommender(run) and _recommender(other) == _recommender(run)
+    ]
+    return max([run, *alike], key=lambda other: len(other.lines))
+
+
+def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Row:
+    if (found := run_difference(reference, run, comparisons)) is None:
+        raise UserError(
+            f"{reference.name} and {run.name} have no user in common. Use the same --seed."
+        )
+    return {
+        "delta": found.mean,
+        "delta_ci": [found.low, found.high],
+        "judgement": found.judged(margin),
+        "paired_users": found.users,
+        "differing_users": found.differing,
+        "too_few_users": found.differing < FEWEST_DIFFERING,
+        **likeness(reference, run),
+    }
+
+
+def entries_of(runs: list[Run], margin: float) -> list[Entry]:
+    comparisons, reference = len(runs) - 1, _fullest(runs[0], runs)
+    entries = []
+    for run in runs:
+        row = {"name": run.name, **run.summary, "coverage": coverage(run)}
+        fullest = _fullest(run, runs)
+        if run is not runs[0]:
+            row |= _against(runs[0], run, comparisons, margin)
+        if fullest is not run or reference is not runs[0]:
+            own = {
+                key: fullest.summary.get(key) for key in ("users", "metrics", "mean_target_score")
+            }
+            row["joined"] = {"quality_from": fullest.name, **own, "coverage": coverage(fullest)}
+            if run is not runs[0]:
+                row["joined"] |= _against(reference, fullest, comparisons, margin)
+        if fullest is not run and (shared := common_users(fullest, run)):
+            row["agreement"] = {"users": len(shared), **likeness(fullest, run)}
+        entries.append(Entry(run, fullest, row))
+    return entries

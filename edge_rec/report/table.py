@@ -1,0 +1,122 @@
+"""The comparison table as cells of plain text, for every renderer to lay out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from edge_rec.core.text import amount_of_bytes, milliseconds, printable
+
+Row = dict[str, Any]
+Columns = dict[str, list[str]]
+"""A heading, and the cell of each run under it."""
+
+METRICS = ("HR@5", "HR@10", "NDCG@5", "NDCG@10")
+_LEGEND = {
+    "Δ": "Δ: NDCG@10 against the first row, paired by user. The intervals hold all together.",
+    "judgement": "No worse: shown to lose under {margin:g}% of it.",
+    "overlap": "Overlap: of the top 10 with the first row's.",
+    "log p": "Log p: the held-out item's mean log-probability.",
+    "coverage": "Coverage: the catalogue's share that is ever listed.",
+    "memory": "Memory: the serving process's peak.",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    names: list[str]
+    groups: list[Columns]
+    """Quality, likeness and cost. A narrow page may break between them."""
+    notes: list[str]
+
+    @property
+    def columns(self) -> Columns:
+        return {"run": self.names} | {h: cells for g in self.groups for h, cells in g.items()}
+
+    @property
+    def body(self) -> list[tuple[str, ...]]:
+        return list(zip(*self.columns.values(), strict=True))
+
+
+def _interval(row: Row) -> str:
+    if row["too_few_users"] and row["judgement"] == "too few users":
+        return "too few users"
+    return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
+
+
+def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
+    """`rows` are summaries, with or without what a comparison adds."""
+    engine = next((row["engine"] for row in rows if row.get("engine")), None)
+
+    def cells(key: str, form: str | Callable[[Any], str] = "{}") -> list[str]:
+        write = form.format if isinstance(form, str) else form
+        return ["" if row.get(key) is None else printable(write(row[key])) for row in rows]
+
+    def latencies(percentile: str) -> list[str]:
+        timed = cells("latency_ms", lambda took: milliseconds(took[percentile]))
+        others = (row.get("engine") not in (None, engine) for row in rows)
+        return ["*" * other + cell for cell, other in zip(timed, others, strict=True)]
+
+    quality = {metric: cells("metrics", f"{{0[{metric}]:.4f}}") for metric in METRICS}
+    quality["Δ"] = cells("delta", "{:+.4f}")
+    quality["95% interval"] = [_interval(row) if "delta" in row else "" for row in rows]
+    likeness = {
+        "judgement": cells("judgement"),
+        "overlap": cells("overlap", "{:.0%}"),
+        "log p": cells("mean_target_score", "{:.2f}"),
+        "Δ log p": cells("target_score_delta", "{:+.2f}"),
+        "coverage": cells("coverage", "{:.1%}"),
+    }
+    cost = {
+        "file": cells("file_bytes", amount_of_bytes),
+        "memory": cells("peak_rss_bytes", amount_of_bytes),
+        "p50 ms": latencies("p50"),
+        "p95 ms": latencies("p95"),
+        "engine": cells("engine"),
+    }
+    groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, likeness, cost)]
+    legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
+    notes = [
+        legend.format(margin=100 * margin),
+        _shared_paths(rows[0]),
+        *map(_parse_figures, rows),
+        *notes,
+    ]
+    names = [printable(_name(row)).replace("\n", " ") for row in rows]
+    return Table(_title(rows), names, [*filter(None, groups)], [printable(n) for n in notes if n])
+
+
+def _name(row: Row) -> str:
+    return row.get("name") or row["model"]
+
+
+def _title(rows: list[Row]) -> str:
+    dataset = rows[0]["dataset"]
+    counts = sorted({row["users"] for row in rows})
+    users = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if len(counts) > 1 else "")
+    stated = {row["protocol"]["exclude_seen"] for row in rows} - {None}
+    seen = ("excluded" if True in stated else "kept") if stated else "as the lists have them"
+    return printable(
+        f"{dataset['name']}{' (synthetic)' * dataset['synthetic']}: {users} users, "
+        f"{rows[0]['protocol']['split']} target, seen items {seen}"
+    )
+
+
+def _shared_paths(row: Row) -> str:
+    lenient = row.get("shared_path_metrics")
+    if not lenient or lenient == row["metrics"] or "joined" in row:
+        return ""
+    return (
+        "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
+        f"have HR@10 {lenient['HR@10']:.4f} and NDCG@10 {lenient['NDCG@10']:.4f}."
+    )
+
+
+def _parse_figures(row: Row) -> str:
+    if not (parse := row.get("parse")):
+        return ""
+    return (
+        "{name}: of {lines:,} lines, {exact:.1%} were exact, {fuzzy:.1%} fuzzy (similarity of "
+        "{fuzzy_threshold} or more), {unknown:.1%} unknown and {repeated:.1%} repeated. "
+        "{short_lists:.0%} of users have a short list, {empty_lists:.0%} an empty one."
+    ).format(name=_name(row), **parse)

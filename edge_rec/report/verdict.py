@@ -1,0 +1,173 @@
+"""Which file to ship, in words."""
+
+from collections import defaultdict
+from typing import Any
+
+from edge_rec.core.text import amount_of_bytes, milliseconds
+from edge_rec.report.budgets import Budgets
+from edge_rec.report.paired import run_difference
+from edge_rec.report.rows import Entry
+
+_GOOD_ENOUGH = (None, "better", "no worse")
+"""The reference itself has no judgement."""
+_UNROUNDED = ("f32", "f16")
+
+
+def decide(entries: list[Entry], budgets: Budgets) -> dict[str, Any]:
+    """The verdict's `text`, the runs to `ship`, and whether something `fits` on every device."""
+    devices = _by_device(entries)
+    if budgets == Budgets():
+        sentences = [_quantized_or_svd(files, entries, budgets) for files in devices.values()]
+        best = max((e for e in entries if e.is_file), key=_standing, default=None)
+        rival = _rival_baseline(best, entries, budgets) if best else ""
+        return {"text": _joined(devices, sentences, rival), "ship": [], "fits": None}
+    if devices and budgets.memory is None and budgets.latency is None:  # The same on any device.
+        counted = [entry for files in devices.values() for entry in files]
+        devices = {"": counted + [e for e in entries if e.is_file and e not in counted]}
+    if not devices:
+        return {"text": "No file fits: none of these runs is of one.", "ship": [], "fits": False}
+    choices = [_choice(files, budgets) for files in devices.values()]
+    sentences = [
+        _why(choice, files, budgets) if choice else _why_none(files, budgets)
+        for choice, files in zip(choices, devices.values(), strict=True)
+    ]
+    chosen = [choice for choice in choices if choice]
+    timed = {entry.row["model_sha256"] for files in devices.values() for entry in files}
+    untimed = ", ".join(e.name for e in entries if e.is_file and e.row["model_sha256"] not in timed)
+    left_out = f"Left out, for want of a run on a device: {untimed}." if untimed else ""
+    rivals = dict.fromkeys(_rival_baseline(choice, entries, budgets) for choice in chosen)
+    return {
+        "text": _joined(devices, sentences, *rivals, left_out),
+        "ship": [{"run": c.name, "file": c.row["model"], "device": _device(c)} for c in chosen],
+        "fits": len(chosen) == len(choices),
+    }
+
+
+def _joined(devices: dict[str, list[Entry]], sentences: list[str], *more: str) -> str:
+    if len(devices) > 1:
+        sentences = [f"{d}: {text}" for d, text in zip(devices, sentences, strict=True) if text]
+    return " ".join(filter(None, [*sentences, *more]))
+
+
+def _standing(entry: Entry) -> float:
+    """Paired, so that a lucky sample of users does not pass for a better file."""
+    return entry.shown.get("delta", 0.0)
+
+
+def _device(entry: Entry) -> str:
+    return entry.row.get("machine", {}).get("cpu", "unknown CPU")
+
+
+def _by_device(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """The runs whose costs count.
+
+    A machine that ran all users of a file, where another ran a sample, is a workstation.
+    """
+    files = [entry for entry in entries if entry.is_file]
+    workstations = {
+        _device(full)
+        for full in files
+        for short in files
+        if short.fullest is full.run
+        and _device(short) != _device(full)
+        and full.row["protocol"]["users"] is None
+    }
+    devices = defaultdict(list)
+    for entry in files:
+        if _device(entry) not in workstations or entry.fullest is not entry.run:
+            devices[_device(entry)].append(entry)
+    return devices
+
+
+def _overruns(entry: Entry, budgets: Budgets) -> dict[str, float]:
+    """Each budget that a run does not meet, in words, with how many times over it is."""
+    row, faults = entry.shown, {}
+    for what, used, limit, unit in (
+        ("file", row["file_bytes"], budgets.size, amount_of_bytes),
+        ("memory", row["peak_rss_bytes"], budgets.memory, amount_of_bytes),
+        ("p95", row["latency_ms"]["p95"], budgets.latency, lambda ms: f"{milliseconds(ms)} ms"),
+    ):
+        if limit is not None and used > limit:
+            faults[f"its {what} of {unit(used)} is over {unit(limit)}"] = used / max(limit, 1e-9)
+    if budgets.loss is not None and row.get("judgement") not in _GOOD_ENOUGH:
+        doubt = "it is worse, and" if row["judgement"] == "worse" else "with so few users"
+        faults[f"{doubt} a loss of over {100 * budgets.loss:g}% cannot be ruled out"] = 1
+    return faults
+
+
+def _choice(files: list[Entry], budgets: Budgets) -> Entry | None:
+    """Of the files in budget, the smallest that is good enough, or else the best."""
+    fitting = [entry for entry in files if not _overruns(entry, budgets)]
+    if good := [entry for entry in fitting if entry.shown.get("judgement") in _GOOD_ENOUGH]:
+        return min(good, key=lambda e: (e.row["file_bytes"], e.row["latency_ms"]["p95"]))
+    return max(fitting, key=_standing, default=None)
+
+
+def _cost(entry: Entry) -> str:
+    row = entry.row
+    return (
+        f"{amount_of_bytes(row['file_bytes'])} file, {amount_of_bytes(row['peak_rss_bytes'])} of "
+        f"memory, p95 {milliseconds(row['latency_ms']['p95'])} ms on {row['engine']}"
+    )
+
+
+def _why(choice: Entry, files: list[Entry], budgets: Budgets) -> str:
+    within = f"within {100 * budgets.margin:g}% of the first row"
+    reasons = {
+        None: f"it is the reference, and no smaller file in budget is shown to be {within}",
+        "better": f"it beats the first row, and no smaller file in budget is shown to be {within}",
+        "no worse": f"it is the smallest file in budget that is shown to be {within}",
+        "worse": "it ranks best of the files in budget, though worse than the first row",
+        "too few users": f"it ranks best of those in budget, though not shown to be {within}",
+    }
+    twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
+    return (
+        f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} (NDCG@10 {choice.ndcg:.4f}, "
+        f"{_cost(choice)}): {reasons[choice.shown.get('judgement')]}."
+    )
+
+
+def _why_none(files: list[Entry], budgets: Budgets) -> str:
+    nearest = min(files, key=lambda e: (sum(_overruns(e, budgets).values()), -_standing(e)))
+    faults = " and ".join(_overruns(nearest, budgets))
+    return f"No file fits: the nearest is {nearest.row['model']}, but {faults}."
+
+
+def _rival_baseline(chosen: Entry, entries: list[Entry], budgets: Budgets) -> str:
+    """Says so if the best baseline is not shown to be worse than a file."""
+    best = max((e for e in entries if e.is_baseline), key=_standing, default=None)
+    found = best and run_difference(chosen.fullest, best.fullest, len(entries) - 1)
+    if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
+        return ""
+    rival, file = f"The {best.row['model']} baseline (NDCG@10 {best.ndcg:.4f})", chosen.row["model"]
+    if judgement == "too few users":
+        return f"{rival} may be as good: these users do not tell it from {file}."
+    return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."
+
+
+def _quantized_or_svd(files: list[Entry], entries: list[Entry], budgets: Budgets) -> str:
+    """The best SVD-only file against the quantized dense one that is nearest to it in size."""
+    factored = [e for e in files if e.compression and e.quant in _UNROUNDED]
+    rounded = [e for e in files if not e.compression and e.quant not in (None, *_UNROUNDED)]
+    if not factored or not rounded:
+        return ""
+    svd = max(factored, key=_standing)
+    quantized = min(
+        rounded,
+        key=lambda e: (
+            e.row["engine"] != svd.row["engine"],
+            abs(e.row["file_bytes"] - svd.row["file_bytes"]),
+        ),
+    )
+    if (found := run_difference(svd.fullest, quantized.fullest, len(entries) - 1)) is None:
+        return ""
+    relation = {
+        "better": "ranks better than",
+        "no worse": f"ranks no more than {100 * budgets.margin:g}% worse than",
+        "worse": "ranks worse than",
+        "too few users": "cannot be told on these users from",
+    }[found.judged(budgets.margin)]
+    return (
+        f"Quantization alone ({quantized.name}: NDCG@10 {quantized.ndcg:.4f}, {_cost(quantized)}) "
+        f"{relation} SVD alone ({svd.name}: NDCG@10 {svd.ndcg:.4f}, {_cost(svd)})."
+    )

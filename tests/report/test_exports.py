@@ -1,0 +1,115 @@
+import csv
+import shutil
+
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+
+from edge_rec.evaluate.runs import read_run
+from edge_rec.report.series import ndcg_by_group, pareto_front
+from tests.support.runs import BASELINE, file_facts, ranks
+
+NAME = "=1+1 <img src=x onerror=alert(1)> | *a* $x_{2}$ 50% é"
+TITLE = "</td><script>document.title='run'</script> {{ 7*7 }} 😊"
+
+
+@pytest.fixture
+def written(cli, run, tmp_path):
+    def line(user):
+        sample = {"recent": ["2"], "titles": {"1": TITLE, "2": "Lamp"}} if user < 2 else {}
+        facts = {"history_length": 3 + user % 9, "target_popularity": user}
+        return {"latency_ms": 2 + user % 7, **facts, **sample}
+
+    folders = [
+        run(NAME, ranks(400, 200), file_facts("dense", 80), line),
+        run("_half", ranks(400, 150), file_facts("half", 5, keep=0.5), line),
+        run("fifth", ranks(400, 110), file_facts("fifth", 2, 4, keep=0.2), line),
+        run("markov", ranks(400, 100), BASELINE, line),
+    ]
+
+    def write(form):
+        path = tmp_path / f"report.{form}"
+        assert cli("compare", *folders, "--max-size", "9MB", f"--{form}", path).status == 0
+        return path
+
+    return write
+
+
+def test_a_spreadsheet_gets_numbers_and_no_formula(written):
+    with written("csv").open(encoding="utf-8-sig", newline="") as file:
+        first, second, *_ = csv.DictReader(file)
+    assert first["run"] == "'" + NAME
+    assert [float(second[key]) for key in ("NDCG@10", "delta", "file_bytes")] == [
+        0.375,
+        -0.125,
+        5e6,
+    ]
+
+
+def test_markdown_renders_names_as_they_are(written):
+    tokens = MarkdownIt().enable("table").parse(written("markdown").read_text(encoding="utf-8"))
+    first_cell = tokens[[token.type for token in tokens].index("td_open") + 1]
+    assert [(child.type, child.content) for child in first_cell.children] == [("text", NAME)]
+    assert sum(token.type == "tr_open" for token in tokens) == 5
+
+
+def test_latex_escapes_names(written):
+    lines = written("latex").read_text(encoding="utf-8").splitlines()
+    rows = [line for line in lines if line.endswith(r"\\")]
+    assert rows[1].startswith(
+        r"=1+1 \textless{}img src=x onerror=alert(1)\textgreater{} \textbar{} {*}a{*} "
+        r"\$x\_\{2\}\$ 50\% é & 0.5000 &"
+    )
+    assert len(rows) == 5 and len({row.count(" & ") for row in rows}) == 1
+
+
+def test_the_pareto_front_drops_what_something_cheaper_beats():
+    points = [(4, 0.7), (1, 0.2), (2, 0.6), (3, 0.5), (2, 0.4), (5, 0.7)]
+    assert pareto_front(points) == [(1, 0.2), (2, 0.6), (4, 0.7)]
+
+
+def test_groups_hold_the_users_of_their_range(run):
+    folder = run("a", ranks(100, 40), None, lambda user: {"history_length": user})
+    groups = ndcg_by_group(read_run(folder), "history_length", [0, 30, 50, 95])
+    assert groups == {0: (1, 30), 1: (0.5, 20), 2: (0, 45)}
+
+
+@pytest.mark.parametrize("width", [1400, 390])
+def test_the_page_in_a_real_browser(written, width):
+    if not (chromium := next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)):
+        pytest.skip("needs chromium or google-chrome on the PATH")
+    address, requests, complaints = written("html").as_uri(), [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(address)
+
+        assert (requests, complaints) == ([address], [])
+        assert page.locator("script, img").count() == 0
+        assert page.locator("#verdict").inner_text().startswith("Ship half.gguf")
+        assert page.locator("#runs tbody th").all_inner_texts() == [
+            NAME,
+            "_half",
+            "fifth",
+            "markov",
+        ]
+        assert page.locator("figure h3").all_inner_texts() == [
+            "Quality against size",
+            "Quality against latency",
+            "Sweep of the share kept",
+            "Latency distributions",
+            "Quality by history length",
+            "Quality by item popularity",
+        ]
+        assert all(svg.bounding_box()["height"] > 100 for svg in page.locator("figure svg").all())
+        legend = page.locator("figure").first.locator("svg text").all_text_contents()
+        assert {NAME[:48], "_half", "markov", "Pareto front"} <= set(legend)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+        second = page.locator("details").nth(1)
+        assert not second.locator("mark").first.is_visible()
+        second.locator("summary").click()
+        assert second.locator("mark").all_inner_texts() == [TITLE] * 4
+        browser.close()

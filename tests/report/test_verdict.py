@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from tests.support.runs import BASELINE, file_facts, ranks
+
+USERS = 4000
+
+
+@pytest.fixture
+def study(run):
+    """q4 loses 0.5% of the hits, svd 10% and both 20%."""
+    return [
+        run("f16", ranks(USERS, 2000), file_facts("f16", 8, 9)),
+        run("q4", ranks(USERS, 1990, 20), file_facts("q4", 3, 7, "q4_0")),
+        run("svd", ranks(USERS, 1800), file_facts("svd", 5, 6, keep=0.5)),
+        run("both", ranks(USERS, 1600), file_facts("both", 2, 4, "q4_0", keep=0.5)),
+        run("markov", ranks(USERS, 1590, 20), BASELINE),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("budgets", "shipped"),
+    [
+        ("--max-loss 2%", "q4"),
+        ("--max-loss 0.001", "f16"),
+        ("--max-loss 0.3", "both"),
+        ("--max-size 1GB", "q4"),
+        ("--max-size 2.5mb", "both"),
+        ("--max-memory 52000000", "both"),
+        ("--max-latency 6.5ms", "svd"),
+        ("--max-latency 0.0065s --max-size 4MiB", "both"),
+    ],
+)
+def test_budgets_choose_a_file(cli, study, budgets, shipped):
+    verdict = cli("compare", *study, *budgets.split(), "--json").json["verdict"]
+    assert [choice["run"] for choice in verdict["ship"]] == [shipped]
+    assert verdict["text"].startswith(f"Ship {shipped}.gguf (")
+    assert ("markov baseline (NDCG@10 0.3975) is as good" in verdict["text"]) == (shipped == "both")
+
+
+@pytest.mark.parametrize(
+    ("budgets", "cause"),
+    [
+        ("--max-size 1MB", "both.gguf, but its file of 2.0 MB is over 1.0 MB"),
+        ("--max-size 2.5MB --max-loss 2%", "a loss of over 2% cannot be ruled out"),
+    ],
+)
+def test_when_none_fits_the_exit_status_is_3(cli, study, tmp_path, budgets, cause):
+    outcome = cli("compare", *study, *budgets.split(), "--json", "--csv", tmp_path / "t.csv")
+    verdict = json.loads(outcome.out)["verdict"]
+    assert (outcome.status, verdict["fits"], verdict["ship"]) == (3, False, [])
+    assert cause in verdict["text"]
+    assert (tmp_path / "t.csv").exists()
+
+
+def test_without_budgets_it_sets_quantization_against_svd(cli, study):
+    verdict = cli("compare", *study, "--json").json["verdict"]
+    assert verdict["fits"] is None
+    assert verdict["text"].startswith("Quantization alone (q4: NDCG@10 0.4975, 3.0 MB file")
+    assert "ranks better than SVD alone (svd: NDCG@10 0.4500, 5.0 MB file" in verdict["text"]
+
+
+def test_too_few_users_never_prove_a_small_loss(cli, run):
+    folders = run("a", ranks(50, 9), file_facts("a", 8)), run("b", ranks(50, 9), file_facts("b", 2))
+    outcome = cli("compare", *folders, "--max-loss", "2%", "--max-size", "3MB")
+    assert outcome.status == 3 and "so few users" in " ".join(outcome.out.split())
+
+
+def test_each_device_is_judged_by_its_own_costs_and_the_workstations_quality(cli, study, run):
+    on_devices = [
+        run(f"{cpu}-{name}", ranks(10, 10), file_facts(name, size, p95, cpu=cpu))
+        for cpu, times in (("Pi", (300, 150)), ("Mac", (20, 10)))
+        for (name, size), p95 in zip((("q4", 3), ("both", 2)), times, strict=True)
+    ]
+    verdict = cli("compare", *study, *on_devices, "--max-latency", 200, "--json").json["verdict"]
+    assert [(c["device"], c["run"]) for c in verdict["ship"]] == [
+        ("Pi", "Pi-both"),
+        ("Mac", "Mac-q4"),
+    ]
+    assert "Pi: Ship both.gguf (NDCG@10 0.4000" in verdict["text"]
+    assert verdict["text"].endswith("for want of a run on a device: f16, svd.")
+    assert cli("compare", *study, *on_devices, "--max-latency", 100).status == 3
+    assert "Ship f16.gguf" in cli("compare", *study, *on_devices, "--max-loss", 0).out
+
+
+def test_a_device_with_the_larger_sample_is_still_a_device(cli, run):
+    pi = run("pi", ranks(200, 20), file_facts("m", 3, 300, cpu="Pi"), users=200)
+    mac = run("mac", ranks(100, 20), file_facts("m", 3, 10, cpu="Mac"), users=100)
+    assert cli("compare", pi, mac, "--max-latency", 100).status == 3
+
+
+@pytest.mark.parametrize(
+    "flag", ["--max-loss 2", "--max-size big", "--max-latency 5MB", "--max-size -1"]
+)
+def test_a_budget_that_makes_no_sense_is_refused(cli, run, flag):
+    assert cli("compare", run("a", [1]), *flag.split()).refused(flag.split()[0])

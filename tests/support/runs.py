@@ -1,0 +1,41 @@
+"""Run folders with outcomes chosen by hand, for tests of what reports make of them."""
+
+from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.runs import summarise, write_run
+
+TOP = [str(item) for item in range(1, 11)]
+
+
+def ranks(users, hits, start=0):
+    """Users `start` to `start + hits` have their target first. The others miss."""
+    return [1 if start <= user < start + hits else 99 for user in range(users)]
+
+
+def file_facts(name, megabytes, p95=5.0, quant="f16", keep=None, cpu="Workstation", engine="ggml"):
+    compression = {"method": "od-llm", "keep": keep, "calibration": 256, "rank_multiple": 32}
+    return {
+        "model": f"{name}.gguf",
+        "model_sha256": name,
+        "file_bytes": int(megabytes * 1e6),
+        "peak_rss_bytes": int((50 + megabytes) * 1e6),
+        "latency_ms": {"p50": p95 / 2, "p95": p95},
+        "engine": engine,
+        "threads": 2,
+        "machine": {"cpu": cpu},
+        "provenance": {"quant": quant} | ({"compression": compression} if keep else {}),
+    }
+
+
+BASELINE = {"file_bytes": None, "latency_ms": {"p50": 0.1, "p95": 0.1}, "peak_rss_bytes": 10**7}
+
+
+def write(folder, dataset, places, facts=None, line=None, **protocol):
+    """User n's target is at the n-th of `places` in the list TOP. Past 10 is a miss."""
+    lines = [
+        {"user": str(user), "target": str(place), "items": TOP, **(line(user) if line else {})}
+        for user, place in enumerate(places)
+    ]
+    folder.mkdir(parents=True)
+    summary = summarise(folder.name, dataset, Protocol(**protocol).model_dump(), lines)
+    write_run(folder, summary | (facts or {}), lines)
+    return folder
