@@ -45,7 +45,7 @@ def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique, strict=False)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not valid JSON ({error}). Is it cut short?") from error
+        raise UserError(f"{where} is not valid JSON, or is cut short ({error}).") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -57,7 +57,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line that is not blank, parsed, after its place for an error message."""
-    for number, text in enumerate(read_text(path).split("\n"), 1):
+    whole = read_text(path)
+    if whole.lstrip().startswith("["):  # Saved as one array instead.
+        records = enumerate(parse_json(whole, str(path)), 1)
+        yield from ((f"{path}, entry {number}", record) for number, record in records)
+        return
+    for number, text in enumerate(whole.split("\n"), 1):
         if text := text.strip().lstrip("\ufeff"):  # Joined files keep each one's BOM.
             where = f"{path}, line {number}"
             yield where, parse_json(text, where)

@@ -1,5 +1,6 @@
 """TOML files as typed, frozen settings."""
 
+import re
 import tomllib
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -11,6 +12,12 @@ from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.reading import check_version, read_text
 
 FORMAT_VERSION = 1
+_SPACED_KEY = re.compile(r"^[\w \xa0]+=[ \xa0]*", re.MULTILINE)
+
+
+def _with_plain_spaces(key: re.Match[str]) -> str:
+    """Text that was copied from a web page has no-break spaces, which TOML refuses."""
+    return key[0].replace("\xa0", " ")
 
 
 class Settings(BaseModel):
@@ -21,7 +28,7 @@ class Settings(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            table = tomllib.loads(read_text(path))
+            table = tomllib.loads(_SPACED_KEY.sub(_with_plain_spaces, read_text(path)))
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{path} is not valid TOML: {error}.") from error
         check_version(table.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)

@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 
 # Only tags that scraped shop pages hold: `<s>` or `<3` in a title is its author's text.
 _TAGS = re.compile(
@@ -12,7 +13,7 @@ _TAGS = re.compile(
 )
 # The semicolon is required, or "Cut&copy" would lose its last word.
 _ENTITIES = re.compile(r"&#?\w+;")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\u200b]")
+_UNPRINTABLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\u200b]")
 
 
 def clean(text: str) -> str:
@@ -20,7 +21,7 @@ def clean(text: str) -> str:
     text = _TAGS.sub(" ", text)
     for _ in range(2):  # Scraped text is often escaped twice: "&amp;amp;".
         text = _ENTITIES.sub(lambda entity: html.unescape(entity[0]), text)
-    return " ".join(_UNPRINTABLE.sub(" ", text).split())
+    return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub(" ", text).split()))
 
 
 def field_text(value: object) -> str:

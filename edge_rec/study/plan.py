@@ -66,7 +66,7 @@ class PromptTable(Settings):
 
 
 class StudyFile(Settings):
-    data: str | None = None
+    data: str | None = Field(default=None, min_length=1)
     log: Path | None = None
     prepare: Preparation = Preparation()
     index: Path | None = None

@@ -66,3 +66,8 @@ def test_a_bad_setting_is_named(tmp_path, text, cause):
     with pytest.raises(UserError) as error:
         Recipe.read(tmp_path / "r.toml")
     assert cause in str(error.value)
+
+
+def test_settings_copied_from_a_web_page_read_like_typed_ones(tmp_path):
+    (tmp_path / "r.toml").write_text("width\xa0=\xa064\r\n", encoding="utf-8-sig")
+    assert Recipe.read(tmp_path / "r.toml") == Recipe(width=64)

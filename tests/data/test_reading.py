@@ -57,7 +57,8 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, kind, content, cause):
         ("  Rock &amp;amp; Roll&trade;\n", "Rock & Roll™"),
         ('<span class="a">Big</span><br/>Box', "Big Box"),
         ("Cut&copy <3 <s> <a_1> a<b and c>d", "Cut&copy <3 <s> <a_1> a<b and c>d"),
-        ("Red\x1b[31m\0Alert", "Red [31m Alert"),
+        ("Red\x1b[31m\0Alert", "Red Alert"),
+        ("Cafe\u0301", "Café"),
     ],
 )
 def test_cleaning_removes_markup_and_keeps_text(raw, cleaned):

@@ -32,6 +32,8 @@ def test_an_evaluations_lines_score_as_it_did(cli, score, data, tmp_path):
     assert summary["file_bytes"] is summary["weight_bytes"] is None
     lines = (run / "users.jsonl").read_text()
     assert score(lines, "--users", 40).json["metrics"] == summary["metrics"]
+    array = json.dumps([json.loads(line) for line in lines.splitlines()], indent=1)
+    assert score(array, "--users", 40).json["metrics"] == summary["metrics"]
     assert score(lines, "--split", "valid").refused("another --split")
     assert cli("score", run / "users.jsonl", "--data", data, "--out", run).refused("overwrite")
 

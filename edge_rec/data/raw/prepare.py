@@ -88,6 +88,8 @@ def _name_faults(path: Path, tally: Tally) -> None:
 
 
 def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
+    if listed.example is None:
+        raise UserError(f"{path} has no rows.")
     if not listed.texts:
         raise UserError(
             f"No item of the log is in {path}. The log's ids look like {log.item_ids[0]!r}, and "
