@@ -71,9 +71,7 @@ def write_index(codes: Mapping[str, tuple[str, ...]], path: Path) -> None:
 
 
 def _write_entries(entries: Mapping[str, object], path: Path) -> None:
-    """A JSON object with an entry on each line, so that it can be searched and compared."""
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    path.write_text(json.dumps(dict(entries)) + "\n", encoding="utf-8")
 
 
 def as_id(value: object, where: str) -> str:

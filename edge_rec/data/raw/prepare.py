@@ -1,6 +1,9 @@
 """`prepare`: a log, and perhaps an item file, in; a dataset folder out."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,13 +27,25 @@ _LITTLE = 0.1
 """Advice is given if a step leaves less than this share of its rows."""
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of objects are made and none is in a cycle, so looking for one only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def prepare(source: Path, out: Path, options: Preparation) -> dict[str, Any]:
     """Returns the dataset's inspection, with what was read and what was dropped."""
     tally, item_tally = Tally(), Tally()
     for given in filter(None, (source, options.items)):
         if given.resolve().parent == out.resolve() and given.suffix == ".json":
             raise UserError(f"{given} is inside --out, and could be overwritten. Move it first.")
-    with new_dataset(out) as folder:
+    with new_dataset(out) as folder, _collector_paused():
         log = read_log(source, options, tally)
         _name_faults(source, tally)
         if log.times is None:
@@ -58,11 +73,12 @@ def prepare(source: Path, out: Path, options: Preparation) -> dict[str, Any]:
             "options": asdict(options) | {"items": options.items and options.items.name},
         }
         write_folder(dataset, folder, account)
+        inspection = inspect(dataset)
     if index := next(out.glob("*.index.json"), None):
         logger.warning(
             "%s is older than this dataset. If the log or a flag changed, remake it.", index
         )
-    return inspect(dataset) | account
+    return inspection | account
 
 
 def account_of(result: dict[str, Any]) -> list[str]:
@@ -101,7 +117,7 @@ def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
 
 def _select(log: Log, listed: ItemFile | None, options: Preparation, tally: Tally) -> Ints:
     """The rows that stay, ordered by user, then by time, then as in the file."""
-    rows = np.lexsort((*reversed(log.times or ()), log.users))
+    rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
     advice = []
 
     def keep(mask: np.ndarray, reason: str, remedy: str) -> None:

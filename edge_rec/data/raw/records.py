@@ -10,6 +10,8 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.raw.columns import Role, places_in, plain_name
 from edge_rec.data.raw.table import Rows, Table, Tally
@@ -32,7 +34,7 @@ def _check_depth(text: str, where: str) -> None:
 def _parsed(line: str) -> object:
     """JSON, or a Python literal as Amazon's 2014 files have. Neither is ever evaluated."""
     try:
-        return json.loads(line)
+        return from_json(line)  # Several times faster than the standard library, but stricter.
     except ValueError:
         pass
     line = line.strip().lstrip("\ufeff").removesuffix(",")
@@ -49,7 +51,10 @@ def _parsed(line: str) -> object:
 
 def _line_records(path: Path, lines: Iterable[str], tally: Tally) -> Records:
     for number, line in enumerate(lines, 1):
-        if line.count("[") + line.count("{") + line.count("(") > DEEPEST:
+        if (
+            len(line) > 2 * DEEPEST
+            and line.count("[") + line.count("{") + line.count("(") > DEEPEST
+        ):
             _check_depth(line, f"{path}, line {number}")
         if line.isspace():
             tally.counts["empty"] += 1

@@ -73,6 +73,12 @@ def _time_of_day(clock: re.Match[str]) -> tuple[int, int] | None:
     )
 
 
+@lru_cache(maxsize=2**17)
+def _clock(text: str) -> tuple[int, int] | None:
+    found = _CLOCK.match(text)
+    return _time_of_day(found) if found else None if text else (0, 0)
+
+
 class TimeColumn:
     """Takes a column's values one by one. Only all of them can tell the day from the month."""
 
@@ -86,10 +92,15 @@ class TimeColumn:
         self._month_first = array("q")
         """Pairs of a row and its other reading."""
         self._example = ""
+        self._days: dict[str, tuple[int, int]] = {}
 
     def add(self, value: object) -> None:
         if type(value) is str and value.isdecimal() and len(value) < 19:
             whole, nanos = int(value), 0
+        elif type(value) is int and abs(value) < 2**63:
+            whole, nanos = value, 0
+        elif type(value) is str and (known := self._from_parts(value)):
+            whole, nanos = known
         else:
             text = str(value).replace("\0", "").strip()
             whole, nanos = self._read(
@@ -97,6 +108,13 @@ class TimeColumn:
             )
         self._whole.append(whole)
         self._nanos.append(nanos)
+
+    def _from_parts(self, text: str) -> tuple[int, int] | None:
+        """A short cut for "DAY CLOCK": a long log has few of either, so each is parsed once."""
+        day, _, clock = text.partition(" ")
+        if (days := self._days.get(day)) is None or (time := _clock(clock)) is None:
+            return None
+        return self._dated_row(text, days, time)
 
     def _read(self, text: str) -> tuple[int, int]:
         if text[4:5] == "-":
@@ -135,13 +153,21 @@ class TimeColumn:
             if self._asked == "ymd":
                 written = f"{_full_year(parts[1])}/{parts[2]}/{parts[3]}"
         days = _day(written)
-        day_first, month_first = (day if day == UNREADABLE else day + time[0] for day in days)
-        if max(days) != UNREADABLE:
-            self._dated.append(len(self._whole))
+        if max(days) == UNREADABLE:
+            return UNREADABLE, 0
+        self._days[text[: clock.start()] if clock else text] = days
+        return self._dated_row(text, days, time)
+
+    def _dated_row(
+        self, text: str, days: tuple[int, int], time: tuple[int, int]
+    ) -> tuple[int, int]:
+        (day_first, month_first), row = days, len(self._whole)
+        self._dated.append(row)
         if day_first != month_first:
-            self._month_first.extend((len(self._whole), month_first))
+            other = month_first if month_first == UNREADABLE else month_first + time[0]
+            self._month_first.extend((row, other))
             self._example = self._example or text
-        return day_first, time[1]
+        return day_first if day_first == UNREADABLE else day_first + time[0], time[1]
 
     def finish(self) -> tuple[Ints, Ints]:
         """Two sort keys for each row, the coarser first. It is UNREADABLE where the time was."""
