@@ -65,8 +65,8 @@ def _parse(line: bytes | None) -> dict[str, Any]:
 
 def _merged(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A request's keys replace the flags', but it cannot bring back what --exclude bars."""
-    for stranger in (key for key in request if key not in _KEYS):
-        raise UserError(f"Unknown key {stranger!r}.{did_you_mean(stranger, _KEYS)}")
+    if strangers := [key for key in request if key not in _KEYS]:
+        raise UserError(f"Unknown key {strangers[0]!r}.{did_you_mean(strangers[0], _KEYS)}")
     merged = defaults | {key: value for key, value in request.items() if value is not None}
     if "history" not in merged:
         raise UserError('The request has no "history".')

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import sample_order, training_part
+from edge_rec.data.split import sample_order, training_examples
 from edge_rec.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def calibration_samples(
     prompter: Prompter, dataset: Dataset, count: int, seed: int
 ) -> list[list[int]]:
     """Prompts with their answers, of up to 200 tokens, from the training part alone."""
-    sequences = {user: items for user, items in training_part(dataset).items() if len(items) > 1}
+    sequences = training_examples(dataset)
     if not sequences:
         raise UserError(f"No user of {dataset.label} has two training items to calibrate on.")
     if len(sequences) < count:

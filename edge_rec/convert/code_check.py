@@ -14,7 +14,7 @@ import numpy as np
 
 from edge_rec.core import progress
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import sample_order, training_part
+from edge_rec.data.split import sample_order, training_examples
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import Trie
 from edge_rec.runtime.engine import Capacity
@@ -31,7 +31,7 @@ _STANDARD_ERRORS = 3.5
 
 def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
     """Warn unless true codes clearly beat shuffled ones on training histories."""
-    sequences = {user: items for user, items in training_part(dataset).items() if len(items) > 1}
+    sequences = training_examples(dataset)
     users = sample_order(list(sequences), 0)[:_MOST_USERS]
     if len(users) < _FEWEST_USERS:
         return

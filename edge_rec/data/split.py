@@ -34,6 +34,11 @@ def training_part(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     }
 
 
+def training_examples(dataset: Dataset) -> dict[str, tuple[str, ...]]:
+    """The training parts that hold a history and an answer: two items or more."""
+    return {user: items for user, items in training_part(dataset).items() if len(items) > 1}
+
+
 def training_counts(dataset: Dataset) -> Counter[str]:
     """Each item's popularity."""
     return Counter(chain.from_iterable(training_part(dataset).values()))

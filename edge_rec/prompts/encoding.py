@@ -84,11 +84,11 @@ def _title_prompter(
         log.warning("%d items have no title, and are written as 'Item ID'.", untitled)
 
     @cache
-    def written(before: str, in_history: bool) -> list[list[int]]:
-        """Every item after `before`. If that is a space, it belongs to the item's first word."""
+    def written(spaced: bool, in_history: bool) -> list[list[int]]:
+        """Every item's tokens. A space before an item belongs to its first word."""
         texts = history_texts(dataset, spec) if in_history else titles
         budget = spec.item_tokens if in_history else None
-        space = " " * before.endswith(" ")
+        space = " " * spaced
         cut = [space + text[: budget and budget * _LONGEST_TOKEN] for text in texts.values()]
         return [
             t[:budget] for t in continuing("a" if space else "\n", cut, tokenizer, control=False)
@@ -100,8 +100,9 @@ def _title_prompter(
     fixed = continuing("a", [*after_item, spec.terminator], tokenizer, control=True)
     pieces = Pieces(_whole(opening, tokenizer), *fixed)
     shortened = bool(spec.descriptions or spec.item_tokens)
-    answers = written(spec.closing[-1:], False)
-    later, first = written(spec.separator[-1:], shortened), written(spec.opening[-1:], shortened)
+    answers = written(spec.closing.endswith(" "), False)
+    later = written(spec.separator.endswith(" "), shortened)
+    first = written(spec.opening.endswith(" "), shortened)
     return Prompter(
         spec,
         pieces,

@@ -8,7 +8,8 @@ from typing import Any
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run, read_run
 from edge_rec.report.budgets import Budgets
-from edge_rec.report.rows import Entry, Row, entries_of
+from edge_rec.report.rows import Entry, entries_of
+from edge_rec.report.table import Row
 from edge_rec.report.verdict import decide
 
 

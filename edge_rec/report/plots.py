@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
-from edge_rec.report.rows import Entry, Row
+from edge_rec.report.rows import Entry
 from edge_rec.report.series import group_labels, ndcg_by_group, pareto_front, sweeps
+from edge_rec.report.table import Row
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#888888")

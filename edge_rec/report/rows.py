@@ -7,8 +7,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.lists import coverage, likeness
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
-
-Row = dict[str, Any]
+from edge_rec.report.table import Row
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,6 @@
 """Having a model write its whole top-K list as text, one greedy token after another."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
-from typing import Self
 
 import numpy as np
 
@@ -20,27 +18,21 @@ from edge_rec.runtime.tokenizer import FileTokenizer
 
 
 class ListWriter:
-    """`prompter` is a `list_prompter` for the same number of `tokens`."""
+    """`prompter` is a `list_prompter` for the same number of `tokens`.
+
+    It lives as long as the process that serves it, so it has nothing to close.
+    """
 
     def __init__(self, file: GgufFile, prompter: Prompter, serving: Serving, tokens: int) -> None:
         self._prompter, self._k, self._budget = prompter, serving.k, tokens
         self._trie = Trie(prompter.catalog.paths)
         capacity = Capacity(prompter.longest_sequence + tokens, 1)
-        with ExitStack() as owned:
-            self._tokenizer = owned.enter_context(FileTokenizer(file))
-            self.engine = open_engine(file, capacity, serving.engine, serving.threads)
-            owned.callback(self.engine.close)
-            self._owned = owned.pop_all()
+        self._tokenizer = FileTokenizer(file)
+        self.engine = open_engine(file, capacity, serving.engine, serving.threads)
         numbered = prompter.spec.closing.endswith(FIRST_NUMBER)
         numbers = [f"{line}." if numbered else "" for line in range(1, self._k + 2)]
         self._start = numbers[0]
         self._next_numbers = continuing("\n", numbers[1:], self._tokenizer, control=False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._owned.close()
 
     def write(self, prompt: list[int]) -> str:
         """Whatever the model writes, until it stops, has listed K entries or is out of tokens."""

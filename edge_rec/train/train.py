@@ -20,7 +20,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import held_out, training_part
+from edge_rec.data.split import held_out, training_examples
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.spec import PromptSpec, SpecRequest
@@ -126,7 +126,7 @@ def _teach(
     model, spec, seed = pupil.model, pupil.spec, sitting.seed
     prompter = build_prompter(spec, dataset, pupil.tokenizer, model.config.max_position_embeddings)
     numbers = prompter.catalog.numbers
-    sequences = [numbers(items) for items in training_part(dataset).values() if len(items) > 1]
+    sequences = [numbers(items) for items in training_examples(dataset).values()]
     if not sequences:
         raise UserError(
             f"{dataset.label} has nothing to learn from: no user has two items besides the "
