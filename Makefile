@@ -1,7 +1,7 @@
 PYTHON ?= python3
 RUN := .venv/bin/python -m
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint arm installs setup
 
 demo: setup
 	$(RUN) edge_rec demo
@@ -14,6 +14,13 @@ lint: setup
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	.venv/bin/python .venv/bin/lint-imports
+
+arm: setup
+	sh scripts/arm.sh
+	.venv/bin/python eval/arm_check.py
+
+installs:
+	PYTHON="$(PYTHON)" sh scripts/check_installs.sh
 
 setup:
 	@PYTHON="$(PYTHON)" sh scripts/setup.sh

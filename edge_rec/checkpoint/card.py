@@ -29,7 +29,7 @@ class Card:
     catalog: str | None = None
     """The fingerprint of the catalogue that the model was trained or calibrated on."""
     ranks: dict[str, int] = field(default_factory=dict)
-    """By module name. Empty for a dense model."""
+    """By module name. A layer that is not among them is dense."""
     provenance: dict[str, Any] = field(default_factory=dict)
     codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """If the spec has `own_codes`. They are kept in an index file of their own."""

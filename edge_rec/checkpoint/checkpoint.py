@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint.card import Card
-from edge_rec.checkpoint.factored import FactoredLinear
+from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, FactoredLinear
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.families import FAMILIES, Family
@@ -20,6 +20,8 @@ from edge_rec.data.dataset import Dataset
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+TABLES = "tables"
+"""Among a card's ranks: that of the embedding and the head."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,14 @@ class Checkpoint:
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="sdpa"
             )
-            for name, rank in self.card.ranks.items():
+            ranks = dict(self.card.ranks)
+            if rank := ranks.pop(TABLES, None):
+                rows, width = (config.vocab_size, rank), config.hidden_size
+                model.model.embed_tokens = FactoredEmbedding(
+                    torch.empty(rows), torch.empty(width, rank)
+                )
+                model.lm_head = FactoredHead(torch.empty(rows), torch.empty(rank, width))
+            for name, rank in ranks.items():
                 dense = model.get_submodule(name)
                 left = torch.empty(dense.out_features, rank)
                 right = torch.empty(rank, dense.in_features)
@@ -95,10 +104,23 @@ class Checkpoint:
 
     def block(self, index: int) -> nn.Module:
         """One decoder block, at float32."""
-        block = self._skeleton().model.layers[index]
-        tensors = {key: self.weights[f"model.layers.{index}.{key}"] for key in block.state_dict()}
-        block.load_state_dict(tensors, assign=True)
-        return block
+        return self._module(f"model.layers.{index}")
+
+    def embedding(self) -> nn.Module:
+        return self._module("model.embed_tokens")
+
+    def final_norm(self) -> nn.Module:
+        return self._module("model.norm")
+
+    def head(self) -> nn.Module:
+        return self._module("lm_head")
+
+    def _module(self, name: str) -> nn.Module:
+        module = self._skeleton().get_submodule(name)
+        homes = {key: f"{name}.{key}" for key in module.state_dict()}
+        homes = {key: EMBEDDING if n == HEAD and self.tied else n for key, n in homes.items()}
+        module.load_state_dict({key: self.weights[n] for key, n in homes.items()}, assign=True)
+        return module
 
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """The whole model."""

@@ -1,4 +1,4 @@
-"""A linear layer held as the product of two thin matrices."""
+"""Layers and tables held as the product of two thin matrices."""
 
 from torch import Tensor, nn
 
@@ -15,3 +15,27 @@ class FactoredLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         narrow = nn.functional.linear(inputs, self.right)
         return nn.functional.linear(narrow, self.left, self.bias)
+
+
+class FactoredEmbedding(nn.Module):
+    """A table of short rows, weight (vocabulary, r), widened by left (width, r)."""
+
+    def __init__(self, weight: Tensor, left: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.left = nn.Parameter(left)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return nn.functional.linear(nn.functional.embedding(tokens, self.weight), self.left)
+
+
+class FactoredHead(nn.Module):
+    """logits = weight · (right · x), with weight (vocabulary, r) and right (r, width)."""
+
+    def __init__(self, weight: Tensor, right: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.right = nn.Parameter(right)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(nn.functional.linear(inputs, self.right), self.weight)

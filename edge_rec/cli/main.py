@@ -12,6 +12,7 @@ from edge_rec.cli import (
     compress,
     convert,
     demo,
+    doctor,
     eval,
     index,
     inspect,
@@ -20,15 +21,16 @@ from edge_rec.cli import (
     recommend,
     run,
     score,
+    time,
     train,
 )
-from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, plain
+from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, exit_at_once, plain
 from edge_rec.core import progress
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import UserError, on_abort
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
-for module in (*_BUILDING, eval, score, compare, recommend, prompt):
+for module in (*_BUILDING, eval, score, time, compare, recommend, prompt, doctor):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
@@ -51,6 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("edge_rec")
     log.handlers, log.propagate = [Messages()], False
     log.setLevel(logging.INFO)
+    on_abort(exit_at_once)
     try:
         BACKDROP.set(None)
         with progress.shown_on(display):

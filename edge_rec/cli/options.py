@@ -33,9 +33,6 @@ Data = Annotated[str, Option(help=_DATA)]
 DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds whatever is drawn at random.")]
-Minutes = Annotated[
-    float | None, Option(callback=_positive, help="Stop training within this time.")
-]
 Users = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many users.")]
 SplitName = Annotated[Split, Option(help="The target: the last item, or the one before it.")]
 ExcludeSeen = Annotated[
@@ -49,6 +46,23 @@ Engine = Annotated[
 Threads = Annotated[
     int | None, Option(min=1, max=512, help="CPU threads.", show_default="one for each core")
 ]
+_SPEED = "Throughput (latencies are then not single-request figures)"
+Workers = Annotated[
+    int | None,
+    Option(min=1, max=512, help="Processes that share the users.", rich_help_panel=_SPEED),
+]
+Batch = Annotated[
+    int, Option(min=1, max=64, help="Users in each pass of the model.", rich_help_panel=_SPEED)
+]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Spread the users over a Dask cluster.", rich_help_panel=_SPEED),
+]
+
+
+def minutes_flag(help: str) -> Any:
+    return Option(callback=_positive, help=help)
+
 
 _PANEL = "Prompt (a model that has its own refuses another)"
 Index = Annotated[

@@ -8,39 +8,75 @@ from typer import Argument, Option
 
 from edge_rec.cli.board import watch
 from edge_rec.cli.log_options import with_log_flags
-from edge_rec.cli.options import Json, Minutes, Users
+from edge_rec.cli.options import Json, Scheduler, Threads, Users, Workers, minutes_flag
 from edge_rec.cli.tables import comparison_view
-from edge_rec.cli.terminal import show
+from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
+from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.raw.options import Preparation
 
 
 @with_log_flags
 def command(
     source: Annotated[
-        Path, Argument(metavar="STUDY.toml|LOG", help="A study, or a raw log for the usual one.")
+        Path,
+        Argument(
+            metavar="STUDY.toml|LOG|PACK",
+            help="A study, a raw log for the usual study, or a folder that --pack wrote.",
+        ),
     ],
     *,
     out: Annotated[
         Path | None, Option(help="The folder for all that is built.", show_default="out/NAME")
     ] = None,
-    minutes: Minutes = None,
+    pack: Annotated[
+        Path | None, Option(help="Only build, and write this folder for a device to evaluate.")
+    ] = None,
+    minutes: Annotated[
+        float | None, minutes_flag("For a log, the time to train. For a pack, each row's time.")
+    ] = None,
     users: Users = None,
+    threads: Threads = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     preparation: Preparation,
     json: Json = False,
 ) -> None:
-    """Take a study or a raw log to the comparison table, skipping what is already done."""
+    """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
+    from edge_rec.evaluate.protocol import Execution
+    from edge_rec.study.pack import MANIFEST
     from edge_rec.study.plan import read_study, study_of_log
-    from edge_rec.study.run import run_study
+    from edge_rec.study.run import pack_study, run_pack, run_study
 
-    if source.suffix.lower() != ".toml":
-        study = study_of_log(source, preparation, minutes, users)
-    elif minutes or users or preparation != Preparation():
-        raise UserError(f"Those flags are for a raw log. A study sets them in its file, {source}.")
+    if not source.exists():
+        raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
+    source = source.parent if source.name == MANIFEST else source
+    if source.is_dir():
+        if pack or preparation != Preparation():
+            raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
+        execution = Execution(None, threads, 0, workers or 1, 1, scheduler, minutes)
+        out = out or Path("out") / f"{source.resolve().name}-runs"
+        comparison = run_pack(source, out, watch, users, execution)
     else:
-        study = read_study(source)
-    name = Path(source.name.removesuffix(".gz")).stem
-    if study.settings.log:  # Many logs are called ratings.csv.
-        name = f"{source.resolve().parent.name}-{name}"
-    comparison = run_study(study, out or Path("out") / name, watch)
+        if source.suffix.lower() != ".toml":
+            study = study_of_log(source, preparation, minutes, users, threads)
+        elif minutes or users or threads or preparation != Preparation():
+            raise UserError(
+                f"Those flags are for a raw log or a pack. A study sets them in its file, {source}."
+            )
+        else:
+            study = read_study(source)
+        name = Path(source.name.removesuffix(".gz")).stem
+        if study.settings.log:  # Many logs are called ratings.csv.
+            name = f"{source.resolve().parent.name}-{name}"
+        out = out or Path("out") / name
+        if pack:
+            result = pack_study(study, out, pack, watch)
+            text = (
+                f"Wrote {pack}: {result['models']} models, {amount_of_bytes(result['bytes'])}. "
+                f"Copy it to the device, and there: edge-rec run {pack.resolve().name}"
+            )
+            show(result, json, lambda _: plain(text))
+            return
+        comparison = run_study(study, out, watch, workers, scheduler)
     show(comparison.as_json(), json, partial(comparison_view, comparison))

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table as Grid
 
 from edge_rec.cli.terminal import plain
+from edge_rec.core.text import milliseconds
 from edge_rec.report.table import Columns, Row, Table, table_of
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _GAP = 2
 _WIDEST_NAME = 30
 _COLOURS = {"better": "green", "no worse": "green", "worse": "red", "too few users": "yellow"}
+_COLOURS["failed"] = "red"
 
 
 def _new_grid() -> Grid:
@@ -54,11 +56,38 @@ def _table_view(table: Table, width: int) -> list[RenderableType]:
 
 
 def run_view(summary: Row, width: int) -> RenderableType:
-    return Group(*_table_view(table_of([summary], []), width))
+    return Group(*_table_view(table_of([summary], _measured(summary)), width))
+
+
+def _measured(summary: Row) -> list[str]:
+    """What the table has no column for."""
+    if summary.get("file_bytes") is None:
+        return []
+    times = [
+        f"load {summary['load_seconds']:.2f} s",
+        f"warm-up {milliseconds(summary['warm_up_ms'])} ms",
+    ]
+    for name, key, at in (
+        ("prompt p50", "prompt_ms", "p50"),
+        ("search p50", "search_ms", "p50"),
+        ("p99", "latency_ms", "p99"),
+    ):
+        if key in summary:
+            times.append(f"{name} {milliseconds(summary[key][at])} ms")
+    seen = summary["conditions"]
+    heat = (
+        seen["celsius"] if isinstance(seen["celsius"], str) else f"up to {seen['celsius']:.0f} °C"
+    )
+    words = {True: "yes", False: "no"}
+    throttled, low = (words.get(seen[key], seen[key]) for key in ("throttled", "under_voltage"))
+    return [
+        f"Times: {', '.join(times)}.",
+        f"Temperature: {heat}. Throttling: {throttled}. Under-voltage: {low}.",
+    ]
 
 
 def comparison_view(comparison: "Comparison", width: int) -> RenderableType:
-    table = table_of(comparison.rows, comparison.notes, comparison.margin)
+    table = comparison.table
     verdict = [plain(f"\n{text}", "bold")] if (text := comparison.verdict["text"]) else []
     return Group(*_table_view(table, width), *verdict)
 

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -47,6 +48,12 @@ def show(result: dict[str, Any], as_json: bool, view: Callable[[int], Renderable
         sys.stdout.reconfigure(errors="backslashreplace")  # A title may not fit the locale.
     console = Console(highlight=False)
     console.print(view(console.width))
+
+
+def exit_at_once(cause: str) -> NoReturn:
+    """For `on_abort`, which has no way back into Python."""
+    error_console().print(plain(f"Error: {cause}", "red"), soft_wrap=True)
+    os._exit(2)
 
 
 class Messages(logging.Handler):

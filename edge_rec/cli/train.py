@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from edge_rec.cli.options import Data, Index, Json, Minutes, Seed, with_spec_flags
+from edge_rec.cli.options import Data, Index, Json, Seed, minutes_flag, with_spec_flags
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.sources import load_dataset
@@ -28,7 +28,7 @@ def command(
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="Fine-tune by LoRA, not every weight.")
     ] = None,
-    minutes: Minutes = None,
+    minutes: Annotated[float | None, minutes_flag("Stop training within this time.")] = None,
     device: Annotated[Device, Option(help="Where to train.")] = "cpu",
     request: SpecRequest,
     index: Index = None,

@@ -1,1 +1,1 @@
-"""Calibration and the low-rank methods."""
+"""Calibration and the methods that make a model smaller."""

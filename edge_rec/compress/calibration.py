@@ -2,26 +2,32 @@
 
 import copy
 import logging
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.memo import Memo, Tensors
 from edge_rec.core.errors import UserError
+from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import sample_order, training_examples
 from edge_rec.prompts.prompter import Prompter
+from edge_rec.train.examples import IGNORED, Example, item_example
 
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 200
 _BATCH_TOKENS = 1024
+FIRST_OF_GROUP = {name: next(iter(group)) for group in LINEAR_GROUPS for name in group}
+"""For each linear layer, the first one with the same input."""
 
 
 def calibration_samples(
     prompter: Prompter, dataset: Dataset, count: int, seed: int
-) -> list[list[int]]:
+) -> list[Example]:
     """Prompts with their answers, of up to 200 tokens, from the training part alone."""
     sequences = training_examples(dataset)
     if not sequences:
@@ -32,8 +38,7 @@ def calibration_samples(
     # Reversed, so that these are not the very users whom `eval --users` takes first.
     for user in sample_order(list(sequences), seed)[::-1][:count]:
         *history, answer = prompter.catalog.numbers(sequences[user])
-        path = prompter.catalog.paths[answer]
-        samples.append(prompter.prompt(history, SAMPLE_TOKENS - len(path)).tokens + path)
+        samples.append(item_example(prompter, history, answer, SAMPLE_TOKENS))
     return samples
 
 
@@ -44,23 +49,24 @@ class _SeenEnough(Exception):
 class Activations:
     """The hidden states of all samples at the entrance of a block."""
 
-    def __init__(self, samples: list[list[int]], embedding: Tensor, rotary: Any) -> None:
-        groups: list[list[list[int]]] = [[]]
-        for sample in sorted(samples, key=len):
-            if groups[-1] and (len(groups[-1]) + 1) * len(sample) > _BATCH_TOKENS:
+    def __init__(self, samples: list[Example], checkpoint: Checkpoint) -> None:
+        groups: list[list[Example]] = [[]]
+        for sample in sorted(samples, key=lambda sample: len(sample.tokens)):
+            if groups[-1] and (len(groups[-1]) + 1) * len(sample.tokens) > _BATCH_TOKENS:
                 groups.append([])
             groups[-1].append(sample)
-        self.tokens = sum(map(len, samples))
+        self.tokens = sum(len(sample.tokens) for sample in samples)
         self.hidden: list[Tensor] = []
-        self._real, self._positions = [], []
+        self._real, self._before_items, self._positions = [], [], []
+        embedding, rotary = checkpoint.embedding(), checkpoint.rotary()
         for group in groups:
             # Attention is causal, so padding on the right changes nothing before it.
-            length = len(group[-1])
-            hidden = embedding[torch.tensor([s + [0] * (length - len(s)) for s in group])]
-            steps = torch.arange(length)[None]
-            self.hidden.append(hidden)
-            self._real.append(steps < torch.tensor([len(sample) for sample in group])[:, None])
-            self._positions.append(rotary(hidden, steps))
+            length = len(group[-1].tokens)
+            tokens = _padded([sample.tokens for sample in group], length)
+            self.hidden.append(embedding(tokens.clamp(min=0)))
+            self._real.append(tokens != IGNORED)
+            self._before_items.append(_padded([s.labels[1:] for s in group], length) != IGNORED)
+            self._positions.append(rotary(self.hidden[-1], torch.arange(length)[None]))
 
     def fork(self) -> "Activations":
         """A second stream that goes its own way from here."""
@@ -68,30 +74,61 @@ class Activations:
         forked.hidden = list(self.hidden)
         return forked
 
-    def advance(self, block: nn.Module, watched: list[str]) -> dict[str, Tensor]:
-        """Move on through `block`. Returns XXᵀ/tokens of the inputs of the `watched` layers."""
-        return self._run(block, watched, stop=False)
+    def before_items(self) -> Tensor:
+        """(tokens, width): the hidden states from which an item's token is predicted."""
+        return torch.cat([h[at] for h, at in zip(self.hidden, self._before_items, strict=True)])
+
+    def advance(self, block: nn.Module) -> None:
+        for _ in self._passes(block, [], stop=False):
+            pass
+
+    def advance_for_grams(self, block: nn.Module, memo: Memo) -> Tensors:
+        """Move on through `block`. Returns XXᵀ/tokens of each input, under its FIRST_OF_GROUP."""
+
+        def compute() -> Tensors:
+            grams = self._grams(block, list(dict.fromkeys(FIRST_OF_GROUP.values())), stop=False)
+            return grams | {f"hidden/{batch}": h for batch, h in enumerate(self.hidden)}
+
+        found = memo.of("grams").get(compute)
+        self.hidden = [found.pop(f"hidden/{batch}") for batch in range(len(self.hidden))]
+        return found
 
     def gram(self, block: nn.Module, layer: str) -> Tensor:
         """XXᵀ/tokens of one layer's input, running no more of `block` than that takes."""
-        return self._run(block, [layer], stop=True)[layer]
+        return self._grams(block, [layer], stop=True)[layer]
 
-    def _run(self, block: nn.Module, watched: list[str], *, stop: bool) -> dict[str, Tensor]:
-        names = {block.get_submodule(name): name for name in watched}
-        grams: dict[str, Tensor] = {}
+    def inputs(self, block: nn.Module, modules: list[str]) -> Iterator[Tensors]:
+        """For each batch, the inputs (tokens, n) of modules named in the order that they run."""
+        return self._passes(block, modules, stop=True)
 
-        def accumulate(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            x = inputs[0][self._real[batch]].double()
-            if names[module] not in grams:
-                grams[names[module]] = x.new_zeros(x.shape[1], x.shape[1])
-            grams[names[module]].addmm_(x.T, x, alpha=1 / self.tokens)
-            if stop:
-                raise _SeenEnough
+    def _grams(self, block: nn.Module, layers: list[str], *, stop: bool) -> Tensors:
+        grams: Tensors = {}
+        for inputs in self._passes(block, layers, stop=stop):
+            for name, x in inputs.items():
+                if name not in grams:
+                    grams[name] = torch.zeros(x.shape[1], x.shape[1], dtype=torch.float64)
+                grams[name].addmm_(x.double().T, x.double(), alpha=1 / self.tokens)
+        return grams
 
-        hooks = [module.register_forward_pre_hook(accumulate) for module in names]
+    def _passes(self, block: nn.Module, watched: list[str], *, stop: bool) -> Iterator[Tensors]:
+        seen: Tensors = {}
+
+        def watcher(name: str) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
+            def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+                seen[name] = inputs[0][self._real[batch]]
+                if stop and name == watched[-1]:
+                    raise _SeenEnough
+
+            return note
+
         for batch, positions in enumerate(self._positions):
+            hooks = [block.get_submodule(n).register_forward_pre_hook(watcher(n)) for n in watched]
             with suppress(_SeenEnough):
                 self.hidden[batch] = block(self.hidden[batch], position_embeddings=positions)
-        for hook in hooks:
-            hook.remove()
-        return grams
+            for hook in hooks:
+                hook.remove()
+            yield seen
+
+
+def _padded(rows: list[list[int]], length: int) -> Tensor:
+    return torch.tensor([row + [IGNORED] * (length - len(row)) for row in rows])

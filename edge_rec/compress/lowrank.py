@@ -22,21 +22,28 @@ def whitening(gram: Tensor) -> Tensor:
     return torch.linalg.cholesky(damped)
 
 
-def truncate(weight: Tensor, s: Tensor | None, rank: int) -> tuple[Tensor, Tensor]:
-    """Step 2: with WS = UΣVᵀ, the factors U_r (m, r) and Σ_r V_rᵀ S⁻¹ (r, n). None is S = I.
+def decompose(weight: Tensor, s: Tensor | None) -> dict[str, Tensor]:
+    """WS = UΣVᵀ, as `energy` (Σ², falling) and `vectors` (the smaller of U and V). None is S = I.
+
+    They come from the smaller square's eigenvectors: several times faster than a full SVD.
+    """
+    matrix = weight if s is None else weight @ s
+    square = matrix @ matrix.T if matrix.shape[0] <= matrix.shape[1] else matrix.T @ matrix
+    energy, vectors = torch.linalg.eigh(square)
+    return {"energy": energy.flip(0).clamp(min=0), "vectors": vectors.flip(1).contiguous()}
+
+
+def truncate(
+    weight: Tensor, s: Tensor | None, rank: int, vectors: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Step 2: the factors U_r (m, r) and Σ_r V_rᵀ S⁻¹ (r, n). `vectors` are from `decompose`.
 
     The second equals U_rᵀW, so S is never inverted.
     """
-    left = _leading_left_vectors(weight if s is None else weight @ s, rank)
+    left = (decompose(weight, s)["vectors"] if vectors is None else vectors)[:, :rank].clone()
+    if weight.shape[0] > weight.shape[1]:
+        left = torch.linalg.qr(weight @ (left if s is None else s @ left)).Q
     return left, left.T @ weight
-
-
-def _leading_left_vectors(matrix: Tensor, rank: int) -> Tensor:
-    """U_r, from the eigenvectors of the smaller square: several times faster than a full SVD."""
-    if matrix.shape[0] <= matrix.shape[1]:
-        return torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -rank:].flip(1)
-    v = torch.linalg.eigh(matrix.T @ matrix).eigenvectors[:, -rank:].flip(1)
-    return torch.linalg.qr(matrix @ v).Q
 
 
 def align(weight: Tensor, left: Tensor, right: Tensor, gram: Tensor) -> Tensor:

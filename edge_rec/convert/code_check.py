@@ -18,9 +18,9 @@ from edge_rec.data.split import sample_order, training_examples
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import Trie
 from edge_rec.runtime.engine import Capacity
+from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.search import path_score, read_prompt
-from edge_rec.runtime.searcher import open_engine
+from edge_rec.runtime.walks import path_scores
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
     ):
 
         def score(items: list[int]) -> float:
-            prompted = read_prompt(engine, trie, prompter.prompt(items[:-1]).tokens)
-            return path_score(engine, trie, prompted, paths[items[-1]])
+            prompt = prompter.prompt(items[:-1]).tokens
+            return path_scores(engine, trie, prompt, [paths[items[-1]]])[0]
 
         for user in users:
             items = prompter.catalog.numbers(sequences[user])

@@ -7,11 +7,15 @@ from typing import Any
 from gguf import GGUFWriter
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.memo import Memo
 from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.architecture import check_supported, plan_tensors, write_settings
-from edge_rec.convert.options import Quant
+from edge_rec.convert.contents import Contents
+from edge_rec.convert.inputs import LayerInputs
+from edge_rec.convert.options import Conversion
 from edge_rec.convert.vocabulary import write_vocabulary
-from edge_rec.convert.writer import Contents, write_gguf
+from edge_rec.convert.writer import write_gguf
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
@@ -22,7 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def convert(
-    checkpoint: Checkpoint, dataset: Dataset, out: Path, *, request: SpecRequest, quant: Quant
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    out: Path,
+    *,
+    request: SpecRequest,
+    options: Conversion,
+    memo: Memo = Memo(),
 ) -> dict[str, Any]:
     """Write a checkpoint with its prompt and its catalogue as one GGUF file."""
     check_supported(checkpoint)
@@ -44,5 +54,10 @@ def convert(
         write_vocabulary(writer, checkpoint)
 
     bundle = Bundle(prompter, fingerprint(dataset, prompter.spec), checkpoint.provenance)
-    contents = Contents(checkpoint.family.architecture, settings, plan_tensors(checkpoint), bundle)
-    return write_gguf(contents, dataset, out, quant)
+    inputs = None
+    if options.rounding != "nearest":
+        samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
+        inputs = LayerInputs(checkpoint, samples, memo)
+    tensors = plan_tensors(checkpoint, inputs)
+    contents = Contents(checkpoint.family.architecture, settings, tensors, bundle)
+    return write_gguf(contents, dataset, out, options)

@@ -1,59 +1,67 @@
-"""Which type each tensor is stored in, and the rounding to it."""
+"""Rounding a matrix to one of ggml's types."""
 
-import math
-import re
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 
-from edge_rec.convert.options import Quant
+from edge_rec.convert.mixes import Kind, stored_bytes
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.native import ggml
 
-Kind = GGMLQuantizationType
+Matrix = NDArray[np.float32]
+Gram = NDArray[np.float64]
+"""XXᵀ/tokens of a matrix's inputs."""
 
-FILE_TYPES: dict[Quant, LlamaFileType] = {
-    "f32": LlamaFileType.ALL_F32,
-    "f16": LlamaFileType.MOSTLY_F16,
-    "q8_0": LlamaFileType.MOSTLY_Q8_0,
-    "q4_0": LlamaFileType.MOSTLY_Q4_0,
-    "q4_k_m": LlamaFileType.MOSTLY_Q4_K_M,
-}
-_FALLBACKS = {Kind.Q4_K: Kind.Q5_0, Kind.Q6_K: Kind.Q8_0}
-_SENSITIVE = re.compile(r"blk\.(\d+)\.(attn_v|ffn_down)\.")
+_DAMPING = 0.01
+"""Of the mean diagonal, as in GPTQ."""
+_COLUMNS_AT_ONCE = 128
+_BLOCK, _BLOCK_BYTES = 32, 18
 
 
-def wanted_type(quant: Quant, name: str, *, is_head: bool, blocks: int) -> Kind:
-    """A matrix's type. The head's rounding goes straight into every score, so it gets more bits."""
-    if quant != "q4_k_m":
-        return Kind.Q8_0 if is_head and quant == "q4_0" else GGMLQuantizationType[quant.upper()]
-    if sensitive := _SENSITIVE.match(name):
-        # llama.cpp's mix: the first and last eighth of the blocks, and every third between.
-        block, eighth = int(sensitive[1]), blocks // 8
-        if not eighth <= block < 7 * blocks // 8 or (block - eighth) % 3 == 2:
-            return Kind.Q6_K
-    return Kind.Q6_K if is_head else Kind.Q4_K
-
-
-def fitting_type(wanted: Kind, shape: tuple[int, ...]) -> Kind:
-    """`wanted`, or the next finer type whose blocks make up a whole row."""
-    block, _ = GGML_QUANT_SIZES[wanted]
-    return fitting_type(_FALLBACKS.get(wanted, Kind.F16), shape) if shape[-1] % block else wanted
-
-
-def stored_bytes(kind: Kind, shape: tuple[int, ...]) -> int:
-    block, size = GGML_QUANT_SIZES[kind]
-    return math.prod(shape) // block * size
-
-
-def quantize(name: str, values: NDArray[np.float32], kind: Kind) -> NDArray[Any]:
+def quantize(name: str, values: Matrix, kind: Kind, gram: Gram | None = None) -> NDArray[Any]:
+    """With a `gram`, ggml weighs each column's error by its diagonal: the importance matrix."""
     if kind == Kind.F32:
         return values
     if not max(values.max(), -values.min()) <= np.finfo(np.float16).max:
         raise UserError(f"{name} holds values too large for {kind.name.lower()}. Use --quant f32.")
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
     rounded = np.empty(stored_bytes(kind, values.shape), np.uint8)
-    ggml().quantize_chunk(kind, rows.ctypes.data, rounded.ctypes.data, 0, *rows.shape, None)
+    importance = None if gram is None else _damped(gram).diagonal().astype(np.float32)
+    weights = None if importance is None else importance.ctypes.data
+    ggml().quantize_chunk(kind, rows.ctypes.data, rounded.ctypes.data, 0, *rows.shape, weights)
     return rounded
+
+
+def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:
+    """q4_0 by GPTQ (arXiv:2210.17323): the columns yet to be rounded make up for each error.
+
+    The most active columns go first, so the blocks' scales are fixed beforehand.
+    """
+    blocks = quantize(name, values, Kind.Q4_0, gram).reshape(len(values), -1, _BLOCK_BYTES)
+    scales = blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32).T
+    order = (-gram.diagonal()).argsort(kind="stable")
+    inverse = np.linalg.inv(_damped(gram)[np.ix_(order, order)])
+    upper = np.linalg.cholesky(inverse, upper=True)
+    shares = (upper / upper.diagonal()[:, None]).astype(np.float32)
+    columns, levels = values.T[order].astype(np.float32), np.empty(values.T.shape, np.uint8)
+    steps = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        end = min(start + _COLUMNS_AT_ONCE, len(order))
+        for at in range(start, end):  # Each column, once rounded, is replaced by its error.
+            columns[at] -= shares[start:at, at] @ columns[start:at]
+            block = order[at] // _BLOCK
+            level = np.rint(columns[at] * steps[block]).clip(-8, 7)
+            levels[order[at]] = level + 8
+            columns[at] -= level * scales[block]
+        columns[end:] -= shares[start:end, end:].T @ columns[start:end]
+    halves = levels.T.reshape(len(values), -1, 2, _BLOCK // 2)
+    blocks[..., 2:] = halves[:, :, 0] | halves[:, :, 1] << 4
+    return blocks.ravel()
+
+
+def _damped(gram: Gram) -> Gram:
+    """Scaled to a mean diagonal of 1, with no direction left out that the samples never excite."""
+    damped = gram / (gram.diagonal().mean() or 1.0)
+    damped[np.diag_indices(len(gram))] += _DAMPING
+    return damped

@@ -10,8 +10,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter, quants
 from numpy.typing import NDArray
 
-from edge_rec.convert.options import Quant
-from edge_rec.convert.writer import Contents, Planned, write_gguf
+from edge_rec.convert.contents import Contents, Planned
+from edge_rec.convert.options import Conversion
+from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.spec import SpecRequest
@@ -31,11 +32,13 @@ _REWRITTEN = re.compile(
 
 
 def requantize(
-    source: Path, dataset: Dataset, out: Path, *, request: SpecRequest, quant: Quant
+    source: Path, dataset: Dataset, out: Path, *, request: SpecRequest, options: Conversion
 ) -> dict[str, Any]:
     """Write a GGUF file again at another quantization, with a prompt and a catalogue."""
     if out.resolve() == source.resolve():
         raise UserError(f"--out is the file itself, whose precision would be lost: {out}.")
+    if options.rounding != "nearest":
+        raise UserError(f"--rounding {options.rounding} needs the checkpoint, not a GGUF file.")
     file = read_gguf(source)
     bundle = bundle_for(file, dataset.with_texts(needed=False), request)
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
@@ -48,15 +51,18 @@ def requantize(
             *(source, ", ".join(rounded)),
         )
     architecture = file.get("general.architecture", str)
-    contents = Contents(architecture, partial(_copy_settings, source), tensors, bundle)
-    return write_gguf(contents, dataset, out, quant)
+    contents = Contents(architecture, partial(_copy_settings, file), tensors, bundle)
+    return write_gguf(contents, dataset, out, options)
 
 
-def _copy_settings(source: Path, writer: GGUFWriter) -> None:
-    for key, field in GGUFReader(source).fields.items():
-        if not _REWRITTEN.fullmatch(key) and field.data:
-            element = field.types[-1] if len(field.types) > 1 else None
-            writer.add_key_value(key, field.contents(), field.types[0], element)
+def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
+    try:
+        for key, field in GGUFReader(file.path).fields.items():
+            if not _REWRITTEN.fullmatch(key) and field.data:
+                element = field.types[-1] if len(field.types) > 1 else None
+                writer.add_key_value(key, field.contents(), field.types[0], element)
+    except (ValueError, KeyError) as error:
+        raise file.damaged(f"its keys cannot be read ({error})") from error
 
 
 def _plan(file: GgufFile, name: str, *, is_head: bool) -> Planned:

@@ -3,25 +3,21 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import (
-    GGML_QUANT_SIZES,
-    GGML_QUANT_VERSION,
-    GGMLQuantizationType,
-    GGUFValueType,
-    GGUFWriter,
-)
-from numpy.typing import NDArray
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFValueType, GGUFWriter
 
 from edge_rec.convert.code_check import check_codes
-from edge_rec.convert.options import Quant
-from edge_rec.convert.quantize import FILE_TYPES, fitting_type, quantize, stored_bytes, wanted_type
+from edge_rec.convert.contents import Contents, Planned
+from edge_rec.convert.merge import merged
+from edge_rec.convert.mixes import Kind, Model, file_type, fitting_type, stored_bytes, wanted_type
+from edge_rec.convert.options import Conversion, Quant, Rounding
+from edge_rec.convert.quantize import gptq, quantize
+from edge_rec.convert.trim import trimmed
 from edge_rec.core import progress
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
@@ -29,44 +25,30 @@ from edge_rec.runtime.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
-Kinds = dict[str, GGMLQuantizationType]
+Kinds = dict[str, Kind]
 
 
-@dataclass(frozen=True)
-class Planned:
-    """A tensor of the file, to be read only when its turn comes."""
-
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], NDArray[Any]]
-    is_head: bool = False
-    as_is: GGMLQuantizationType | None = None
-    """If set, `load` gives data of this type, to be copied. Otherwise it gives float32."""
-
-
-@dataclass(frozen=True)
-class Contents:
-    architecture: str
-    write_settings: Callable[[GGUFWriter], None]
-    """Adds the keys that llama.cpp reads: the model's shape and its tokenizer."""
-    tensors: list[Planned]
-    bundle: Bundle
-
-
-def write_gguf(contents: Contents, dataset: Dataset, out: Path, quant: Quant) -> dict[str, Any]:
+def write_gguf(
+    contents: Contents, dataset: Dataset, out: Path, options: Conversion
+) -> dict[str, Any]:
     """Write the file, and return what `convert` reports of it."""
-    tensors = contents.tensors
+    if options.merge:
+        contents = merged(contents)
+    if options.trim_vocab:
+        contents = trimmed(contents)
+    tensors, quant = contents.tensors, options.quant
     kinds = _choose_types(tensors, quant)
-    facts = {"quant": quant, "dataset": dataset.name, "synthetic": dataset.synthetic}
-    bundle = replace(contents.bundle, provenance=contents.bundle.provenance | facts)
+    facts = {"quant": quant, "rounding": options.rounding}
+    origin = {"dataset": dataset.name, "synthetic": dataset.synthetic}
+    bundle = replace(contents.bundle, provenance=contents.bundle.provenance | facts | origin)
     with new_file(out) as draft:
         with closing(GGUFWriter(draft, contents.architecture)) as writer:
             writer.add_name(f"edge-rec recommender for {dataset.label}")
-            writer.add_file_type(FILE_TYPES[quant])
+            writer.add_file_type(file_type(quant))
             writer.add_quantization_version(GGML_QUANT_VERSION)
             contents.write_settings(writer)
             _write_bundle(writer, bundle)
-            _write_tensors(writer, tensors, kinds, f"Writing {out.name}")
+            _write_tensors(writer, tensors, kinds, options.rounding, f"Writing {out.name}")
         if bundle.prompter.spec.item_format != "title" and "training" not in bundle.provenance:
             check_codes(draft, bundle.prompter, dataset)
 
@@ -74,7 +56,9 @@ def write_gguf(contents: Contents, dataset: Dataset, out: Path, quant: Quant) ->
     return {
         "file": str(out),
         "dataset": dataset.label,
-        "quant": quant,
+        **facts,
+        "merged": options.merge,
+        "vocabulary": next(t.shape[0] for t in tensors if t.name == "token_embd.weight"),
         "file_bytes": out.stat().st_size,
         "weight_bytes": sum(sizes.values()),
         "layer_bytes": sum(size for name, size in sizes.items() if name.startswith("blk.")),
@@ -83,14 +67,20 @@ def write_gguf(contents: Contents, dataset: Dataset, out: Path, quant: Quant) ->
     }
 
 
-def _choose_types(tensors: list[Planned], quant: Quant) -> Kinds:
+def _model_of(tensors: list[Planned]) -> Model:
     blocks = len({t.name.split(".")[1] for t in tensors if t.name.startswith("blk.")})
-    kinds, misfits = {}, []
+    outputs = {t.name.replace(".left", ".weight"): t.shape[0] for t in tensors}
+    queries, keys = (outputs.get(f"blk.0.attn_{part}.weight", 1) for part in "qk")
+    return Model(blocks, queries // keys)
+
+
+def _choose_types(tensors: list[Planned], quant: Quant) -> Kinds:
+    model, kinds, misfits = _model_of(tensors), {}, []
     for tensor in tensors:
         if tensor.as_is is not None or len(tensor.shape) == 1:
-            kinds[tensor.name] = tensor.as_is or GGMLQuantizationType.F32
+            kinds[tensor.name] = tensor.as_is or Kind.F32
             continue
-        wanted = wanted_type(quant, tensor.name, is_head=tensor.is_head, blocks=blocks)
+        wanted = wanted_type(quant, tensor.name, model, is_head=tensor.is_head)
         kinds[tensor.name] = fitting_type(wanted, tensor.shape)
         if kinds[tensor.name] != wanted:
             misfits.append((tensor, wanted))
@@ -117,7 +107,9 @@ def _write_bundle(writer: GGUFWriter, bundle: Bundle) -> None:
             writer.add_array(key, value)
 
 
-def _write_tensors(writer: GGUFWriter, tensors: list[Planned], kinds: Kinds, title: str) -> None:
+def _write_tensors(
+    writer: GGUFWriter, tensors: list[Planned], kinds: Kinds, rounding: Rounding, title: str
+) -> None:
     for tensor in tensors:
         kind = kinds[tensor.name]
         size = stored_bytes(kind, tensor.shape)
@@ -127,8 +119,11 @@ def _write_tensors(writer: GGUFWriter, tensors: list[Planned], kinds: Kinds, tit
     writer.write_ti_data_to_file()
     with progress.task(title, len(tensors), "tensors") as update:
         for done, tensor in enumerate(tensors, 1):
-            values = tensor.load()
-            if tensor.as_is is None:
-                values = quantize(tensor.name, values, kinds[tensor.name])
+            values, kind = tensor.load(), kinds[tensor.name]
+            gram = tensor.gram() if tensor.gram and GGML_QUANT_SIZES[kind][0] > 1 else None
+            if gram is not None and rounding == "gptq":
+                values = gptq(tensor.name, values, gram)
+            elif tensor.as_is is None:
+                values = quantize(tensor.name, values, kind, gram)
             writer.write_tensor_data(values)
             update(done, "")

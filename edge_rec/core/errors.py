@@ -1,12 +1,31 @@
 """The one error that users are meant to see."""
 
 import importlib.util
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import NoReturn
 
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and, where known, the remedy."""
+
+
+_abort_handlers: list[Callable[[str], NoReturn]] = []
+
+
+def on_abort(handler: Callable[[str], NoReturn]) -> None:
+    """Give the last word to `handler` when a check inside ggml or llama.cpp fails.
+
+    Nothing can be raised from there, so it has to end the process. Otherwise ggml does.
+    """
+    _abort_handlers[:] = [handler]
+
+
+def aborting(cause: str) -> None:
+    for handler in _abort_handlers:
+        handler(cause)
+    print(cause, file=sys.stderr)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -15,13 +34,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def require_build_extra(job: str, *packages: str) -> None:
-    """Refuse a workstation job in a device install, before anything imports torch."""
-    needed = packages or ("torch", "transformers")
-    missing = [name for name in needed if not importlib.util.find_spec(name)]
-    if missing:
+def require_extra(extra: str, job: str, *packages: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise UserError(
             f"{job} needs {' and '.join(missing)}, which the base install leaves out.\n"
-            "Install the `build` extra: pip install 'edge-rec[build]' "
-            "(from a checkout: pip install '.[build]')."
+            f"Install the `{extra}` extra: pip install 'edge-rec[{extra}]' "
+            f"(from a checkout: pip install '.[{extra}]')."
         )
+
+
+def require_build_extra(job: str, *packages: str) -> None:
+    """Refuse a workstation job in a device install, before anything imports torch."""
+    require_extra("build", job, *packages or ("torch", "transformers"))

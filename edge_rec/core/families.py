@@ -11,12 +11,14 @@ class Family:
     """Whether RoPE turns neighbouring channels in the GGUF, where transformers turns halves."""
     normalises_heads: bool = False
     """Whether each query and key head passes through an RMS norm."""
+    may_drop_heads: bool = True
+    """Whether llama.cpp loads it with heads that do not add up to the width."""
 
 
 FAMILIES = {
     "llama": Family("llama", rotates_pairs=True),
     "mistral": Family("llama", rotates_pairs=True),
-    "qwen2": Family("qwen2", rotates_pairs=False),
+    "qwen2": Family("qwen2", rotates_pairs=False, may_drop_heads=False),
     "qwen3": Family("qwen3", rotates_pairs=False, normalises_heads=True),
 }
 """By the `model_type` of a Hugging Face config."""

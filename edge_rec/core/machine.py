@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 
-def _lines(path: str) -> list[str]:
+def lines_of(path: str) -> list[str]:
     try:
         return Path(path).read_text().splitlines()
     except OSError:
@@ -19,7 +19,7 @@ def _lines(path: str) -> list[str]:
 
 
 def _field(path: str, name: str) -> str | None:
-    pairs = (line.partition(":") for line in _lines(path))
+    pairs = (line.partition(":") for line in lines_of(path))
     return next((value.strip() for key, _, value in pairs if key.strip() == name), None)
 
 
@@ -42,7 +42,7 @@ def default_threads() -> int:
         limits.append(int(fast))
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    for line in _lines("/sys/fs/cgroup/cpu.max"):
+    for line in lines_of("/sys/fs/cgroup/cpu.max"):
         quota, period = line.split()
         if quota != "max":
             limits.append(math.ceil(int(quota) / int(period)))
@@ -58,9 +58,37 @@ def peak_rss_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def swapped_bytes() -> int | None:
+    """How much of this process is in swap. Only Linux tells."""
+    swapped = _field("/proc/self/status", "VmSwap")
+    return int(swapped.split()[0]) * 1024 if swapped else None
+
+
+def major_faults() -> int:
+    """How often this process has had to wait for a page from the disk."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def memory_bytes() -> tuple[int, int]:
+    """All the memory that a process could have here, and how much of it is free for the taking."""
+    memory = psutil.virtual_memory()
+    limits = [int(line) for line in lines_of("/sys/fs/cgroup/memory.max") if line.isdigit()]
+    return min([memory.total, *limits]), min([memory.available, *limits])
+
+
+def cpu_flags() -> set[str]:
+    """The instruction sets that Linux reports."""
+    flags = _field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features") or ""
+    return set(flags.split())
+
+
+def under_rosetta() -> bool:
+    return _mac_setting("sysctl.proc_translated") == "1"
+
+
 def describe() -> dict[str, str]:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
-    board = "".join(_lines("/proc/device-tree/model")).strip("\0")
+    board = "".join(lines_of("/proc/device-tree/model")).strip("\0")
     return {
         "cpu": board or cpu or _mac_setting("machdep.cpu.brand_string") or platform.machine(),
         "system": f"{platform.system()} {platform.machine()}",

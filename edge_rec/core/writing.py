@@ -1,6 +1,8 @@
 """Writes that appear under their final name only once they are whole."""
 
+import fcntl
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -9,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -27,8 +31,15 @@ def _scratch_for(path: Path) -> Iterator[Path]:
 
 
 def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    """Send a file's data, or a folder's names, to the disk."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    except OSError:
+        if not path.is_dir():  # Not every file system can flush a folder.
+            raise
+    finally:
+        os.close(handle)
 
 
 @contextmanager
@@ -42,6 +53,7 @@ def new_file(path: Path) -> Iterator[Path]:
         yield draft
         _flush(draft)
         draft.replace(path)
+        _flush(path.parent)
 
 
 @contextmanager
@@ -56,7 +68,8 @@ def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterat
         raise UserError(f"{path} is a file. Name a folder to write.")
     occupied = path.is_dir() and any(entry.name[0] != "." for entry in path.iterdir())
     marked = (path / marker).is_file() and b'"format_version"' in (path / marker).read_bytes()
-    if occupied and not marked:
+    interrupted = path / f".{marker}.replaced"
+    if occupied and not marked and not interrupted.exists():
         raise UserError(
             f"{path} holds other files (and no {marker} of edge-rec's), so it is left as it is. "
             "Name a new or empty folder."
@@ -71,11 +84,57 @@ def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterat
             draft.rename(path)
             return
         # The marker goes first and comes back last, so old and new files never pass as one whole.
+        interrupted.touch()
         for old in sorted(path.iterdir(), key=lambda file: file.name != marker):
             if ours(old.name):
                 old.unlink()
         for new in sorted(draft.iterdir(), key=lambda file: file.name == marker):
             new.replace(path / new.name)
+        interrupted.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make a folder this process's alone to write. The lock goes with the process, however it ends.
+
+    A folder that had to be made is removed again if it is left empty.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder to write.")
+    made = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror} ({error.filename}).") from error
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            made = False
+            raise UserError(
+                f"Another edge-rec is writing {folder}. Wait for it, or name another folder."
+            ) from None
+        except OSError:
+            log.warning(
+                "The file system of %s has no locks. Run one command on it at a time.", folder
+            )
+        yield
+    finally:
+        if made and not any(folder.iterdir()):
+            folder.rmdir()
+        os.close(handle)
+
+
+def clear_drafts(folder: Path) -> None:
+    """Remove what killed writes have left in a `locked` folder."""
+    for scratch in folder.glob(".*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def replace_json(path: Path, value: object) -> None:
+    with new_file(path) as draft:
+        write_json(draft, value)
 
 
 def write_json(path: Path, value: object) -> None:

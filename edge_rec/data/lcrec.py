@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -34,15 +34,22 @@ def read_folder(folder: Path) -> Dataset:
     files = {file.name.lower(): file for file in folder.iterdir()}
     item_file = files.get(f"{name}.item.json".lower())
     index_file = files.get(f"{name}.index.json".lower())
-    titles, descriptions = _read_items(item_file) if item_file else ({}, {})
+    account = read_json_object(files[_ACCOUNT]) if _ACCOUNT in files else {}
+    if _ACCOUNT in files:
+        check_version(account.get("format_version"), FORMAT_VERSION, files[_ACCOUNT])
+    # Cleaning a text again could change it: "&lt;b&gt;" becomes "<b>", and that nothing.
+    text_of = str if account.get("texts_are_clean") else field_text
+    titles, descriptions = _read_items(item_file, text_of) if item_file else ({}, {})
     codes = read_index(index_file) if index_file else {}
     dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes)
-    if _ACCOUNT in files:
-        account = read_json_object(files[_ACCOUNT])
-        check_version(account.get("format_version"), FORMAT_VERSION, files[_ACCOUNT])
-        if account.get("sequences") == dataset.sequences_digest:
-            return replace(dataset, tied_targets=account.get("tied_targets"))
-    return dataset
+    if account and account.get("sequences") == dataset.sequences_digest:
+        dataset = replace(dataset, tied_targets=account.get("tied_targets"))
+    return replace(dataset, synthetic=True) if account.get("synthetic") else dataset
+
+
+def is_dataset_file(name: str) -> bool:
+    endings = (_ACCOUNT, _SEQUENCES, ".item.json", ".index.json")
+    return name.lower().endswith(endings) and name[:2] != "._"
 
 
 @contextmanager
@@ -64,6 +71,13 @@ def write_folder(dataset: Dataset, folder: Path, account: dict[str, Any]) -> Non
         _write_entries(records, folder / f"{dataset.name}.item.json")
     facts = {"sequences": dataset.sequences_digest, "tied_targets": dataset.tied_targets}
     write_json(folder / _ACCOUNT, {"format_version": FORMAT_VERSION, **facts, **account})
+
+
+def write_copy(dataset: Dataset, folder: Path) -> None:
+    """A folder that reads back as this very dataset."""
+    write_folder(dataset, folder, {"synthetic": dataset.synthetic, "texts_are_clean": True})
+    if dataset.codes:
+        write_index(dataset.codes, folder / f"{dataset.name}.index.json")
 
 
 def write_index(codes: Mapping[str, tuple[str, ...]], path: Path) -> None:
@@ -106,14 +120,16 @@ def _read_sequences(path: Path) -> dict[str, tuple[str, ...]]:
     return sequences
 
 
-def _read_items(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+def _read_items(
+    path: Path, text_of: Callable[[object], str]
+) -> tuple[dict[str, str], dict[str, str]]:
     titles, descriptions = {}, {}
     for item, record in _entries(path).items():
         if not isinstance(record, dict):
             raise UserError(f'{path}, item {item!r}: expected an object with a "title".')
         fields = {key.strip().lower(): value for key, value in record.items()}
-        titles[item] = field_text(fields.get("title"))
-        descriptions[item] = field_text(fields.get("description"))
+        titles[item] = text_of(fields.get("title"))
+        descriptions[item] = text_of(fields.get("description"))
     return titles, descriptions
 
 

@@ -1,8 +1,10 @@
 """Cleaning of titles and descriptions, done once, as they are read."""
 
+import ast
 import html
 import re
 import unicodedata
+import warnings
 
 # Only tags that scraped shop pages hold: `<s>` or `<3` in a title is its author's text.
 _TAGS = re.compile(
@@ -14,6 +16,7 @@ _TAGS = re.compile(
 # The semicolon is required, or "Cut&copy" would lose its last word.
 _ENTITIES = re.compile(r"&#?\w+;")
 _UNPRINTABLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff\u200b]")
+_PRINTED_LIST = re.compile(r"""\[(['"].*['"])?\]""")
 
 
 def clean(text: str) -> str:
@@ -24,8 +27,20 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub(" ", text).split()))
 
 
+def _unprinted(text: str) -> object:
+    """The list of paragraphs that Python printed as `text`, if that is what it is."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parts = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+    return parts if isinstance(parts, list) and all(isinstance(p, str) for p in parts) else text
+
+
 def field_text(value: object) -> str:
     """Amazon's files give a text as a string, a list of paragraphs, a number or nothing."""
+    if isinstance(value, str) and _PRINTED_LIST.fullmatch(value):
+        value = _unprinted(value)
     parts = value if isinstance(value, list) else [value]
     # NaN, the one value that differs from itself, is pandas' way to write nothing.
     return clean(" ".join(str(part) for part in parts if part is not None and part == part))

@@ -19,13 +19,16 @@ class CountRanker:
     def __init__(self, popular: list[str], followers: dict[str, list[str]]) -> None:
         self._popular, self._followers = popular, followers
 
-    def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
+    def rank(self, histories: Sequence[Sequence[str]], exclude_seen: bool) -> list[list[str]]:
+        return [self._top(history, exclude_seen) for history in histories]
+
+    def _top(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
         skipped = set(history) if exclude_seen else set()
         candidates = chain(self._followers.get(history[-1], ()), self._popular)
         return list(islice(_unseen(candidates, skipped), K))
 
-    def details(self, target: str) -> dict[str, Any]:
-        return {}
+    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+        return [{} for _ in targets]
 
     def describe(self) -> dict[str, Any]:
         return {}

@@ -1,25 +1,39 @@
 """`eval`: ask a model for each user's top K, and measure the answers and their cost."""
 
 import logging
+import math
+import os
+import platform
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import numpy as np
-
+from edge_rec import __version__
 from edge_rec.core import machine, progress
+from edge_rec.core.reading import digest
+from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, held_out
-from edge_rec.evaluate.list_figures import list_figures
-from edge_rec.evaluate.metrics import K, mean_metrics, ndcg
-from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import Line, add_context, line_rank, new_run, summarise, write_run
-from edge_rec.evaluate.subjects import subject_for
-from edge_rec.evaluate.worker import Worker
+from edge_rec.evaluate.cluster import cluster_crew
+from edge_rec.evaluate.conditions import Watch, drift, flags_of
+from edge_rec.evaluate.crew import Crew, local_crew
+from edge_rec.evaluate.journal import open_journal
+from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.protocol import Execution, Protocol
+from edge_rec.evaluate.runs import SUMMARY, Context, summarise
+from edge_rec.evaluate.subjects import Subject, check_fits, subject_for
+from edge_rec.evaluate.tally import Tally
+from edge_rec.evaluate.worker import Job, Reply
 from edge_rec.prompts.spec import SpecRequest
-from edge_rec.runtime.options import EngineName, Serving
 
 log = logging.getLogger(__name__)
+
+_LARGEST_JOB = 256
 
 
 def evaluate(
@@ -29,55 +43,130 @@ def evaluate(
     *,
     protocol: Protocol,
     request: SpecRequest,
-    engine: EngineName | None = None,
-    threads: int | None = None,
+    execution: Execution,
+    replace_unfinished: bool = False,
 ) -> dict[str, Any]:
-    """Evaluate a GGUF file, `popularity` or `markov`. Writes the run and returns its summary."""
-    serving = Serving(engine, threads or machine.default_threads(), protocol.beams, K)
-    subject = subject_for(model, dataset, protocol, request, serving)
+    """Evaluate a GGUF file, `popularity` or `markov`, or carry on with that where it stopped.
+
+    Writes the run and returns its summary.
+    """
+    deadline = time.monotonic() + 60 * (execution.minutes or math.inf)
+    subject = subject_for(model, dataset, protocol, request, execution.serving(protocol))
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
-    with new_run(out) as folder:
-        with Worker(subject.start, model) as worker:
-            lines = _answer_all(worker, cases, protocol.exclude_seen, out.resolve().name)
-            peak = worker.peak_rss_bytes()
-        add_context(lines, cases, dataset)
-        p50, p95 = np.percentile([line["latency_ms"] for line in lines], [50, 95]).tolist()
-        summary = summarise(Path(model).name, dataset, protocol.model_dump(), lines) | {
-            **_likelihood_figures(lines),
-            **list_figures(lines),
-            "latency_ms": {"p50": p50, "p95": p95},
-            "peak_rss_bytes": peak,
+    identity = identity_of(subject, dataset, protocol, execution)
+    model_path = subject.path and os.path.relpath(subject.path.resolve(), out.resolve())
+    tally, context = Tally(), Context(dataset)
+    with open_journal(out, identity, replace_unfinished) as journal:
+        if known := journal.replay(cases, execution.batch, tally.add):
+            if journal.finished:
+                log.info("Up to date: %s. To measure it afresh, delete it.", out)
+                if journal.finished["model_path"] != model_path:
+                    replace_json(out / SUMMARY, journal.finished | {"model_path": model_path})
+                return journal.finished | {"model_path": model_path}
+            log.info("Resuming %s after %d of %d users.", out, known, len(cases))
+        whole = Job(cases[known:], protocol.exclude_seen, execution.batch)
+        key = digest([identity, str(out.resolve()), platform.node()])
+        with (
+            _crew(subject, execution, whole._replace(cases=cases[:1]), key) as crew,
+            progress.task(f"Evaluating {out.resolve().name}", len(whole.cases), "users") as update,
+        ):
+            watch, began = Watch(journal.earlier if known else None), time.monotonic()
+            for lines, usage in _replies(crew, whole, deadline):
+                for line in lines:
+                    context.add(line, cases[tally.users], tally.users)
+                    tally.add(line)
+                watch.note(usage)
+                journal.append(lines, watch.report)
+                update(tally.users - known, f"NDCG@{K} {tally.gain / tally.users:.4f}")
+            rate = (tally.users - known) / (time.monotonic() - began)
+            watch.note(usage, last=True)
+
+        # A sample that the clock cut short is the very one that --users would have drawn.
+        stated = protocol.model_dump() | (
+            {"users": tally.users} if tally.users < len(cases) else {}
+        )
+        timed = execution.single_request and subject.path is not None
+        conditions = watch.report() | {"drift": drift(tally.costs()) if timed else None}
+        summary = summarise(Path(model).name, dataset, stated, tally) | {
             **subject.facts,
-            **worker.description,
-            "machine": machine.describe(),
+            **crew.description,
+            "users_asked": len(cases),
+            "users_per_second": rate,
+            "single_request": execution.single_request,
+            "peak_rss_bytes": conditions["peak_rss_bytes"],
+            "flags": flags_of(conditions) if timed else [],
+            "conditions": conditions,
+            "machine": identity["machine"],
+            "versions": identity["versions"],
+            "model_path": model_path,
+            "request": asdict(request),
+            "identity": identity,
         }
-        write_run(folder, summary, lines)
+        journal.finish(summary)
+    _warn(summary)
     return summary
 
 
-def _answer_all(worker: Worker, cases: list[Case], exclude_seen: bool, name: str) -> list[Line]:
-    lines, gain = [], 0.0
-    with progress.task(f"Evaluating {name}", len(cases), "users") as update:
-        worker.answer(cases[0], exclude_seen)  # Warm-up: pages the weights in, and is not counted.
-        for done, case in enumerate(cases, 1):
-            line = {"user": case.user, "target": case.target} | worker.answer(case, exclude_seen)
-            lines.append(line)
-            gain += ndcg(line_rank(line), K)
-            update(done, f"NDCG@{K} {gain / done:.4f}")
-    return lines
-
-
-def _likelihood_figures(lines: list[Line]) -> dict[str, Any]:
-    """What only a language model has."""
-    if "target_score" not in lines[0]:
-        return {}
-    shortened = sum(line["dropped_items"] > 0 for line in lines)
-    if shortened:
-        log.warning("%d users' histories lost their oldest items to fit the prompt.", shortened)
-    figures: dict[str, Any] = {
-        "mean_target_score": fmean(line["target_score"] for line in lines),
-        "shortened_histories": shortened,
+def identity_of(
+    subject: Subject, dataset: Dataset, protocol: Protocol, execution: Execution
+) -> dict[str, Any]:
+    """All that a run's lines depend on. The number of users is not: a larger sample extends it."""
+    facts = subject.facts
+    versions = {"edge-rec": __version__}
+    if subject.path:
+        versions |= {name: metadata.version(name) for name in ("llama-cpp-python", "numpy")}
+    return {
+        "model": facts.get("model_sha256", subject.name),
+        "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
+        "prompt": facts.get("prompt"),
+        **protocol.model_dump(exclude={"users"}),
+        "engine": execution.engine,
+        "threads": facts["threads"],
+        "gpu_layers": execution.gpu_layers,
+        "workers": execution.workers,
+        "batch": execution.batch,
+        "machine": {"cpu": "a Dask cluster"} if execution.scheduler else machine.describe(),
+        "versions": versions,
     }
-    if "path_rank" in lines[0]:
-        figures["shared_path_metrics"] = mean_metrics([line["path_rank"] for line in lines])
-    return figures
+
+
+def _crew(
+    subject: Subject, execution: Execution, warm_up: Job, key: str
+) -> AbstractContextManager[Crew]:
+    if execution.scheduler:
+        return cluster_crew(subject, execution.scheduler, warm_up, key)
+    check_fits(subject, execution.workers)
+    return local_crew(subject, execution.workers, warm_up)
+
+
+def _replies(crew: Crew, whole: Job, deadline: float) -> Iterator[Reply]:
+    """To the parts of a job, in order: the first, and those that the deadline has room for."""
+    cases: list[Case] = list(whole.cases)
+    under_way: deque[Callable[[], Reply]] = deque()
+    first, batches, room = 0, 1, crew.room()
+    while True:
+        while len(under_way) < room and first < len(cases):
+            part = cases[first : first + batches * whole.batch]
+            under_way.append(crew.submit(whole._replace(cases=part)))
+            first += len(part)
+        if not under_way:
+            return
+        reply = under_way.popleft()()
+        yield reply
+        seconds = sum(line["latency_ms"] for line in reply.lines[:: whole.batch]) / 1000
+        if time.monotonic() + seconds > deadline:
+            return
+        each = seconds / math.ceil(len(reply.lines) / whole.batch)
+        batches = max(1, min(int(crew.job_seconds / max(each, 1e-6)), _LARGEST_JOB // whole.batch))
+        room = crew.room()
+
+
+def _warn(summary: dict[str, Any]) -> None:
+    if shortened := summary.get("shortened_histories"):
+        log.warning("%d users' histories lost their oldest items to fit the prompt.", shortened)
+    if summary["users"] < summary["users_asked"]:
+        log.warning(
+            "The time was up after %d of %d users. They are a fair sample, and the same command "
+            "adds more.",
+            *(summary["users"], summary["users_asked"]),
+        )

@@ -5,22 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.rankers import Histories
 from edge_rec.prompts.matching import KINDS, Matcher
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.listing import ListWriter
+from edge_rec.runtime.native import cpu_features
 from edge_rec.runtime.options import Serving
 
 
 class ListRanker:
+    """It takes one user at a time."""
+
     def __init__(
-        self, path: Path, prompter: Prompter, serving: Serving, tokens: int, held: bool
+        self, prompter: Prompter, serving: Serving, tokens: int, held: bool, path: Path
     ) -> None:
         self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
         self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
 
-    def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
+    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+        [history] = histories
         seen = self._catalog.numbers(history)
         self._prompt = self._prompter.prompt(seen)
         if self._held:
@@ -32,12 +37,12 @@ class ListRanker:
             self._text = self._writer.write(self._prompt.tokens)
             matched = self._matcher.match(self._text, K, history if exclude_seen else ())
             self._items, self._counts = matched.items, matched.counts
-        return self._items
+        return [self._items]
 
-    def details(self, target: str) -> dict[str, Any]:
-        numbers = self._catalog.numbers([*self._items, target])
+    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+        numbers = self._catalog.numbers([*self._items, *targets])
         *scores, target_score = self._writer.first_line_scores(self._prompt.tokens, numbers)
-        return {
+        details = {
             "scores": scores,
             "target_score": target_score,
             "text": self._text,
@@ -45,6 +50,7 @@ class ListRanker:
             "prompt_tokens": len(self._prompt.tokens),
             "dropped_items": self._prompt.dropped,
         }
+        return [details]
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": self._writer.engine.name}
+        return {"engine": self._writer.engine.name, "cpu_features": cpu_features()}

@@ -1,4 +1,4 @@
-"""What evaluation needs of a recommender, and a language model under beam search as one."""
+"""What evaluation needs of a recommender, and a language model under search as one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,42 +7,54 @@ from typing import Any, Protocol
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bundle import read_bundle
 from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.native import cpu_features
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Ranking, Searcher
+from edge_rec.runtime.searcher import Ranking, Request, Searcher
+
+Histories = Sequence[Sequence[str]]
 
 
 class Ranker(Protocol):
-    def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
-        """The top K items. This is the request that is timed, and it never sees the target."""
+    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+        """Each one's top K items. This is the request that is timed, and it sees no target."""
 
-    def details(self, target: str) -> dict[str, Any]:
-        """More keys for the line of the user just ranked."""
+    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+        """More keys for the lines of the users just ranked."""
 
     def describe(self) -> dict[str, Any]:
         """Keys for the run's summary."""
 
 
-class BeamRanker:
-    _latest: Ranking
+class SearchRanker:
+    _latest: list[Ranking]
 
-    def __init__(self, path: Path, prompter: Prompter | None, serving: Serving) -> None:
+    def __init__(self, prompter: Prompter | None, serving: Serving, path: Path) -> None:
         """Without a `prompter`, the file brings its own."""
         file = read_gguf(path)
         self._searcher = Searcher(file, prompter or read_bundle(file).prompter, serving)
 
-    def rank(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
-        self._latest = self._searcher.rank(history, exclude_seen=exclude_seen)
-        return [item.id for item in self._latest.items]
+    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+        searcher = self._searcher
+        seen = map(searcher.prompter.catalog.numbers, histories)
+        requests = [Request(items, items if exclude_seen else ()) for items in seen]
+        self._latest = searcher.search(requests, searcher.serving.k)
+        return [[item.id for item in ranking.items] for ranking in self._latest]
 
-    def details(self, target: str) -> dict[str, Any]:
-        path_rank, target_score = self._searcher.place_of(target, self._latest)
-        return {
-            "scores": [item.score for item in self._latest.items],
-            "target_score": target_score,
-            "path_rank": path_rank,
-            "prompt_tokens": len(self._latest.prompt.tokens),
-            "dropped_items": self._latest.prompt.dropped,
-        }
+    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+        places = self._searcher.places_of(targets, self._latest)
+        return [
+            {
+                "scores": [item.score for item in ranking.items],
+                "target_score": target_score,
+                "path_rank": path_rank,
+                "proven": ranking.found.proven,
+                "prompt_tokens": len(ranking.prompt.tokens),
+                "search_tokens": ranking.found.tokens,
+                "dropped_items": ranking.prompt.dropped,
+                "prompt_ms": round(1000 * ranking.prompt_seconds, 4),
+            }
+            for ranking, (path_rank, target_score) in zip(self._latest, places, strict=True)
+        ]
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": self._searcher.engine.name}
+        return {"engine": self._searcher.engine.name, "cpu_features": cpu_features()}

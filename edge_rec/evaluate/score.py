@@ -9,10 +9,10 @@ from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
-from edge_rec.evaluate.list_figures import list_figures
 from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import USERS, Line, add_context, new_run, summarise, write_run
+from edge_rec.evaluate.runs import USERS, Context, Line, new_run, summarise, write_run
+from edge_rec.evaluate.tally import Tally
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
 
@@ -40,7 +40,10 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
             matched = matcher.match(line["text"], K)
             line |= {"items": matched.items, "parse": matched.counts}
 
-    add_context(lines, cases, dataset)
+    context, tally = Context(dataset), Tally()
+    for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
+        context.add(line, case, number)
+        tally.add(line)
     missing = sum(case.user not in given for case in cases)
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)
@@ -53,7 +56,7 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
 
     # How the lists were made is not known here, so the run claims nothing about it.
     stated = dict.fromkeys(Protocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
-    summary = summarise(lists.name, dataset, stated, lines) | list_figures(lines)
+    summary = summarise(lists.name, dataset, stated, tally)
     summary["users_without_list"] = missing
     if out:
         with new_run(out) as folder:

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.machine import memory_bytes
 from edge_rec.core.reading import file_digest
+from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluate.list_ranker import ListRanker
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.rankers import BeamRanker, Ranker
+from edge_rec.evaluate.rankers import Ranker, SearchRanker
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.runtime.bundle import has_bundle
+from edge_rec.runtime.footprint import least_memory
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.prompting import bundle_for, list_prompter
@@ -25,9 +28,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Subject:
-    start: Callable[[], Ranker]
+    name: str
+    make: Callable[..., Ranker]
+    """It takes the path of the model's file, if any, on the machine that serves it."""
     facts: dict[str, Any]
     """Its keys in the run's summary."""
+    path: Path | None = None
+    memory: int = 0
+    """The least that one process needs to serve it."""
+
+    @property
+    def start(self) -> Callable[[], Ranker]:
+        return partial(self.make, self.path) if self.path else self.make
 
 
 def subject_for(
@@ -36,7 +48,7 @@ def subject_for(
     if model in BASELINES:
         counts = baseline_counts(dataset, markov=model == "markov")
         facts = {"file_bytes": None, "weight_bytes": None, "engine": None, "threads": 1}
-        return Subject(partial(CountRanker, *counts), facts)
+        return Subject(model, partial(CountRanker, *counts), facts)
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(
@@ -49,10 +61,12 @@ def subject_for(
 def _language_model(
     path: Path, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
 ) -> Subject:
-    if protocol.search == "beam" and protocol.list_template:
+    if protocol.writes_lists and serving.batch > 1:
+        raise UserError("--batch is for beam and exact search. For lists, use --workers.")
+    if not protocol.writes_lists and protocol.list_template:
         raise UserError("--list-template needs --search list or held-list.")
     file = read_gguf(path)
-    if protocol.search != "beam" and request.template and not protocol.list_template:
+    if protocol.writes_lists and request.template and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, request)
     if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
@@ -61,20 +75,37 @@ def _language_model(
             "targets, its figures are too high.",
             path,
         )
-    start: Callable[[], Ranker]
-    if protocol.search == "beam":
-        prompter = bundle.prompter
-        start = partial(BeamRanker, path, None if has_bundle(file) else prompter, serving)
-    else:
+    make: Callable[[Path], Ranker]
+    if protocol.writes_lists:
         tokens = protocol.list_tokens
         prompter = list_prompter(file, bundle, dataset, protocol.list_template, serving.k, tokens)
-        start = partial(ListRanker, path, prompter, serving, tokens, protocol.search == "held-list")
+        make = partial(ListRanker, prompter, serving, tokens, protocol.search == "held-list")
+    else:
+        prompter = bundle.prompter
+        make = partial(SearchRanker, None if has_bundle(file) else prompter, serving)
     facts = {
         "file_bytes": path.stat().st_size,
         "weight_bytes": file.weight_bytes,
         "threads": serving.threads,
+        "gpu_layers": serving.gpu_layers,
         "model_sha256": file_digest(path),
+        "catalog": bundle.fingerprint,
         "prompt": asdict(prompter.spec),
         "provenance": bundle.provenance,
     }
-    return Subject(start, facts)
+    return Subject(str(path), make, facts, path, least_memory(file, serving))
+
+
+def check_fits(subject: Subject, processes: int) -> None:
+    """Refuse what could only end in the kernel killing it, or in hours of paging."""
+    total, free = memory_bytes()
+    needed = subject.memory * processes
+    needs = f"{subject.name} needs at least {amount_of_bytes(needed)}"
+    if needed > total:
+        remedy = "fewer --workers" if subject.memory <= total else "a smaller variant"
+        raise UserError(
+            f"{needs}, and does not fit this machine's {amount_of_bytes(total)} of memory. "
+            f"Use {remedy}."
+        )
+    if needed > free:
+        log.warning("%s, and only %s is free. Close other programs.", needs, amount_of_bytes(free))

@@ -10,32 +10,58 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, NoReturn, Self
 
-from edge_rec.core.errors import UserError
-from edge_rec.core.machine import peak_rss_bytes
+from edge_rec.core import machine
+from edge_rec.core.errors import UserError, on_abort
 from edge_rec.data.split import Case
 from edge_rec.evaluate.rankers import Ranker
 
 
-class Worker:
-    """The parent's end. `start` must be picklable, and is called in the new process."""
+class Job(NamedTuple):
+    cases: Sequence[Case]
+    exclude_seen: bool
+    batch: int = 1
+    details: bool = True
+    """Whether to add what needs the target, such as its score."""
 
-    def __init__(self, start: Callable[[], Ranker], name: str) -> None:
-        self._start, self._name = start, name
+
+class Usage(NamedTuple):
+    """Of the serving process, so far."""
+
+    peak_rss_bytes: int
+    swapped_bytes: int | None
+    major_faults: int
+    """Since its warm-up."""
+
+
+class Reply(NamedTuple):
+    lines: list[dict[str, Any]]
+    usage: Usage
+
+
+class Worker:
+    """The parent's end. `start` must be picklable, and is called in the new process.
+
+    `warm_up` pages the weights in. It is answered before anything that counts.
+    """
+
+    def __init__(self, start: Callable[[], Ranker], name: str, warm_up: Job) -> None:
+        self._start, self._name, self._warm_up = start, name, warm_up
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # numpy multiplies no matrices there, and its idle threads would compete with ggml's.
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            process_group=0,  # Ctrl-C is the parent's to handle.
         )
         try:
-            self.description: dict[str, Any] = self._ask(self._start)
+            self.description: dict[str, Any] = self._ask((self._start, self._warm_up))
         except BaseException:
             self.__exit__()
             raise
@@ -46,11 +72,12 @@ class Worker:
         with suppress(BrokenPipeError), self._process:
             pass
 
-    def answer(self, case: Case, exclude_seen: bool) -> dict[str, Any]:
-        return self._ask((case, exclude_seen))
+    def stop(self) -> None:
+        """End it at once, even while another thread waits for its answer."""
+        self._process.kill()
 
-    def peak_rss_bytes(self) -> int:
-        return self._ask(None)
+    def answer(self, job: Job) -> Reply:
+        return self._ask(job)
 
     def _ask(self, message: object) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -59,6 +86,8 @@ class Worker:
             reply = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise self._death() from None
+        if isinstance(reply, str):
+            raise UserError(f"{self._name}: {reply}")
         if isinstance(reply, BaseException):
             raise reply
         return reply
@@ -82,30 +111,48 @@ def _send(message: object, stream: IO[bytes]) -> None:
     stream.flush()
 
 
+def _lines(ranker: Ranker, job: Job) -> list[dict[str, Any]]:
+    lines = []
+    for first in range(0, len(job.cases), job.batch):
+        cases = job.cases[first : first + job.batch]
+        histories, targets = [case.history for case in cases], [case.target for case in cases]
+        began = time.perf_counter()
+        lists = ranker.rank(histories, job.exclude_seen)
+        took = round(1000 * (time.perf_counter() - began), 4)
+        details = ranker.details(targets) if job.details else [{} for _ in cases]
+        for case, items, more in zip(cases, lists, details, strict=True):
+            line = {"user": case.user, "target": case.target, "items": items, **more}
+            if "prompt_ms" in line:
+                line["search_ms"] = round(took - line["prompt_ms"], 4)
+            lines.append(line | {"latency_ms": took})
+    return lines
+
+
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    start = pickle.load(requests)
+    start, warm_up = pickle.load(requests)
     began = time.perf_counter()
     ranker: Ranker = start()
-    _send(ranker.describe() | {"load_seconds": time.perf_counter() - began}, replies)
-    while (request := pickle.load(requests)) is not None:
-        case, exclude_seen = request
-        began = time.perf_counter()
-        items = ranker.rank(case.history, exclude_seen)
-        took = round(1000 * (time.perf_counter() - began), 4)
-        _send({"items": items, **ranker.details(case.target), "latency_ms": took}, replies)
-    _send(peak_rss_bytes(), replies)
+    loaded = time.perf_counter() - began
+    [first, *_] = _lines(ranker, warm_up)
+    faults = machine.major_faults()
+    _send(ranker.describe() | {"load_seconds": loaded, "warm_up_ms": first["latency_ms"]}, replies)
+    while True:
+        lines = _lines(ranker, pickle.load(requests))
+        memory = machine.peak_rss_bytes(), machine.swapped_bytes()
+        _send(Reply(lines, Usage(*memory, machine.major_faults() - faults)), replies)
 
 
-def _main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    with os.fdopen(os.dup(1), "wb") as replies:
+def main() -> None:
+    """The child's end. It serves until the parent has gone."""
+    with suppress(EOFError, BrokenPipeError), os.fdopen(os.dup(1), "wb") as replies:
+
+        def give_up(cause: str) -> NoReturn:
+            _send(cause, replies)
+            os._exit(2)
+
         os.dup2(2, 1)  # Whatever native code prints must not land among the replies.
+        on_abort(give_up)
         try:
             _serve(sys.stdin.buffer, replies)
         except (UserError, MemoryError) as error:
             _send(error, replies)
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError):  # The parent has gone.
-        _main()

@@ -1,5 +1,6 @@
 """From a list in free text to catalogue items."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from edge_rec.prompts.list_text import entries, readings
 
 FUZZY_THRESHOLD = 90
 """The least similarity of a fuzzy match: 100 · (1 − insertions and deletions / both lengths)."""
+SHORTEST_START = 24
+"""An entry of this many characters is also a fuzzy match for the only title that it begins."""
 KINDS = ("exact", "fuzzy", "unknown", "repeated")
 
 
@@ -30,6 +33,7 @@ class Matcher:
         self._items.pop("", None)
         self._by_folded = {title.casefold(): title for title in reversed(self._items)}
         self._folded = list(self._by_folded)
+        self._sorted = sorted(self._folded)
 
     def match(self, text: str, k: int, excluded: Collection[str] = ()) -> MatchedList:
         """Read the first `k` entries. Items that share a title follow each other, as in search."""
@@ -54,4 +58,11 @@ class Matcher:
                 text, self._folded, scorer=fuzz.ratio, score_cutoff=FUZZY_THRESHOLD
             ):
                 return self._by_folded[nearest[0]], "fuzzy"
+            if begun := self._only_title_from(text):
+                return self._by_folded[begun], "fuzzy"
         return None, "unknown"
+
+    def _only_title_from(self, start: str) -> str | None:
+        at = bisect_left(self._sorted, start)
+        begun = [title for title in self._sorted[at : at + 2] if title.startswith(start)]
+        return begun[0] if len(begun) == 1 and len(start) >= SHORTEST_START else None

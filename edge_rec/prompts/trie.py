@@ -16,30 +16,37 @@ class Trie:
         span = int(paths.tokens.max()) + 1
         self.leaf = np.zeros(len(paths), np.int64)
         """The node at which each item's path ends."""
-        parents, tokens, counts = [np.array([-1])], [np.array([-1])], [np.array([len(paths)])]
-        walking, size = np.arange(len(paths)), 1
+        root = np.array([[-1], [-1], [len(paths)]], np.int32)
+        levels, walking, size = [root], np.arange(len(paths)), 1
         for depth in range(int(paths.lengths.max())):
             walking = walking[paths.lengths[walking] > depth]
             steps = self.leaf[walking] * span + paths.tokens[paths.starts[walking] + depth]
             edges, taken, count = np.unique(steps, return_inverse=True, return_counts=True)
             self.leaf[walking] = size + taken
             size += len(edges)
-            parents.append(edges // span)
-            tokens.append(edges % span)
-            counts.append(count)
-        self.parent = np.concatenate(parents)
-        self.token = np.concatenate(tokens)
-        self.below = np.concatenate(counts)
-        """How many items' paths pass through or end at each node."""
-        self.ending = np.bincount(self.leaf, minlength=size)
+            levels.append(np.array([edges // span, edges % span, count], np.int32))
+        self.parent, self.token, self.below = np.concatenate(levels, axis=1)
+        """`below` is how many items' paths pass through or end at each node."""
+        self.ending = np.bincount(self.leaf, minlength=size).astype(np.int32)
         """How many end there. Items with the same code or title share a node."""
-        self._first_child = np.searchsorted(self.parent, np.arange(size + 1))
+        children = np.bincount(self.parent[1:], minlength=size).astype(np.int32)
+        self._first_child = np.concatenate([[1], children]).cumsum(dtype=np.int32)
         self._by_leaf = np.argsort(self.leaf, kind="stable")
-        self._first_item = np.cumsum(self.ending) - self.ending
-        inner = np.diff(self._first_child) > 0
-        levels = np.split(inner, np.cumsum([len(level) for level in tokens])[:-1])
-        self.prefixes_by_depth = [int(level.sum()) for level in levels[1:]]
+        self._first_item = np.cumsum(self.ending, dtype=np.int32) - self.ending
+        self._forced = children == 1
+        self._forced[self._forced] = children[self._first_child[:-1][self._forced]] > 0
+        self.longest_prefixes = size - sum(level.shape[1] for level in levels[-2:])
+        """From this node on, a prefix has one token to go."""
+        by_depth = np.split(children > 0, np.cumsum([level.shape[1] for level in levels])[:-1])
+        self.prefixes_by_depth = [int(level.sum()) for level in by_depth[1:]]
         """How many unfinished prefixes there are of each length, from 1."""
+
+    def run_from(self, node: int, longest: int) -> list[int]:
+        """A node, and the unfinished prefixes that must follow it because there is no other way."""
+        run = [node]
+        while len(run) < longest and self._forced[run[-1]]:
+            run.append(self._first_child.item(run[-1]))
+        return run
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
         """All children of `nodes` in one array, and how many each node has."""

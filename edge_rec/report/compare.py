@@ -9,7 +9,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.rows import Entry, entries_of
-from edge_rec.report.table import Row
+from edge_rec.report.table import Row, Table, table_of
 from edge_rec.report.verdict import decide
 
 
@@ -19,6 +19,8 @@ class Comparison:
     margin: float
     notes: list[str]
     verdict: dict[str, Any]
+    failed: dict[str, str]
+    """The rows of a study that have no run, each with its cause."""
 
     @property
     def rows(self) -> list[Row]:
@@ -27,10 +29,22 @@ class Comparison:
 
     def as_json(self) -> dict[str, Any]:
         runs = [entry.row for entry in self.entries]
-        return {"runs": runs, "margin": self.margin, "notes": self.notes, "verdict": self.verdict}
+        return {
+            "runs": runs,
+            "failed": [{"name": name, "cause": cause} for name, cause in self.failed.items()],
+            "margin": self.margin,
+            "notes": self.notes,
+            "verdict": self.verdict,
+        }
+
+    @property
+    def table(self) -> Table:
+        return table_of(self.rows, self.notes, self.margin).with_failed(self.failed)
 
 
-def compare(folders: Sequence[Path], budgets: Budgets) -> Comparison:
+def compare(
+    folders: Sequence[Path], budgets: Budgets, failed: dict[str, str] | None = None
+) -> Comparison:
     runs = [read_run(folder) for folder in folders]
     _check_comparable(runs, folders)
     for length in (2, None):  # Runs of one name are told apart by more of their paths.
@@ -38,7 +52,8 @@ def compare(folders: Sequence[Path], budgets: Budgets) -> Comparison:
             paths = (Path(*f.resolve().parts[-length:]) if length else f for f in folders)
             runs = [replace(run, name=str(path)) for run, path in zip(runs, paths, strict=True)]
     entries = entries_of(runs, budgets.margin)
-    return Comparison(entries, budgets.margin, _notes(entries), decide(entries, budgets))
+    verdict = decide(entries, budgets)
+    return Comparison(entries, budgets.margin, _notes(entries), verdict, failed or {})
 
 
 def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
@@ -77,6 +92,12 @@ def _notes(entries: list[Entry]) -> list[str]:
     if len({row["engine"] for row in served}) > 1:
         notes.append(
             f"* Not on the {served[0]['engine']} engine. Compare speeds within one engine."
+        )
+    timed = [entry.run.timing for entry in entries if entry.is_file]
+    if len(timed) > 1 and (None in timed or len({t["contest"] for t in timed if t}) > 1):
+        notes.append(
+            "The runs were timed one after another, so small differences in latency mean nothing. "
+            "`edge-rec time` times them in turns."
         )
     if len({(str(row.get("machine")), row.get("threads")) for row in served}) > 1:
         notes.append("The runs used different machines or threads, so their latencies differ too.")

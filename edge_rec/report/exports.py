@@ -9,7 +9,7 @@ from typing import Literal
 from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
 from edge_rec.report.compare import Comparison
-from edge_rec.report.table import METRICS, Row, Table, table_of
+from edge_rec.report.table import METRICS, Row, Table
 
 Form = Literal["html", "markdown", "csv", "latex"]
 
@@ -26,6 +26,7 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "Δ": r"$\Delta$",
+    "×": r"$\times$",
     "\n": " ",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -40,11 +41,14 @@ _CSV_KEYS = (
     "peak_rss_bytes",
     "engine",
     "threads",
+    "single_request",
+    "latency_ratio",
+    "latency_judgement",
 )
 
 
 def export(comparison: Comparison, form: Form, path: Path) -> None:
-    table = table_of(comparison.rows, comparison.notes, comparison.margin)
+    table = comparison.table
     if form == "html":
         from edge_rec.report.page import page  # matplotlib takes a second to import.
 
@@ -105,7 +109,8 @@ def _csv_record(row: Row) -> Row:
         "delta_low": low,
         "delta_high": high,
         **{key: row.get(key) for key in _CSV_KEYS},
-        **{f"{p}_ms": row.get("latency_ms", {}).get(p) for p in ("p50", "p95")},
+        **{f"{p}_ms": row.get("latency_ms", {}).get(p) for p in ("p50", "p95", "p99")},
+        "flags": " ".join(row.get("flags", [])),
     }
 
 

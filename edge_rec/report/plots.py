@@ -57,19 +57,20 @@ def _scale_x(axes: Axes, values: Sequence[float]) -> None:
 
 
 def _against_cost(
-    label: str, cost: Callable[[Row], float], entries: list[Entry], axes: Axes
+    label: str, cost: Callable[[Row], float], timed: bool, entries: list[Entry], axes: Axes
 ) -> Legend:
     legend: Legend = []
-    points = [(cost(entry.row), entry.ndcg) for entry in entries if entry.is_file]
+    priced = [entry for entry in entries if (entry.is_timed if timed else entry.is_file)]
+    points = [(cost(entry.row), entry.ndcg) for entry in priced]
     if not points:
         return []
     for number, entry in enumerate(entries):
         row, look = entry.shown, _look(number)
-        if entry.is_file:
+        if entry in priced:
             delta, (low, high) = row.get("delta", 0), row.get("delta_ci", (0, 0))
             reach = [[min(delta - low, entry.ndcg)], [high - delta]]
             drawn: Any = axes.errorbar(cost(row), entry.ndcg, reach, capsize=3, ls="none", **look)
-        elif entry.ndcg > min(quality for _, quality in points) / 2:  # Or it flattens the rest.
+        elif not entry.is_file and entry.ndcg > min(q for _, q in points) / 2:  # Or it flattens.
             drawn = axes.axhline(entry.ndcg, color=look["color"], ls="--", lw=1)
         else:
             continue
@@ -98,7 +99,7 @@ def _latencies(entries: list[Entry], axes: Axes) -> Legend:
     shares, ends = np.linspace(0, 99.5, 200), []
     for number, entry in enumerate(entries):
         times = [line["latency_ms"] for line in entry.run.lines.values() if "latency_ms" in line]
-        if entry.is_file and times:
+        if entry.is_file and entry.run.summary.get("single_request", True) and times:
             took = np.percentile(times, shares)
             [line] = axes.plot(took, shares, markevery=[100, 190], **_look(number))
             legend.append((line, entry.name))
@@ -128,12 +129,12 @@ _PICTURES: list[tuple[str, str, Callable[[list[Entry], Axes], Legend]]] = [
     (
         "Quality against size",
         _INTERVALS,
-        partial(_against_cost, "file (MB)", lambda row: row["file_bytes"] / 1e6),
+        partial(_against_cost, "file (MB)", lambda row: row["file_bytes"] / 1e6, False),
     ),
     (
         "Quality against latency",
         _INTERVALS,
-        partial(_against_cost, "p95 latency (ms)", lambda row: row["latency_ms"]["p95"]),
+        partial(_against_cost, "p95 latency (ms)", lambda row: row["latency_ms"]["p95"], True),
     ),
     ("Sweep of the share kept", "", partial(_sweep, "keep", "share of the layers kept")),
     ("Sweep of the calibration", "", partial(_sweep, "calibration", "calibration samples")),

@@ -7,6 +7,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.lists import coverage, likeness
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
+from edge_rec.report.speeds import speed_against
 from edge_rec.report.table import Row
 
 
@@ -37,12 +38,22 @@ class Entry:
         return self.row.get("file_bytes") is not None
 
     @property
+    def is_timed(self) -> bool:
+        """Whether it is a file whose latency is that of one request on a machine of its own."""
+        return self.is_file and self.row.get("single_request", True)
+
+    @property
     def is_baseline(self) -> bool:
         return "latency_ms" in self.row and not self.is_file
 
     @property
     def compression(self) -> dict[str, Any] | None:
         return self.row.get("provenance", {}).get("compression")
+
+    @property
+    def is_factored(self) -> bool:
+        merged = self.row.get("provenance", {}).get("merged")
+        return bool(self.compression and self.compression["method"] != "narrow" and not merged)
 
     @property
     def quant(self) -> str | None:
@@ -81,14 +92,27 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Row:
     }
 
 
+def _peak(run: Run) -> int:
+    """Of a timed run. Its own pass met more users, and counts if it served them in the same way."""
+    assert run.timing
+    figures, summary = run.timing["figures"], run.summary
+    alike = summary["identity"]["batch"] == 1 and summary["machine"] == figures["machine"]
+    return max(figures["conditions"]["peak_rss_bytes"], summary["peak_rss_bytes"] * alike)
+
+
 def entries_of(runs: list[Run], margin: float) -> list[Entry]:
     comparisons, reference = len(runs) - 1, _fullest(runs[0], runs)
     entries = []
     for run in runs:
         row = {"name": run.name, **run.summary, "coverage": coverage(run)}
+        if run.timing:
+            for part in ("prompt_ms", "search_ms"):  # They would be parts of another whole.
+                row.pop(part, None)
+            flags = [*dict.fromkeys(row["flags"] + run.timing["figures"]["flags"])]
+            row |= run.timing["figures"] | {"peak_rss_bytes": _peak(run), "flags": flags}
         fullest = _fullest(run, runs)
         if run is not runs[0]:
-            row |= _against(runs[0], run, comparisons, margin)
+            row |= _against(runs[0], run, comparisons, margin) | speed_against(runs[0], run)
         if fullest is not run or reference is not runs[0]:
             own = {
                 key: fullest.summary.get(key) for key in ("users", "metrics", "mean_target_score")

@@ -1,5 +1,6 @@
 """The comparison table as cells of plain text, for every renderer to lay out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,18 @@ _LEGEND = {
     "overlap": "Overlap: of the top 10 with the first row's.",
     "log p": "Log p: the held-out item's mean log-probability.",
     "coverage": "Coverage: the catalogue's share that is ever listed.",
+    "time": "Time: against the first row's, in turns with it. Equal: shown to be within 10%.",
     "memory": "Memory: the serving process's peak.",
+}
+_REQUESTS_FOR_A_TAIL = 100
+_FLAGS = {
+    "drifting": "drifting in speed",
+    "paging": "paging from disk",
+    "under-voltage": "short of voltage",
+}
+_BY_PROVENANCE = {
+    "merged": "Merged back into dense layers, which saves nothing: {}.",
+    "trimmed_from": "Log p is over a trimmed vocabulary, and so a little higher: {}.",
 }
 
 
@@ -37,11 +49,36 @@ class Table:
     def body(self) -> list[tuple[str, ...]]:
         return list(zip(*self.columns.values(), strict=True))
 
+    def with_failed(self, causes: dict[str, str]) -> "Table":
+        """With a row for each variant that has no figures, and a note that says why."""
+        groups = [
+            {
+                heading: cells + ["failed" if place == 0 else ""] * len(causes)
+                for place, (heading, cells) in enumerate(group.items())
+            }
+            for group in self.groups
+        ]
+        notes = [printable(f"{name} failed: {cause}") for name, cause in causes.items()]
+        return Table(self.title, [*self.names, *map(printable, causes)], groups, self.notes + notes)
+
 
 def _interval(row: Row) -> str:
     if row["too_few_users"] and row["judgement"] == "too few users":
         return "too few users"
     return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
+
+
+def _shares_the_machine(row: Row) -> bool:
+    return not row.get("single_request", True)
+
+
+def _time(row: Row) -> str:
+    return printable(f"{row['latency_ratio']:.2f}× {row['latency_judgement']}")
+
+
+def _engine(row: Row) -> str:
+    on_gpu = f"+GPU({row['gpu_layers']})" if row.get("gpu_layers") else ""
+    return printable(f"{row.get('engine') or ''}{on_gpu}")
 
 
 def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
@@ -54,8 +91,11 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
 
     def latencies(percentile: str) -> list[str]:
         timed = cells("latency_ms", lambda took: milliseconds(took[percentile]))
-        others = (row.get("engine") not in (None, engine) for row in rows)
-        return ["*" * other + cell for cell, other in zip(timed, others, strict=True)]
+        marks = (
+            "*" * (row.get("engine") not in (None, engine)) + "~" * _shares_the_machine(row)
+            for row in rows
+        )
+        return [mark + cell for mark, cell in zip(marks, timed, strict=True)]
 
     quality = {metric: cells("metrics", f"{{0[{metric}]:.4f}}") for metric in METRICS}
     quality["Δ"] = cells("delta", "{:+.4f}")
@@ -72,7 +112,8 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
         "memory": cells("peak_rss_bytes", amount_of_bytes),
         "p50 ms": latencies("p50"),
         "p95 ms": latencies("p95"),
-        "engine": cells("engine"),
+        "time": [_time(row) if "latency_ratio" in row else "" for row in rows],
+        "engine": [_engine(row) for row in rows],
     }
     groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, likeness, cost)]
     legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
@@ -80,6 +121,8 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
         legend.format(margin=100 * margin),
         _shared_paths(rows[0]),
         *map(_parse_figures, rows),
+        *filter(None, map(_proven, rows)),
+        *_caveats(rows),
         *notes,
     ]
     names = [printable(_name(row)).replace("\n", " ") for row in rows]
@@ -110,6 +153,32 @@ def _shared_paths(row: Row) -> str:
         "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
         f"have HR@10 {lenient['HR@10']:.4f} and NDCG@10 {lenient['NDCG@10']:.4f}."
     )
+
+
+def _proven(row: Row) -> str:
+    if row["protocol"].get("search") != "exact" or "proven" not in row:
+        return ""
+    # Rounded down, so that one user in doubt never shows as 100%.
+    share = math.floor(1000 * row["proven"]) / 1000
+    return f"{_name(row)}: the top 10 is proven for {share:.1%} of users."
+
+
+def _caveats(rows: list[Row]) -> list[str]:
+    notes = []
+    for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
+        names = ", ".join(_name(row) for row in rows if flag in row.get("flags", ()))
+        notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
+    timed = [row["timed_requests"] for row in rows if "timed_requests" in row]
+    if timed and min(timed) < _REQUESTS_FOR_A_TAIL:
+        notes.append(f"p95 rests on only {min(timed)} requests. More rounds make it surer.")
+    if any(map(_shares_the_machine, rows)):
+        notes.append(
+            "~ Not single-request figures: several users were served at once, or on a cluster."
+        )
+    for key, note in _BY_PROVENANCE.items():
+        if names := [_name(row) for row in rows if row.get("provenance", {}).get(key)]:
+            notes.append(note.format(", ".join(names)))
+    return notes
 
 
 def _parse_figures(row: Row) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.paired import run_difference
@@ -17,15 +18,21 @@ def decide(entries: list[Entry], budgets: Budgets) -> dict[str, Any]:
     """The verdict's `text`, the runs to `ship`, and whether something `fits` on every device."""
     devices = _by_device(entries)
     if budgets == Budgets():
+        devices = devices or {"": [entry for entry in entries if entry.is_file]}
         sentences = [_quantized_or_svd(files, entries, budgets) for files in devices.values()]
         best = max((e for e in entries if e.is_file), key=_standing, default=None)
         rival = _rival_baseline(best, entries, budgets) if best else ""
         return {"text": _joined(devices, sentences, rival), "ship": [], "fits": None}
-    if devices and budgets.memory is None and budgets.latency is None:  # The same on any device.
+    if not any(entry.is_file for entry in entries):
+        return {"text": "No file fits: none of these runs is of one.", "ship": [], "fits": False}
+    if budgets.memory is None and budgets.latency is None:  # The same on any device.
         counted = [entry for files in devices.values() for entry in files]
         devices = {"": counted + [e for e in entries if e.is_file and e not in counted]}
     if not devices:
-        return {"text": "No file fits: none of these runs is of one.", "ship": [], "fits": False}
+        raise UserError(
+            "A budget of latency or memory needs single requests, and these runs used --workers, "
+            "--batch or --scheduler. Run `edge-rec time` on them, on the device."
+        )
     choices = [_choice(files, budgets) for files in devices.values()]
     sentences = [
         _why(choice, files, budgets) if choice else _why_none(files, budgets)
@@ -63,7 +70,7 @@ def _by_device(entries: list[Entry]) -> dict[str, list[Entry]]:
 
     A machine that ran all users of a file, where another ran a sample, is a workstation.
     """
-    files = [entry for entry in entries if entry.is_file]
+    files = [entry for entry in entries if entry.is_timed]
     workstations = {
         _device(full)
         for full in files
@@ -105,6 +112,8 @@ def _choice(files: list[Entry], budgets: Budgets) -> Entry | None:
 
 def _cost(entry: Entry) -> str:
     row = entry.row
+    if not entry.is_timed:
+        return f"{amount_of_bytes(row['file_bytes'])} file"
     return (
         f"{amount_of_bytes(row['file_bytes'])} file, {amount_of_bytes(row['peak_rss_bytes'])} of "
         f"memory, p95 {milliseconds(row['latency_ms']['p95'])} ms on {row['engine']}"
@@ -147,7 +156,7 @@ def _rival_baseline(chosen: Entry, entries: list[Entry], budgets: Budgets) -> st
 
 def _quantized_or_svd(files: list[Entry], entries: list[Entry], budgets: Budgets) -> str:
     """The best SVD-only file against the quantized dense one that is nearest to it in size."""
-    factored = [e for e in files if e.compression and e.quant in _UNROUNDED]
+    factored = [e for e in files if e.is_factored and e.quant in _UNROUNDED]
     rounded = [e for e in files if not e.compression and e.quant not in (None, *_UNROUNDED)]
     if not factored or not rounded:
         return ""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,12 @@ Scores = NDArray[np.float64]
 
 START = -1
 """The parent of a sequence's first token."""
+PREVIOUS = -2
+"""As a parent: the token before, in the same call."""
 BATCH = 512
 """The most tokens that go through the model at once."""
+_SMALLEST_PROBABILITY = 1e-30
+"""Below this, float32 starts to lose digits."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,22 @@ class Capacity:
     branches: int
 
 
+class Outputs(NamedTuple):
+    """What the model says after some tokens, each as (tokens, vocabulary)."""
+
+    logits: Logits
+    probabilities: Logits | None = None
+
+    def log_probabilities(self, rows: Ints, tokens: Ints) -> Scores:
+        if self.probabilities is not None:
+            chosen = self.probabilities[rows, tokens]
+            if chosen.min() > _SMALLEST_PROBABILITY:
+                return np.log(chosen, dtype=np.float64)
+        return self.logits[rows, tokens] - _log_sum_exp(self.logits)[rows]
+
+
 class Engine(ABC):
-    """Nodes are numbered in the order they are added, from 0 whenever the tree is empty."""
+    """Nodes are numbered in the order they are added, from 0."""
 
     name: EngineName
 
@@ -43,20 +62,19 @@ class Engine(ABC):
         """Add tokens, and return the log-probabilities of the continuations asked for.
 
         Token i becomes node `next_node + i`, after `parents[i]`: an earlier node, possibly of
-        this call, or START. `wanted` lists `counts[0]` continuations of the first token, then
-        `counts[1]` of the second, and so on. Each is normalised over the whole vocabulary.
+        this call, START or PREVIOUS. `wanted` lists `counts[0]` continuations of the first token,
+        then `counts[1]` of the second, and so on. Each is normalised over the whole vocabulary.
         """
         asking = counts > 0
         rows = np.arange(np.count_nonzero(asking)).repeat(counts[asking])
         scores = np.empty(len(wanted))
         first_row = first = 0
-        for logits in self._grow(tokens, parents, asking):
-            last = int(rows.searchsorted(first_row + len(logits)))
-            if last > first:
+        for outputs in self._grow(tokens, parents, asking):
+            end_row = first_row + len(outputs.logits)
+            if (last := int(rows.searchsorted(end_row))) > first:
                 local = rows[first:last] - first_row
-                scores[first:last] = logits[local, wanted[first:last]]
-                scores[first:last] -= _log_sum_exp(logits)[local]
-            first_row, first = first_row + len(logits), last
+                scores[first:last] = outputs.log_probabilities(local, wanted[first:last])
+            first_row, first = end_row, last
         if not np.isfinite(scores).all():
             raise UserError(
                 "The model's scores are not finite: its weights are damaged, or its activations "
@@ -68,28 +86,24 @@ class Engine(ABC):
         """Add a run of tokens after a node, and score the `wanted` continuations of its last."""
         counts = np.zeros(len(tokens), np.int64)
         counts[-1] = len(wanted)
-        return self.extend(tokens, self.chain(len(tokens), after), counts, wanted)
+        return self.extend(tokens, chain(len(tokens), after), counts, wanted)
 
     def likeliest(self, tokens: list[int]) -> int:
         """Add a run of tokens after the newest node, and return the likeliest token to follow."""
         asking = np.arange(len(tokens)) == len(tokens) - 1
-        *_, logits = self._grow(tokens, self.chain(len(tokens), self.next_node - 1), asking)
-        return int(logits[0].argmax())
+        *_, outputs = self._grow(tokens, chain(len(tokens), self.next_node - 1), asking)
+        return int(outputs.logits[0].argmax())
 
-    def chain(self, count: int, after: int) -> list[int]:
-        """The parents that make the next `count` tokens one run, following the node `after`."""
-        return [after, *range(self.next_node, self.next_node + count - 1)]
-
-    def keep(self, nodes: Sequence[int]) -> None:
-        """Release every node but these and their ancestors."""
-        self._keep(nodes)
-        if not nodes:
-            self._positions.clear()
+    def rewind(self, count: int) -> None:
+        """Release all but the first `count` nodes, which are one run, and number on from there."""
+        self.keep([count - 1] if count else [])
+        del self._positions[count:]
 
     def _grow(
         self, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
-    ) -> Iterator[Logits]:
+    ) -> Iterator[Outputs]:
         first, positions = self.next_node, self._positions
+        parents = [node if p == PREVIOUS else p for node, p in enumerate(parents, first - 1)]
         for parent in parents:
             positions.append(0 if parent == START else positions[parent] + 1)
         for start in range(0, len(tokens), BATCH):
@@ -99,15 +113,21 @@ class Engine(ABC):
     @abstractmethod
     def _forward(
         self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
-    ) -> Iterator[Logits]:
-        """Run the nodes from `first` on. Yields the asking tokens' logits, in blocks of rows."""
+    ) -> Iterator[Outputs]:
+        """Run the nodes from `first` on. Yields the asking tokens' outputs, in blocks of rows."""
 
     @abstractmethod
-    def _keep(self, nodes: Sequence[int]) -> None: ...
+    def keep(self, nodes: Sequence[int]) -> None:
+        """Release every node but these and their ancestors."""
 
     @abstractmethod
     def close(self) -> None:
         """Free the model and its cache."""
+
+
+def chain(count: int, after: int) -> list[int]:
+    """The parents that make `count` tokens one run, following the node `after`."""
+    return [after] + [PREVIOUS] * (count - 1)
 
 
 def _log_sum_exp(logits: Logits) -> Scores:

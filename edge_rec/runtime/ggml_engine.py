@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.runtime.engine import START, Capacity, Engine, Logits
+from edge_rec.runtime.engine import START, Capacity, Engine, Outputs
 from edge_rec.runtime.ggml_graph import Graph, Shape
 from edge_rec.runtime.ggml_layout import read_layout
 from edge_rec.runtime.ggml_memory import Cache, Weights
@@ -19,18 +19,27 @@ _CELL_STEP = 32
 """Attention spans a multiple of this, which suits the SIMD kernels and lets graphs be reused."""
 _CACHED_BLOCKS = 600
 """How many blocks' worth of graphs are kept, at about 20 kB each."""
+_ROW_STEP = 4
+"""The repacked kernels take this many tokens at once, and any left over one by one."""
 _THREADPOOL_PARAMS_BYTES = 4096
-_SEEN, _HIDDEN = np.float16(0), np.float16(-np.inf)
 
 
 def _round_up(count: int) -> int:
     return -(-count // _CELL_STEP) * _CELL_STEP
 
 
+def _padded(rows: int) -> Ints:
+    """0 to `rows`, the last repeated up to a size that the kernels like."""
+    size = rows if rows == 1 else -(-rows // _ROW_STEP) * _ROW_STEP
+    return np.minimum(np.arange(size), rows - 1)
+
+
 class GgmlEngine(Engine):
     name = "ggml"
 
-    def __init__(self, file: GgufFile, capacity: Capacity, threads: int, cache_type: int) -> None:
+    def __init__(
+        self, file: GgufFile, capacity: Capacity, threads: int, cache_type: int, *, flash: bool
+    ) -> None:
         super().__init__(capacity)
         self._g = g = ggml()
         self._layout = read_layout(file)
@@ -39,17 +48,17 @@ class GgmlEngine(Engine):
         with ExitStack() as owned:
             self._backend = self._start_backend(threads, owned)
             self.weights = Weights(file, self._backend, owned)
-            self._cache = Cache(self._layout, cells, cache_type, owned)
+            self._cache = Cache(self._layout, cells, cache_type, flash, owned)
             self._allocator = g.gallocr_new(g.backend_cpu_buffer_type())
             owned.callback(g.gallocr_free, self._allocator)
             owned.callback(self._forget_graphs)
             self._owned = owned.pop_all()
         self._cell_of: list[int] = []
         self._used = np.zeros(cells, bool)
-        self._sees = np.zeros((cells, cells), bool)
-        """Row c marks cell c and the cells of its ancestors."""
+        self._sees = np.zeros((0, 0), bool)
+        """Row c marks cell c and the cells of its ancestors. It grows with `_reach`."""
         self._reach = 0
-        """No cell from here on has been used since the tree was last empty."""
+        """No cell from here on has been used since the last rewind."""
 
     def _start_backend(self, threads: int, owned: ExitStack) -> Pointer:
         g = self._g
@@ -66,20 +75,19 @@ class GgmlEngine(Engine):
 
     def _forward(
         self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
-    ) -> Iterator[Logits]:
-        cells = self._place(parents)
-        span = _round_up(int(self._used.nonzero()[0][-1]) + 1)
-        outputs = asking.nonzero()[0]
-        graph = self._graph(Shape(len(tokens), span, max(len(outputs), 1)))
-        inputs = graph.inputs
-        inputs["tokens"][:] = tokens
-        inputs["positions"][:] = self._positions[first : first + len(tokens)]
-        inputs["cells"][:] = cells
-        inputs["mask"][:] = np.where(self._sees[cells, :span], _SEEN, _HIDDEN)
-        inputs["outputs"][:] = outputs if len(outputs) else 0
+    ) -> Iterator[Outputs]:
+        rows = _padded(len(tokens))
+        cells = self._place(parents)[rows]
+        span = _round_up(int(self._used[: self._reach].nonzero()[0][-1]) + 1)
+        asked = asking.nonzero()[0]
+        outputs = asked[_padded(len(asked))] if len(asked) else rows[:1]
+        graph = self._graph(Shape(len(rows), span, len(outputs)))
+        positions = self._positions[first : first + len(tokens)]
+        given = np.array([tokens, positions])[:, rows]
+        graph.fill(given[0], given[1], cells, self._sees[cells, :span], outputs)
         if status := self._g.backend_graph_compute(self._backend, graph.graph):
             raise RuntimeError(f"ggml failed with {status}: {first_error()}")
-        yield graph.logits[: len(outputs)]
+        yield Outputs(graph.logits[: len(asked)], graph.probabilities)
 
     def _place(self, parents: list[int]) -> Ints:
         """Give each new token the lowest free cell, and work out which cells it sees."""
@@ -88,6 +96,8 @@ class GgmlEngine(Engine):
             raise RuntimeError("more tokens than the engine's capacity")
         self._used[cells] = True
         self._reach = max(self._reach, _round_up(int(cells[-1]) + 1))
+        if self._reach > len(self._sees):
+            self._sees = np.pad(self._sees, (0, self._reach * 5 // 4 - len(self._sees)))
         sees, cell_of = self._sees[:, : self._reach], self._cell_of
         for cell, parent in zip(cells.tolist(), parents, strict=True):
             sees[cell] = False if parent == START else sees[cell_of[parent]]
@@ -95,20 +105,22 @@ class GgmlEngine(Engine):
             cell_of.append(cell)
         return cells
 
-    def _keep(self, nodes: Sequence[int]) -> None:
+    def keep(self, nodes: Sequence[int]) -> None:
         reach = self._reach
         self._used[:reach] = self._sees[[self._cell_of[node] for node in nodes], :reach].any(axis=0)
-        if not nodes:
-            self._sees[:reach, :reach] = False
-            self._cell_of.clear()
-            self._reach = 0
+
+    def rewind(self, count: int) -> None:
+        super().rewind(count)
+        self._sees[count : self._reach, : self._reach] = False
+        del self._cell_of[count:]
+        self._reach = _round_up(count)
 
     def _graph(self, shape: Shape) -> Graph:
         """The graph for a shape. All graphs share one buffer, since only one runs at a time."""
         g, graphs = self._g, self._graphs
         graph = graphs.pop(shape, None)
         if graph is None:
-            graph = Graph(self._layout, self.weights.tensors, self._cache, shape)
+            graph = Graph(self._layout, self.weights, self._cache, shape)
             size = g.gallocr_get_buffer_size(self._allocator, 0)
             if not g.gallocr_alloc_graph(self._allocator, graph.graph):
                 raise MemoryError

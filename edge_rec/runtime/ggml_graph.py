@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.ggml_layout import Layout
-from edge_rec.runtime.ggml_memory import Cache
-from edge_rec.runtime.native import F16, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.ggml_memory import Cache, Weights
+from edge_rec.runtime.native import F16, F32, I32, Pointer, array_at, ggml, new_context
 
-_NODES_PER_BLOCK = 64
+_NODES_PER_BLOCK = 80
 _ROPE_PAIRS, _ROPE_HALVES = 0, 2
+_DTYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
 
 
 class Shape(NamedTuple):
@@ -24,28 +26,34 @@ class Shape(NamedTuple):
 
 
 class Graph:
-    """Built once for a shape. To run it, fill `inputs`, compute `graph` and read `logits`."""
+    """Built once for a shape. To run it: `fill`, compute `graph`, and read the outputs."""
 
-    inputs: dict[str, NDArray[Any]]
     logits: NDArray[np.float32]
+    probabilities: NDArray[np.float32]
+    _inputs: dict[str, NDArray[Any]]
 
-    def __init__(
-        self, layout: Layout, weights: dict[str, Pointer], cache: Cache, shape: Shape
-    ) -> None:
+    def __init__(self, layout: Layout, weights: Weights, cache: Cache, shape: Shape) -> None:
         self._g = g = ggml()
-        self._layout, self._weights, self._cache, self._shape = layout, weights, cache, shape
+        self._layout, self._cache, self._shape = layout, cache, shape
+        self._weights, self._stacked = weights.tensors, weights.stacked
         nodes = _NODES_PER_BLOCK * (layout.blocks + 1)
         self._c = c = new_context(nodes, g.graph_overhead_custom(nodes, False))
         self.graph = g.new_graph_custom(c, nodes, False)
         self._declared: dict[str, tuple[Pointer, type, int, int]] = {}
+        self._products: dict[str, Pointer] = {}
+        """Of each stack of factors with its input."""
 
         tokens = self._input("tokens", shape.tokens)
         self._positions = self._input("positions", shape.tokens)
         self._cells = self._input("cells", shape.tokens)
-        self._mask = self._input("mask", shape.cells, shape.tokens, F16)
+        self._mask = self._input("mask", shape.cells, shape.tokens, F16 if cache.flash else F32)
+        if not cache.flash:
+            self._elements = self._input("elements", layout.kv_width * shape.tokens)
         outputs = self._input("outputs", shape.outputs)
 
-        x = g.get_rows(c, weights["token_embd.weight"], tokens)
+        x = g.get_rows(c, self._weights["token_embd.weight"], tokens)
+        if widening := self._weights.get("token_embd.left"):
+            x = g.mul_mat(c, widening, x)
         for index in range(layout.blocks):
             block = f"blk.{index}"
             attended = self._attention(self._norm(x, f"{block}.attn_norm"), index)
@@ -54,19 +62,36 @@ class Graph:
                 x, attended = g.get_rows(c, x, outputs), g.get_rows(c, attended, outputs)
             x = g.add(c, x, self._linear(attended, f"{block}.attn_output"))
             x = g.add(c, x, self._feed_forward(self._norm(x, f"{block}.ffn_norm"), block))
-        self._logits = self._linear(self._norm(x, "output_norm"), "output")
-        g.set_output(self._logits)
-        g.build_forward_expand(self.graph, self._logits)
+        logits = self._linear(self._norm(x, "output_norm"), "output")
+        self._outputs = logits, g.soft_max(c, logits)
+        for output in self._outputs:
+            g.set_output(output)
+            g.build_forward_expand(self.graph, output)
 
     def bind(self) -> None:
-        """Point `inputs` and `logits` at the memory that the graph has been given."""
+        """Point the inputs and outputs at the memory that the graph has been given."""
         data = self._g.get_data
-        self.inputs = {
+        self._inputs = {
             name: array_at(data(tensor), dtype, rows, columns)
             for name, (tensor, dtype, rows, columns) in self._declared.items()
         }
         shape = self._shape.outputs, self._layout.vocabulary
-        self.logits = array_at(data(self._logits), np.float32, *shape)
+        self.logits, self.probabilities = (
+            array_at(data(output), np.float32, *shape) for output in self._outputs
+        )
+
+    def fill(
+        self, tokens: Ints, positions: Ints, cells: Ints, sees: NDArray[np.bool_], outputs: Ints
+    ) -> None:
+        """Each token goes to its cell of the cache, and attends to those in its row of `sees`."""
+        inputs = self._inputs
+        inputs["tokens"][:], inputs["positions"][:] = tokens, positions
+        inputs["cells"][:], inputs["outputs"][:] = cells, outputs
+        inputs["mask"][:] = -np.inf
+        np.copyto(inputs["mask"], 0, where=sees)
+        if not self._cache.flash:
+            elements = inputs["elements"].reshape(len(cells), -1)
+            np.add(inputs["cells"].T, self._cache.row_starts, out=elements)
 
     def free(self) -> None:
         self._g.free(self._c)
@@ -74,7 +99,7 @@ class Graph:
     def _input(self, name: str, columns: int, rows: int = 1, kind: int = I32) -> Pointer:
         tensor = self._g.new_tensor_2d(self._c, kind, columns, rows)
         self._g.set_input(tensor)
-        self._declared[name] = (tensor, np.float16 if kind == F16 else np.int32, rows, columns)
+        self._declared[name] = (tensor, _DTYPES[kind], rows, columns)
         return tensor
 
     def _norm(self, x: Pointer, name: str) -> Pointer:
@@ -84,11 +109,22 @@ class Graph:
 
     def _linear(self, x: Pointer, name: str) -> Pointer:
         g, c, weights = self._g, self._c, self._weights
-        if right := weights.get(f"{name}.right"):
-            y = g.mul_mat(c, weights[f"{name}.left"], g.mul_mat(c, right, x))
-        else:
-            y = g.mul_mat(c, weights[f"{name}.weight"], x)
+        last = weights.get(f"{name}.left") or weights[f"{name}.weight"]
+        y = g.mul_mat(c, last, self._narrowed(x, f"{name}.right"))
         return g.add(c, y, bias) if (bias := weights.get(f"{name}.bias")) else y
+
+    def _narrowed(self, x: Pointer, name: str) -> Pointer:
+        """The right factor's product with `x`, or `x` itself if the layer is dense."""
+        g, c = self._g, self._c
+        if name not in self._stacked:
+            return g.mul_mat(c, right, x) if (right := self._weights.get(name)) else x
+        stack, first, rows = self._stacked[name]
+        if stack not in self._products:
+            self._products[stack] = g.mul_mat(c, self._weights[stack], x)
+        both = self._products[stack]
+        # Copied, because the repacked kernels take their input's rows to lie end to end.
+        stride = g.row_size(F32, g.nrows(self._weights[stack]))
+        return g.cont(c, g.view_2d(c, both, rows, g.nrows(both), stride, g.row_size(F32, first)))
 
     def _feed_forward(self, x: Pointer, block: str) -> Pointer:
         gate, up = self._linear(x, f"{block}.ffn_gate"), self._linear(x, f"{block}.ffn_up")
@@ -114,12 +150,40 @@ class Graph:
         strides = unit * layout.kv_width, unit * layout.head_size
         return g.view_3d(c, g.set_rows(c, cache, rows, self._cells), *sizes, *strides, 0)
 
+    def _cached_transposed(self, new: Pointer, cache: Pointer) -> Pointer:
+        """Store this batch's values, and view them all as (kv_heads, head_size, cells)."""
+        g, c, layout, cells = self._g, self._c, self._layout, self._cache.cells
+        singly = g.reshape_2d(c, new, 1, layout.kv_width * self._shape.tokens)
+        flat = g.reshape_2d(c, cache, 1, layout.kv_width * cells)
+        sizes = self._shape.cells, layout.head_size, layout.kv_heads
+        row = self._cache.element_bytes * cells
+        stored = g.set_rows(c, flat, singly, self._elements)
+        return g.view_3d(c, stored, *sizes, row, row * layout.head_size, 0)
+
     def _attention(self, x: Pointer, index: int) -> Pointer:
         g, c, layout, cache = self._g, self._c, self._layout, self._cache
         q = self._rotated_heads(x, f"blk.{index}.attn_q", layout.heads)
         k = self._rotated_heads(x, f"blk.{index}.attn_k", layout.kv_heads)
         v = self._linear(x, f"blk.{index}.attn_v")
         queries = g.permute(c, q, 0, 2, 1, 3)  # (heads, tokens, head_size)
-        keys, values = self._cached(k, cache.keys[index]), self._cached(v, cache.values[index])
-        mixed = g.flash_attn_ext(c, queries, keys, values, self._mask, layout.head_size**-0.5, 0, 0)
+        keys, scale = self._cached(k, cache.keys[index]), layout.head_size**-0.5
+        if cache.flash:
+            values = self._cached(v, cache.values[index])
+            mixed = g.flash_attn_ext(c, queries, keys, values, self._mask, scale, 0, 0)
+        else:
+            values = self._cached_transposed(v, cache.values[index])
+            mixed = self._mixed_by_matmuls(queries, keys, values, scale)
         return g.reshape_2d(c, mixed, layout.heads * layout.head_size, self._shape.tokens)
+
+    def _mixed_by_matmuls(
+        self, queries: Pointer, keys: Pointer, values: Pointer, scale: float
+    ) -> Pointer:
+        """(tokens, heads, head_size). The queries that share a key head are one matrix."""
+        g, c, layout, (tokens, cells, _) = self._g, self._c, self._layout, self._shape
+        by_key_head = tokens * layout.heads // layout.kv_heads, layout.kv_heads
+        queries = g.reshape_3d(c, g.cont(c, queries), layout.head_size, *by_key_head)
+        scores = g.reshape_3d(c, g.mul_mat(c, keys, queries), cells, tokens, layout.heads)
+        shares = g.soft_max_ext(c, scores, self._mask, scale, 0)
+        mixed = g.mul_mat(c, values, g.reshape_3d(c, shares, cells, *by_key_head))
+        mixed = g.reshape_3d(c, mixed, layout.head_size, tokens, layout.heads)
+        return g.cont(c, g.permute(c, mixed, 0, 2, 1, 3))

@@ -112,8 +112,13 @@ def _check_tensors(file: GgufFile, layout: Layout) -> None:
         vector(f"{name}.bias", outputs, optional=True)
 
     width, attended = layout.width, layout.heads * layout.head_size
-    take("token_embd.weight", (layout.vocabulary, width), _MATRIX_TYPES)
-    take("output.weight", (layout.vocabulary, width), _MATRIX_TYPES, optional=True)
+    # A factored table has short rows, and a small matrix between them and the model's width.
+    rank = widening.shape[-1] if (widening := unchecked.get("token_embd.left")) else width
+    take("token_embd.weight", (layout.vocabulary, rank), _MATRIX_TYPES)
+    take("output.weight", (layout.vocabulary, rank), _MATRIX_TYPES, optional=True)
+    if widening:
+        take("token_embd.left", (width, rank), _MATRIX_TYPES)
+        take("output.right", (rank, width), _MATRIX_TYPES)
     vector("output_norm.weight", width)
     vector("rope_freqs.weight", layout.head_size // 2, optional=True)
     for block in (f"blk.{index}" for index in range(layout.blocks)):

@@ -2,14 +2,18 @@
 
 import ctypes
 import mmap
+from collections import defaultdict
 from contextlib import ExitStack
 from itertools import takewhile
 
 import numpy as np
 
+from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.runtime.ggml_layout import Layout
 from edge_rec.runtime.gguf_file import GgufFile, StoredTensor
 from edge_rec.runtime.native import F32, Pointer, ggml, new_context
+
+_GROUP_OF = {name: n for n, group in enumerate(LINEAR_GROUPS) for name in group.values()}
 
 
 def _lend(memory: mmap.mmap, owned: ExitStack) -> tuple[Pointer, Pointer]:
@@ -34,7 +38,10 @@ def _repacking_buffer_types(device: Pointer) -> list[Pointer]:
 
 
 class Weights:
-    """A file's tensors: repacked where this CPU has a faster kernel for them, else mapped."""
+    """A file's tensors: repacked where this CPU has a faster kernel for them, else mapped.
+
+    Right factors that share an input are stacked into one tensor, under the first one's name.
+    """
 
     def __init__(self, file: GgufFile, backend: Pointer, owned: ExitStack) -> None:
         g = ggml()
@@ -49,43 +56,79 @@ class Weights:
 
         self.tensors: dict[str, Pointer] = {}
         self.repacked: list[str] = []
-        for name, tensor in stored.items():
-            multiplied = name != "token_embd.weight" and tensor.type != F32
-            if multiplied and (repacked := self._repack(tensor)):
+        self.stacked: dict[str, tuple[str, int, int]] = {}
+        """For each stacked factor: the stack's name, and the factor's first row and rows in it."""
+        for name, parts in self._stack(stored).items():
+            multiplied = name != "token_embd.weight" and parts[0].type != F32
+            if multiplied and (repacked := self._repack(parts)):
                 self.tensors[name] = repacked
                 self.repacked.append(name)
+            elif len(parts) > 1:
+                self.tensors[name], copy = self._allocate(g.backend_cpu_buffer_type(), parts)
+                self._load(self.tensors[name], copy, parts)
             else:
-                self.tensors[name] = self._describe(tensor)
-                g.backend_tensor_alloc(buffer, self.tensors[name], base + tensor.offset)
+                self.tensors[name] = self._describe(parts)
+                g.backend_tensor_alloc(buffer, self.tensors[name], base + parts[0].offset)
 
-    def _describe(self, tensor: StoredTensor) -> Pointer:
-        return ggml().new_tensor_2d(self._context, tensor.type, *tensor.shape[::-1])
+    def _stack(self, stored: dict[str, StoredTensor]) -> dict[str, list[StoredTensor]]:
+        alike = defaultdict(list)
+        for name, tensor in stored.items():
+            block, _, layer = name.removesuffix(".right").rpartition(".")
+            group = _GROUP_OF.get(layer) if name.endswith(".right") else None
+            alike[name if group is None else (block, group, tensor.type)].append(name)
+        for names in (names for names in alike.values() if len(names) > 1):
+            first = 0
+            for name in names:
+                self.stacked[name] = names[0], first, stored[name].shape[0]
+                first += stored[name].shape[0]
+        return {names[0]: [stored[name] for name in names] for names in alike.values()}
 
-    def _repack(self, stored: StoredTensor) -> Pointer | None:
+    def _describe(self, parts: list[StoredTensor]) -> Pointer:
+        rows = sum(part.shape[0] for part in parts)
+        return ggml().new_tensor_2d(self._context, parts[0].type, parts[0].shape[1], rows)
+
+    def _allocate(self, kind: Pointer, parts: list[StoredTensor]) -> tuple[Pointer, Pointer]:
+        """A tensor for `parts`, and the buffer that it has to itself."""
+        g, tensor = ggml(), self._describe(parts)
+        size = g.backend_buft_get_alloc_size(kind, tensor)
+        if not (buffer := g.backend_buft_alloc_buffer(kind, size)):
+            raise MemoryError
+        g.backend_tensor_alloc(buffer, tensor, g.backend_buffer_get_base(buffer))
+        return tensor, buffer
+
+    def _load(self, tensor: Pointer, buffer: Pointer, parts: list[StoredTensor]) -> None:
+        """Read, not mapped, so that the file's copy does not stay resident as well."""
+        self._owned.callback(ggml().backend_buffer_free, buffer)
+        read = [np.fromfile(self._file.path, np.uint8, p.size, offset=p.offset) for p in parts]
+        data = np.concatenate(read) if len(read) > 1 else read[0]
+        ggml().backend_tensor_set(tensor, data.ctypes.data, 0, len(data))
+
+    def _repack(self, parts: list[StoredTensor]) -> Pointer | None:
         """What repacks differs between CPUs, so each buffer type is asked about a real matmul."""
         g = ggml()
         for kind in self._buffer_types:
-            tensor = self._describe(stored)
-            size = g.backend_buft_get_alloc_size(kind, tensor)
-            if not (buffer := g.backend_buft_alloc_buffer(kind, size)):
-                raise MemoryError
-            g.backend_tensor_alloc(buffer, tensor, g.backend_buffer_get_base(buffer))
-            inputs = g.new_tensor_2d(self._context, F32, stored.shape[1], 512)
+            tensor, buffer = self._allocate(kind, parts)
+            inputs = g.new_tensor_2d(self._context, F32, parts[0].shape[1], 512)
             if g.backend_dev_supports_op(self._device, g.mul_mat(self._context, tensor, inputs)):
-                self._owned.callback(g.backend_buffer_free, buffer)
-                # Read, not mapped, so that the file's copy does not stay resident as well.
-                data = np.fromfile(self._file.path, np.uint8, stored.size, offset=stored.offset)
-                g.backend_tensor_set(tensor, data.ctypes.data, 0, stored.size)
+                self._load(tensor, buffer, parts)
                 return tensor
             g.backend_buffer_free(buffer)
         return None
 
 
 class Cache:
-    """Keys and values, each as (cells, kv_width) for every block."""
+    """Keys and values, each as (cells, kv_width) for every block.
 
-    def __init__(self, layout: Layout, cells: int, kind: int, owned: ExitStack) -> None:
+    Unless attention is `flash`, the values are stored transposed, as a matmul wants them.
+    """
+
+    def __init__(
+        self, layout: Layout, cells: int, kind: int, flash: bool, owned: ExitStack
+    ) -> None:
         g = ggml()
+        self.cells, self.flash = cells, flash
+        self.row_starts = np.arange(layout.kv_width, dtype=np.int32) * cells
+        """Where each channel of the transposed values starts."""
         self.element_bytes = 4 if kind == F32 else 2
         context = new_context(2 * layout.blocks)
         owned.callback(g.free, context)

@@ -9,12 +9,12 @@ from edge_rec.prompts.list_text import entries
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT, Allowed, Trie
 from edge_rec.runtime.engine import Capacity
+from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.gguf_file import GgufFile
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.prompting import FIRST_NUMBER
-from edge_rec.runtime.search import path_score, read_prompt
-from edge_rec.runtime.searcher import open_engine
 from edge_rec.runtime.tokenizer import FileTokenizer
+from edge_rec.runtime.walks import path_scores
 
 
 class ListWriter:
@@ -28,7 +28,7 @@ class ListWriter:
         self._trie = Trie(prompter.catalog.paths)
         capacity = Capacity(prompter.longest_sequence + tokens, 1)
         self._tokenizer = FileTokenizer(file)
-        self.engine = open_engine(file, capacity, serving.engine, serving.threads)
+        self.engine = open_engine(file, capacity, serving)
         numbered = prompter.spec.closing.endswith(FIRST_NUMBER)
         numbers = [f"{line}." if numbered else "" for line in range(1, self._k + 2)]
         self._start = numbers[0]
@@ -36,7 +36,7 @@ class ListWriter:
 
     def write(self, prompt: list[int]) -> str:
         """Whatever the model writes, until it stops, has listed K entries or is out of tokens."""
-        self.engine.keep([])
+        self.engine.rewind(0)
         written: list[int] = []
         while len(written) < self._budget:
             token = self.engine.likeliest(written[-1:] or prompt)
@@ -51,7 +51,7 @@ class ListWriter:
 
     def write_held(self, prompt: list[int], excluded: Collection[int]) -> tuple[list[int], str]:
         """The same, but each line is held to a title not yet listed. Returns its items too."""
-        self.engine.keep([])
+        self.engine.rewind(0)
         sequence, items = list(prompt), list[int]()
         for number in self._next_numbers:
             allowed = Allowed(self._trie, [*excluded, *items])
@@ -80,9 +80,8 @@ class ListWriter:
     def first_line_scores(self, prompt: list[int], items: list[int]) -> list[float]:
         """Each item's log-probability as the first line after `prompt`, the latest one written."""
         known = max(0, min(self.engine.next_node, len(prompt) - 1))
-        prompted = read_prompt(self.engine, self._trie, prompt, known)
-        paths = self._prompter.catalog.paths
-        return [path_score(self.engine, self._trie, prompted, paths[item]) for item in items]
+        paths = [self._prompter.catalog.paths[item] for item in items]
+        return path_scores(self.engine, self._trie, prompt, paths, known)
 
     def _text(self, tokens: list[int]) -> str:
         return self._start + self._tokenizer.decode(tokens)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.engine import BATCH, START, Capacity, Engine, Logits
+from edge_rec.runtime.engine import BATCH, START, Capacity, Engine, Outputs
 from edge_rec.runtime.gguf_file import GgufFile
 from edge_rec.runtime.llama_model import llama, load_model
 from edge_rec.runtime.native import F32, array_at, first_error
@@ -19,7 +19,9 @@ MOST_BRANCHES = 256
 class LlamaEngine(Engine):
     name = "llama"
 
-    def __init__(self, file: GgufFile, capacity: Capacity, threads: int, cache_type: int) -> None:
+    def __init__(
+        self, file: GgufFile, capacity: Capacity, threads: int, cache_type: int, gpu_layers: int
+    ) -> None:
         super().__init__(capacity)
         if file.factored:
             raise UserError(
@@ -29,14 +31,20 @@ class LlamaEngine(Engine):
         if capacity.branches > MOST_BRANCHES:
             raise UserError(
                 f"The llama engine holds at most {MOST_BRANCHES} beams, not {capacity.branches}. "
-                "Lower --beams, or use --engine ggml."
+                "Lower --beams or --batch, or use --engine ggml."
             )
         self._lib = lib = llama()
+        if gpu_layers and not lib.llama_supports_gpu_offload():
+            raise UserError(
+                "--gpu-layers needs a llama-cpp-python that was built with Metal or CUDA, and a "
+                "GPU. This one finds none."
+            )
+        params = self._params(threads, cache_type, on_gpu=gpu_layers > 0)
         with ExitStack() as owned:
-            self.model = load_model(file.path)
+            self.model = load_model(file.path, gpu_layers=gpu_layers)
             owned.callback(lib.llama_model_free, self.model)
             self._check_attention(file)
-            self.context = lib.llama_init_from_model(self.model, self._params(threads, cache_type))
+            self.context = lib.llama_init_from_model(self.model, params)
             if not self.context:
                 raise UserError(f"llama.cpp cannot start {file.path}: {first_error()}.")
             owned.callback(lib.llama_free, self.context)
@@ -59,7 +67,7 @@ class LlamaEngine(Engine):
                 "state cannot branch into beams."
             )
 
-    def _params(self, threads: int, cache_type: int) -> object:
+    def _params(self, threads: int, cache_type: int, *, on_gpu: bool) -> object:
         params = self._lib.llama_context_default_params()
         params.n_ctx = max(self.capacity.tokens, BATCH)
         params.n_batch = params.n_ubatch = BATCH
@@ -69,7 +77,7 @@ class LlamaEngine(Engine):
         if cache_type == F32:  # llama.cpp's flash attention would round the cache to f16.
             params.flash_attn_type = self._lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.kv_unified = params.swa_full = params.no_perf = True
-        params.op_offload = params.offload_kqv = False
+        params.op_offload = params.offload_kqv = on_gpu
         return params
 
     def _holder(self, node: int, paths: dict[int, list[int]]) -> int | None:
@@ -94,7 +102,7 @@ class LlamaEngine(Engine):
 
     def _forward(
         self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
-    ) -> Iterator[Logits]:
+    ) -> Iterator[Outputs]:
         batch, queued = self._batch, 0
         tips = {path[-1]: sequence for sequence, path in self._paths.items()}
         rows = zip(tokens, parents, asking.tolist(), strict=True)
@@ -113,17 +121,17 @@ class LlamaEngine(Engine):
             queued += 1
         yield self._decode(queued)
 
-    def _decode(self, count: int) -> Logits:
+    def _decode(self, count: int) -> Outputs:
         self._batch.n_tokens = count
         if status := self._lib.llama_decode(self.context, self._batch):
             raise RuntimeError(f"llama_decode failed with {status}: {first_error()}")
         rows = sum(self._batch.logits[:count])
         if not rows:
-            return np.empty((0, self._vocabulary), np.float32)
+            return Outputs(np.empty((0, self._vocabulary), np.float32))
         address = ctypes.addressof(self._lib.llama_get_logits(self.context).contents)
-        return array_at(address, np.float32, rows, self._vocabulary)
+        return Outputs(array_at(address, np.float32, rows, self._vocabulary))
 
-    def _keep(self, nodes: Sequence[int]) -> None:
+    def keep(self, nodes: Sequence[int]) -> None:
         kept: dict[int, list[int]] = {}
         for node in sorted(set(nodes), reverse=True):
             if self._holder(node, kept) is None:

@@ -22,10 +22,10 @@ def llama() -> Any:
     return llama_cpp
 
 
-def load_model(path: Path, *, vocab_only: bool = False) -> Any:
-    """The model on the CPU alone, which is not llama.cpp's default where there is a GPU."""
+def load_model(path: Path, *, vocab_only: bool = False, gpu_layers: int = 0) -> Any:
+    """By default on the CPU alone, which is not llama.cpp's default where there is a GPU."""
     params = llama().llama_model_default_params()
-    params.n_gpu_layers = 0
+    params.n_gpu_layers = gpu_layers
     params.vocab_only = vocab_only
     model = llama().llama_model_load_from_file(os.fsencode(path), params)
     if not model:

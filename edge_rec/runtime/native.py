@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import deque
 from functools import cache
+from itertools import count, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import UserError, aborting
 
 Pointer = int
 F32, F16, I32 = 0, 1, 26
@@ -33,6 +34,7 @@ class FileParams(ctypes.Structure):
 
 
 _LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+_AbortCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _TYPES: dict[str, Any] = {
     "-": None,
     "p": ctypes.c_void_p,
@@ -45,6 +47,7 @@ _TYPES: dict[str, Any] = {
     "C": ContextParams,
     "F": FileParams,
     "L": _LogCallback,
+    "A": _AbortCallback,
 }
 # name(arguments)result, in the letters above.
 _SIGNATURES = """
@@ -55,6 +58,7 @@ _SIGNATURES = """
     gguf_get_tensor_ne(pl)p gguf_get_tensor_type(pl)i gguf_get_tensor_offset(pl)z
     gguf_get_tensor_size(pl)z
 
+    ggml_set_abort_callback(A)p
     ggml_log_set(Lp)- ggml_init(C)p ggml_free(p)- ggml_tensor_overhead()z ggml_get_data(p)p
     ggml_quantize_chunk(ipplllp)z ggml_new_tensor_2d(pill)p ggml_set_input(p)- ggml_set_output(p)-
     ggml_new_graph_custom(pzb)p ggml_graph_overhead_custom(zb)z ggml_build_forward_expand(pp)-
@@ -62,11 +66,14 @@ _SIGNATURES = """
     ggml_add(ppp)p ggml_mul(ppp)p ggml_mul_mat(ppp)p ggml_get_rows(ppp)p ggml_set_rows(pppp)p
     ggml_rms_norm(ppf)p ggml_swiglu_split(ppp)p ggml_flash_attn_ext(pppppfff)p
     ggml_rope_ext(ppppiiiffffff)p ggml_reshape_2d(ppll)p ggml_reshape_3d(pplll)p
-    ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p
+    ggml_view_2d(ppllzz)p ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p ggml_cont(pp)p
+    ggml_soft_max(pp)p ggml_soft_max_ext(pppff)p
+    ggml_nrows(p)l ggml_nelements(p)l ggml_row_size(il)z
 
     ggml_gallocr_new(p)p ggml_gallocr_free(p)- ggml_gallocr_alloc_graph(pp)b
     ggml_gallocr_get_buffer_size(pi)z
 
+    ggml_backend_cpu_reg()p
     ggml_backend_cpu_init()p ggml_backend_free(p)- ggml_backend_graph_compute(pp)i
     ggml_backend_cpu_set_n_threads(pi)- ggml_backend_cpu_set_threadpool(pp)-
     ggml_threadpool_params_init(pi)- ggml_threadpool_new(p)p ggml_threadpool_free(p)-
@@ -78,10 +85,8 @@ _SIGNATURES = """
     ggml_backend_tensor_alloc(ppp)i ggml_backend_tensor_set(ppzz)-
 """
 
-REBUILD = (
-    "Build it again on this machine:\n"
-    "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
-)
+REINSTALL = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
+REBUILD = f"Build it again on this machine:\n{REINSTALL}"
 # Starts the CPU backend and takes one q8_0 dot product, which uses the build's widest instructions.
 _PROBE = """
 import sys
@@ -104,6 +109,15 @@ def _collect_errors(level: int, text: bytes, _: object) -> None:
 
 
 collect_errors = _LogCallback(_collect_errors)
+
+
+def _tell_of_abort(message: bytes) -> None:
+    # The message starts with the source file's path on the machine that compiled it.
+    cause = message.decode(errors="replace").strip().partition(": ")[2]
+    aborting(f"llama.cpp gave up ({cause}). The model's file may be damaged: copy it again.")
+
+
+_aborting = _AbortCallback(_tell_of_abort)
 
 
 def first_error() -> str:
@@ -158,7 +172,18 @@ def ggml() -> Any:
         function.restype = _TYPES[result]
         setattr(functions, name.removeprefix("ggml_"), function)
     functions.log_set(collect_errors, None)
+    functions.set_abort_callback(_aborting)
     return functions
+
+
+def cpu_features() -> list[str]:
+    """What this build of ggml's kernels uses, such as AVX2 or DOTPROD."""
+    g = ggml()
+    registry = g.backend_cpu_reg()
+    address = g.backend_reg_get_proc_address(registry, b"ggml_backend_get_features")
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p)(address)(registry)
+    names = takewhile(bool, (listed[at] for at in count(0, 2)))  # Each is followed by its value.
+    return [name.decode() for name in names]
 
 
 def new_context(tensors: int, extra_bytes: int = 0) -> Pointer:

@@ -4,15 +4,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 EngineName = Literal["llama", "ggml"]
-Search = Literal["beam", "list", "held-list"]
+SearchName = Literal["beam", "exact", "list", "held-list"]
 LIST_TOKENS = 512
+EXACT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Serving:
-    """None leaves the choice to edge-rec."""
+    """None leaves the choice of engine or threads to edge-rec."""
 
     engine: EngineName | None = None
     threads: int | None = None
     beams: int = 20
     k: int = 10
+    exact_tokens: int | None = None
+    """What exact search may spend beyond its beam. None is beam search alone."""
+    batch: int = 1
+    """The most users that go through the model together."""
+    gpu_layers: int = 0
+    shortcuts: bool = True
+    """Without them, search is the plain beam that tests and benchmarks hold it to."""

@@ -44,6 +44,8 @@ def list_prompter(
     spec, context = bundle.prompter.spec, bundle.prompter.context
     if spec.item_format != "title":
         raise UserError(f"A list is written in titles, and {file.path} writes codes.")
+    if bundle.provenance.get("trimmed_from"):
+        raise UserError(f"{file.path} has a trimmed vocabulary, which cannot write free text.")
     if tokens >= context:
         raise UserError(f"--list-tokens {tokens} does not fit the model's context of {context}.")
     with FileTokenizer(file) as tokenizer:

@@ -15,7 +15,7 @@ from edge_rec.prompts.lookup import Lookup
 from edge_rec.runtime.bundle import read_bundle
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
-from edge_rec.runtime.searcher import Recommendation, Searcher
+from edge_rec.runtime.searcher import Recommendation, Request, Searcher
 
 Names = Iterable[str | int]
 
@@ -46,8 +46,9 @@ class Recommendations:
 class Recommender:
     """A file that `edge-rec convert` wrote, loaded once and asked many times.
 
-    With the same `engine` and `beams`, it gives the lists that `edge-rec eval` scores. Threads
-    may share one, and take turns. Bad input raises `UserError`.
+    With the same `engine` and `beams`, it gives the lists that `edge-rec eval` scores. A history
+    that extends the one before costs only its new items. Threads may share one recommender, and
+    take turns. Bad input raises `UserError`.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Recommender:
         self._open(Serving(engine, threads, beams))
 
     def _open(self, serving: Serving) -> None:
-        self._searcher = Searcher(self._file, self._prompter, serving)
+        self._searcher = Searcher(self._file, self._prompter, serving, remember=True)
         self._release = weakref.finalize(self, self._searcher.engine.close)
         self._release.atexit = False  # Another thread may still be inside the engine then.
 
@@ -117,7 +118,8 @@ class Recommender:
                 release_smaller = self._release
                 self._open(replace(serving, k=k))
                 release_smaller()
-            ranking = self._searcher.search([s[0] for s in seen], barred.nonzero()[0].tolist(), k)
+            request = Request([items[0] for items in seen], barred.nonzero()[0].tolist())
+            [ranking] = self._searcher.search([request], k)
         return Recommendations(ranking.items, unknown, False, ranking.prompt.dropped)
 
     def suggest(self, name: str) -> list[str]:

@@ -1,85 +1,193 @@
-"""Beam search over the catalogue's trie. It knows an engine only as a tree of tokens."""
+"""The top K paths of the catalogue's trie. The search knows an engine only as a tree of tokens.
 
+A score only falls along a path, so a prefix's score bounds every item under it. A prefix under
+the K-th result is of no more use, and once all that were passed over are under it, the result is
+proven to be the top K of the whole catalogue.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.trie import ROOT, Allowed, Trie
-from edge_rec.runtime.engine import START, Capacity, Engine, Scores
+from edge_rec.prompts.trie import Allowed, Trie
+from edge_rec.runtime.engine import Capacity, Scores, chain
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.walks import Prompted, Step, Walk
 
-_SCORED_AT_ONCE = 16
-"""Keeps `path_score` from holding more logits than a beam does, which would raise peak memory."""
+_FULL_STEP = 24
+"""Forced tokens fill a step up to this size. Any more are too often of beams that then drop out."""
 
 
 @dataclass(frozen=True)
-class Prompted:
-    """An engine that has read a prompt."""
+class Found:
+    paths: list[tuple[int, float]]
+    """Trie nodes with their summed log-probabilities, best first."""
+    proven: bool
+    tokens: int
+    """How many went through the model."""
 
-    tip: int
-    """The engine's node for the prompt's last token."""
+
+@dataclass(frozen=True)
+class _Prefixes:
     nodes: Ints
-    """The trie's first level."""
     scores: Scores
+    parents: Ints
+    """The engine's node for the token before each one's last."""
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, chosen: slice | Ints | NDArray[np.bool_]) -> "_Prefixes":
+        return _Prefixes(self.nodes[chosen], self.scores[chosen], self.parents[chosen])
+
+    def merged(self, other: "_Prefixes") -> "_Prefixes":
+        """Best first."""
+        both = _Prefixes(
+            np.concatenate([self.nodes, other.nodes]),
+            np.concatenate([self.scores, other.scores]),
+            np.concatenate([self.parents, other.parents]),
+        )
+        return both[(-both.scores).argsort(kind="stable")]
 
 
-def capacity_for(trie: Trie, prompt: int, beams: int, k: int) -> Capacity:
-    """All that a search can need of an engine, after a prompt of at most `prompt` tokens."""
-    widths = [min(max(beams, k), prefixes) for prefixes in trie.prefixes_by_depth]
-    return Capacity(prompt + sum(widths), max(1, *widths))
+class _Read(NamedTuple):
+    """A prefix that has been through the model."""
+
+    node: int
+    run_end: int
+    """The engine's nodes for it, and for the last of the forced tokens that were read with it."""
+    steps: Scores
+    """Its children's log-probabilities."""
 
 
-def read_prompt(engine: Engine, trie: Trie, tokens: list[int], known: int = 0) -> Prompted:
-    """Read a prompt, of which the first `known` tokens are the engine's first nodes already."""
-    engine.keep([known - 1] if known else [])
-    nodes, _ = trie.children(np.array([ROOT]))
-    scores = engine.follow(tokens[known:], known - 1 if known else START, trie.token[nodes])
-    return Prompted(engine.next_node - 1, nodes, scores)
+def capacity_for(trie: Trie, prompt: int, serving: Serving) -> Capacity:
+    """All that one search can need of an engine, after a prompt of at most `prompt` tokens."""
+    widths = [min(max(serving.beams, serving.k), count) for count in trie.prefixes_by_depth]
+    if serving.exact_tokens is None:
+        return Capacity(prompt + sum(widths), max(1, *widths))
+    tokens = min(sum(widths) + serving.exact_tokens, sum(trie.prefixes_by_depth))
+    return Capacity(prompt + tokens, tokens + max(serving.beams, serving.k))
 
 
-def beam_search(
-    engine: Engine, trie: Trie, prompted: Prompted, allowed: Allowed, beams: int, k: int
-) -> list[tuple[int, float]]:
-    """Up to `k` finished paths, as trie nodes with their summed log-probabilities, best first."""
-    nodes, scores = prompted.nodes, prompted.scores
-    parents = np.full(len(nodes), prompted.tip)
-    best_nodes, best_scores, found = nodes[:0], scores[:0], 0
-    while True:
-        ending, beyond = allowed.counts(nodes)
-        if (finished := ending > 0).any():
-            found += int(ending.sum())
-            best_nodes = np.concatenate([best_nodes, nodes[finished]])
-            best_scores = np.concatenate([best_scores, scores[finished]])
-            top = (-best_scores).argsort(kind="stable")[:k]
-            best_nodes, best_scores = best_nodes[top], best_scores[top]
+class Search:
+    """One request. `branches` is its share of the engine's."""
 
-        # A score only falls along a path, so a prefix under the k-th result is of no more use.
-        floor = best_scores[-1] if len(best_scores) == k else -np.inf
-        live = ((beyond > 0) & (scores > floor)).nonzero()[0]
-        if not len(live):
-            return list(zip(best_nodes.tolist(), best_scores.tolist(), strict=True))
-        live = live[(-scores[live]).argsort(kind="stable")]
-        # A beam narrower than k widens just enough to have k items left under it.
-        enough = int(beyond[live[:k]].cumsum().searchsorted(k - found)) + 1
-        live = live[: max(beams, enough)]
+    def __init__(
+        self, trie: Trie, prompted: Prompted, allowed: Allowed, serving: Serving, branches: int
+    ) -> None:
+        self._trie, self._allowed, self._serving = trie, allowed, serving
+        self._first = _Prefixes(
+            prompted.nodes, prompted.scores, np.full(len(prompted.nodes), prompted.tip)
+        )
+        self._best = self._waiting = self._first[:0]
+        """The results so far, and what exact search has yet to look into. Each is best first."""
+        self._spare_branches = branches - max(serving.beams, serving.k)
+        self._read: dict[int, _Read] = {}
+        self._floor = self._passed_over = -np.inf
+        self._items = self._tokens = 0
 
-        after = parents[live].tolist()
-        engine.keep(after)
-        added = engine.next_node + np.arange(len(live))
-        children, counts = trie.children(nodes[live])
-        steps = engine.extend(trie.token[nodes[live]].tolist(), after, counts, trie.token[children])
-        nodes, scores, parents = children, scores[live].repeat(counts) + steps, added.repeat(counts)
+    def walk(self) -> Walk[Found]:
+        """Beam search. If it is to be exact, best-first search then takes up what the beam left."""
+        serving, prefixes = self._serving, self._first
+        while len(live := self._unfinished(prefixes)):
+            # A beam narrower than k widens just enough to have k items left under it.
+            width = serving.beams
+            if width < serving.k:
+                beyond = self._allowed.counts(live.nodes[: serving.k])[1]
+                width = max(width, int(beyond.cumsum().searchsorted(serving.k - self._items)) + 1)
+            self._set_aside(live[width:])
+            prefixes = yield from self._beam_step(live[:width])
+        self._set_aside(live)
+        left = serving.exact_tokens or 0
+        while width := min(len(self._waiting), serving.beams, left):
+            chosen, self._waiting, left = self._waiting[:width], self._waiting[width:], left - width
+            self._set_aside(self._unfinished((yield from self._children(chosen))))
+        unexplored = self._waiting.scores.max(initial=self._passed_over)
+        paths = list(zip(self._best.nodes.tolist(), self._best.scores.tolist(), strict=True))
+        return Found(paths, bool(unexplored <= self._floor), self._tokens)
 
+    def _unfinished(self, prefixes: _Prefixes) -> _Prefixes:
+        """Take whole paths into the results. Returns the rest that may get there, best first."""
+        ending, beyond = self._allowed.counts(prefixes.nodes)
+        if ending.any():
+            self._items += int(ending.sum())
+            self._best = self._best.merged(prefixes[ending > 0])[: self._serving.k]
+            if len(self._best) == self._serving.k:
+                self._floor = self._best.scores[-1]
+        floor = self._floor if self._serving.shortcuts else -np.inf
+        live = ((beyond > 0) & (prefixes.scores > floor)).nonzero()[0]
+        most = max(self._serving.beams, self._serving.k) + 1  # The last bounds all after it.
+        if self._serving.exact_tokens is None and len(live) > most:
+            scores = prefixes.scores[live]
+            live = live[scores >= np.partition(scores, -most)[-most]]
+        return prefixes[live[(-prefixes.scores[live]).argsort(kind="stable")]]
 
-def path_score(engine: Engine, trie: Trie, prompted: Prompted, path: list[int]) -> float:
-    """The summed log-probability of one item's path after the prompt."""
-    engine.keep([prompted.tip])
-    total = float(prompted.scores[trie.token[prompted.nodes].searchsorted(path[0])])
-    tip = prompted.tip
-    for start in range(1, len(path), _SCORED_AT_ONCE):
-        wanted = np.array(path[start : start + _SCORED_AT_ONCE])
-        tokens = path[start - 1 : start - 1 + len(wanted)]
-        parents = engine.chain(len(tokens), tip)
-        total += engine.extend(tokens, parents, np.ones_like(wanted), wanted).sum()
-        tip = engine.next_node - 1
-    return float(total)
+    def _set_aside(self, prefixes: _Prefixes) -> None:
+        """Keep them for exact search, as far as the engine has branches. They are best first."""
+        if self._serving.exact_tokens is not None:
+            prefixes = self._waiting.merged(prefixes)
+            prefixes = prefixes[prefixes.scores > self._floor]
+            firsts = np.sort(np.unique(prefixes.parents, return_index=True)[1])
+            spare = max(self._spare_branches, 0)
+            room = firsts[spare] if len(firsts) > spare else len(prefixes)
+            self._waiting, prefixes = prefixes[:room], prefixes[room:]
+        if len(prefixes):
+            self._passed_over = max(self._passed_over, prefixes.scores[0])
+
+    def _beam_step(self, beam: _Prefixes) -> Walk[_Prefixes]:
+        """The last step is taken in two, since its first results often rule out the other beams."""
+        first = -(-self._serving.k // 4) * 4
+        last = beam.nodes.min() >= self._trie.longest_prefixes
+        if last and self._serving.shortcuts and len(beam) > first and not self._read:
+            rest = beam[first:]
+            self._unfinished((yield from self._children(beam[:first], rest.parents.tolist())))
+            if not len(beam := rest[rest.scores > self._floor]):
+                return beam
+        return (yield from self._children(beam))
+
+    def _children(self, prefixes: _Prefixes, needed: Sequence[int] = ()) -> Walk[_Prefixes]:
+        children, counts = self._trie.children(prefixes.nodes)
+        ahead = self._serving.shortcuts and self._serving.exact_tokens is None and not needed
+        longest = _FULL_STEP // len(prefixes) if ahead else 1
+        if longest > 1 or self._read:
+            added, steps = yield from self._read_in_runs(prefixes, longest)
+        else:
+            parents = prefixes.parents.tolist()
+            needed = [*needed, *parents]
+            first, steps = yield self._step(needed, prefixes.nodes, parents, counts, children)
+            added = np.arange(first, first + len(prefixes))
+        return _Prefixes(children, prefixes.scores.repeat(counts) + steps, added.repeat(counts))
+
+    def _read_in_runs(self, prefixes: _Prefixes, longest: int) -> Walk[tuple[Ints, Scores]]:
+        """Each prefix's node in the engine, and the log-probabilities of all their children.
+
+        A prefix is read with the forced tokens after it, which then wait in `_read` for their turn.
+        """
+        trie, read = self._trie, self._read
+        nodes, parents, ends, needed = list[int](), list[int](), list[int](), list[int]()
+        for node, parent in zip(prefixes.nodes.tolist(), prefixes.parents.tolist(), strict=True):
+            needed.append(read[node].run_end if node in read else parent)
+            if node not in read:
+                run = trie.run_from(node, longest)
+                nodes += run
+                parents += chain(len(run), parent)
+                ends += [len(nodes) - 1] * len(run)
+        if nodes:
+            children, counts = trie.children(np.array(nodes))
+            first, scores = yield self._step(needed, np.array(nodes), parents, counts, children)
+            for at, (start, end) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
+                read[nodes[at]] = _Read(first + at, first + ends[at], scores[start:end])
+        added, _, steps = zip(*map(read.pop, prefixes.nodes.tolist()), strict=True)
+        return np.array(added), np.concatenate(steps)
+
+    def _step(
+        self, needed: list[int], nodes: Ints, parents: list[int], counts: Ints, children: Ints
+    ) -> Step:
+        self._tokens += len(nodes)
+        needed, token = [*{*needed, *self._waiting.parents.tolist()}], self._trie.token
+        return Step(needed, token[nodes].tolist(), parents, counts, token[children])

@@ -1,19 +1,20 @@
 """An engine and a catalogue, ready to turn histories into top-K lists."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-from edge_rec.core.machine import default_threads
+import numpy as np
+
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engine import Capacity, Engine
-from edge_rec.runtime.ggml_engine import GgmlEngine
+from edge_rec.runtime.engine import START, Capacity
+from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.llama_engine import MOST_BRANCHES, LlamaEngine
-from edge_rec.runtime.native import F16, F32
-from edge_rec.runtime.options import EngineName, Serving
-from edge_rec.runtime.search import Prompted, beam_search, capacity_for, path_score, read_prompt
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.search import Found, Search, capacity_for
+from edge_rec.runtime.walks import Prompted, Walk, path_score, read_prompt, together
 
 
 @dataclass(frozen=True)
@@ -24,35 +25,43 @@ class Recommendation:
     """The item's log-probability."""
 
 
+class Request(NamedTuple):
+    """In catalogue numbers. The history must not be empty."""
+
+    history: Sequence[int]
+    excluded: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class Ranking:
     items: list[Recommendation]
-    paths: list[tuple[int, float]]
-    """The best distinct paths, as trie nodes with their scores. Several items can share one."""
+    found: Found
+    """Its paths are distinct. Several items can share one."""
     prompt: Prompt
     prompted: Prompted
-
-
-def open_engine(
-    file: GgufFile, capacity: Capacity, name: EngineName | None = None, threads: int | None = None
-) -> Engine:
-    """llama.cpp itself where it can serve the file, unless `name` says otherwise."""
-    if name is None:
-        name = "ggml" if file.factored or capacity.branches > MOST_BRANCHES else "llama"
-    # An f32 file is a reference, so its cache rounds nothing either.
-    exact = all(tensor.type == F32 for tensor in file.tensors.values())
-    engine = GgmlEngine if name == "ggml" else LlamaEngine
-    return engine(file, capacity, threads or default_threads(), F32 if exact else F16)
+    prompt_seconds: float
 
 
 class Searcher:
-    """Its engine has room for lists of up to `serving.k` items."""
+    """Its engine has room for `serving.batch` lists of up to `serving.k` items.
 
-    def __init__(self, file: GgufFile, prompter: Prompter, serving: Serving) -> None:
-        self.prompter, self.serving = prompter, serving
+    With `remember`, a history that extends the one before is not read again. Its scores then
+    depend on that one by their rounding, which is why evaluation does without.
+    """
+
+    def __init__(
+        self, file: GgufFile, prompter: Prompter, serving: Serving, *, remember: bool = False
+    ) -> None:
+        self.prompter, self.serving, self._remember = prompter, serving, remember
         self._trie = Trie(prompter.catalog.paths)
-        capacity = capacity_for(self._trie, prompter.longest_prompt, serving.beams, serving.k)
-        self.engine = open_engine(file, capacity, serving.engine, serving.threads)
+        each = capacity_for(self._trie, prompter.longest_prompt, serving)
+        capacity = Capacity(each.tokens * serving.batch, each.branches * serving.batch)
+        self.engine = open_engine(file, capacity, serving)
+        self._opening = prompter.pieces.opening if serving.shortcuts else []
+        if self._opening:
+            self.engine.follow(self._opening, START, np.empty(0, np.int64))
+        self._latest: list[int] = []
+        """The prompt that the engine's first nodes are, if it is to be remembered."""
 
     def __enter__(self) -> Self:
         return self
@@ -63,26 +72,63 @@ class Searcher:
     def rank(self, history: Sequence[str], *, exclude_seen: bool = False) -> Ranking:
         """The top K for a history of item ids, oldest first."""
         seen = self.prompter.catalog.numbers(history)
-        return self.search(seen, seen if exclude_seen else (), self.serving.k)
+        return self.search([Request(seen, seen if exclude_seen else ())], self.serving.k)[0]
 
-    def search(self, history: Sequence[int], excluded: Sequence[int], k: int) -> Ranking:
-        """The same, in catalogue numbers. The history must not be empty."""
-        catalog, prompt = self.prompter.catalog, self.prompter.prompt(history)
-        allowed = Allowed(self._trie, excluded)
-        prompted = read_prompt(self.engine, self._trie, prompt.tokens)
-        paths = beam_search(self.engine, self._trie, prompted, allowed, self.serving.beams, k)
-        scored = [(item, score) for node, score in paths for item in allowed.items_at(node)]
-        items = [Recommendation(catalog.ids[i], catalog.titles[i], s) for i, s in scored[:k]]
-        return Ranking(items, paths, prompt, prompted)
+    def search(self, requests: Sequence[Request], k: int) -> list[Ranking]:
+        began, trie, catalog = time.perf_counter(), self._trie, self.prompter.catalog
+        prompts = [self.prompter.prompt(request.history) for request in requests]
+        read = self._read([prompt.tokens for prompt in prompts])
+        seconds = time.perf_counter() - began
 
-    def place_of(self, item: str, ranking: Ranking) -> tuple[int | None, float]:
-        """The rank of an item's path among the distinct paths found, if it is one, and its score.
+        serving = self.serving if k == self.serving.k else replace(self.serving, k=k)
+        branches = self.engine.capacity.branches // serving.batch
+        masks = [Allowed(trie, request.excluded) for request in requests]
+        walks = [
+            Search(trie, prompted, allowed, serving, branches).walk()
+            for prompted, allowed in zip(read, masks, strict=True)
+        ]
+        results = together(self.engine, walks, [prompted.tip for prompted in read])
+        rankings = []
+        for prompt, prompted, allowed, found in zip(prompts, read, masks, results, strict=True):
+            scored = [(i, score) for node, score in found.paths for i in allowed.items_at(node)]
+            items = [Recommendation(catalog.ids[i], catalog.titles[i], s) for i, s in scored[:k]]
+            rankings.append(Ranking(items, found, prompt, prompted, seconds))
+        return rankings
 
-        `ranking` must be the latest one, whose prompt the engine still holds.
+    def _read(self, prompts: list[list[int]]) -> list[Prompted]:
+        known = self._known(prompts[0])
+        self._latest = []  # In case the engine is interrupted.
+        self.engine.rewind(known)
+        read = together(self.engine, [read_prompt(self._trie, p, known) for p in prompts])
+        if self._remember and len(prompts) == 1:
+            self._latest = prompts[0]
+        return read
+
+    def _known(self, prompt: list[int]) -> int:
+        """How many of a prompt's first tokens need no reading."""
+        latest = self._latest
+        before_closing = latest[: len(latest) - len(self.prompter.pieces.closing)]
+        if len(prompt) > len(latest) > 0:
+            for start in (latest, before_closing):
+                if prompt[: len(start)] == start:
+                    return len(start)
+        return len(self._opening)
+
+    def places_of(
+        self, items: Sequence[str], rankings: Sequence[Ranking]
+    ) -> list[tuple[int | None, float]]:
+        """The rank of each item's path among the paths found, if it is one, and its score.
+
+        `rankings` must be the latest ones, whose prompts the engine still holds.
         """
-        [number] = self.prompter.catalog.numbers([item])
-        for rank, (node, score) in enumerate(ranking.paths, 1):
-            if node == self._trie.leaf[number]:
+        numbers = self.prompter.catalog.numbers(items)
+        walks = [self._place_of(*pair) for pair in zip(numbers, rankings, strict=True)]
+        return together(self.engine, walks, [ranking.prompted.tip for ranking in rankings])
+
+    def _place_of(self, item: int, ranking: Ranking) -> Walk[tuple[int | None, float]]:
+        leaf = int(self._trie.leaf[item])
+        for rank, (node, score) in enumerate(ranking.found.paths, 1):
+            if node == leaf:
                 return rank, score
-        path = self.prompter.catalog.paths[number]
-        return None, path_score(self.engine, self._trie, ranking.prompted, path)
+        path = self.prompter.catalog.paths[item]
+        return None, (yield from path_score(self._trie, ranking.prompted, path))

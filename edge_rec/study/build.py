@@ -1,47 +1,73 @@
 """A study's workstation half: from its dataset to a GGUF file for each variant."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.memo import Memo
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
 from edge_rec.core.reading import digest, user_path
 from edge_rec.data.dataset import Dataset
+from edge_rec.study.failures import Failures
 from edge_rec.study.ledger import Ledger
 from edge_rec.study.plan import Study
+from edge_rec.study.variants import Variant
 from edge_rec.train.recipe import Recipe, Tuning
 from edge_rec.train.train import Sitting, fine_tune, train
 
 
-def build_variants(study: Study, dataset: Dataset, ledger: Ledger) -> dict[str, tuple[Path, str]]:
-    """Each variant's file and its hash, by name."""
+def build_variants(
+    study: Study, dataset: Dataset, ledger: Ledger, failures: Failures
+) -> dict[str, Path]:
+    """The file of each variant that could be built, by name."""
     request = study.request
     items = digest([dataset.titles, dataset.descriptions, dataset.codes])
     data = [dataset.sequences_digest, items, asdict(request)]
     source, dense_hash = _dense_checkpoint(study, dataset, ledger, data)
     dense = open_checkpoint(source)
-    dense_hash = dense_hash or dense.digest
-    checkpoints = {"dense": (dense, dense_hash)}
-    for variant in study.variants:
+    checkpoints = {"dense": (dense, dense_hash or dense.digest)}
+
+    def checkpoint_of(variant: Variant) -> tuple[Checkpoint, str]:
         name, options = variant.checkpoint_name, variant.compression
         if options and name not in checkpoints:
             path, made = ledger.make(
                 f"checkpoints/{name}",
-                [data, dense_hash, asdict(options)],
-                partial(compress, dense, dataset, request=request, options=options),
+                [data, checkpoints["dense"][1], asdict(options)],
+                partial(compress, dense, dataset, request=request, options=options, memo=memo),
             )
             checkpoints[name] = open_checkpoint(str(path)), made
+        return checkpoints[name]
+
     files = {}
-    for variant in study.variants:
-        checkpoint, made = checkpoints[variant.checkpoint_name]
-        files[variant.name] = ledger.make(
-            f"gguf/{variant.name}.gguf",
-            [data, made, variant.quant],
-            partial(convert, checkpoint, dataset, request=request, quant=variant.quant),
-        )
+    with _shared_work(study, ledger.folder / ".shared") as memo:
+        for variant in study.variants:
+            with failures.of(variant.name):
+                (checkpoint, made), options = checkpoint_of(variant), variant.conversion
+                files[variant.name], _ = ledger.make(
+                    f"gguf/{variant.name}.gguf",
+                    [data, made, asdict(options)],
+                    partial(
+                        convert, checkpoint, dataset, request=request, options=options, memo=memo
+                    ),
+                )
     return files
+
+
+@contextmanager
+def _shared_work(study: Study, folder: Path) -> Iterator[Memo]:
+    """It outlives a build that is stopped, and not one that ends."""
+    compressions = {variant.compression for variant in study.variants} - {None}
+    calibrated = sum(variant.conversion.rounding != "nearest" for variant in study.variants)
+    if len(compressions) + calibrated > 1:
+        folder.mkdir(exist_ok=True)
+    yield Memo(folder if folder.is_dir() else None)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _dense_checkpoint(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edge_rec import __version__
 from edge_rec.core.reading import check_version, digest, file_digest, read_json_object
-from edge_rec.core.writing import new_file, write_json
+from edge_rec.core.writing import clear_drafts, replace_json
 
 log = logging.getLogger(__name__)
 
@@ -14,10 +14,9 @@ FORMAT_VERSION = 1
 
 
 class Ledger:
-    def __init__(self, folder: Path, on_change: Callable[[set[str]], None]) -> None:
-        """`on_change` is told the names of the outputs that are ready, before each step."""
-        self._on_change, self._ready = on_change, set[str]()
-        self._folder, self._file = folder, folder / "steps.json"
+    def __init__(self, folder: Path, on_ready: Callable[[str], None]) -> None:
+        """`on_ready` is told the name of each output once it is there."""
+        self.folder, self._file, self._on_ready = folder, folder / "steps.json", on_ready
         self._steps: dict[str, dict[str, str]] = {}
         if self._file.exists():
             stored = read_json_object(self._file)
@@ -29,16 +28,15 @@ class Ledger:
 
         Returns the output's path and its hash, which is an input of the steps after it.
         """
-        path, asked = self._folder / name, digest([__version__, inputs])
+        path, asked = self.folder / name, digest([__version__, inputs])
         if path.exists() and self._steps.get(name) == {"inputs": asked, "output": _hash(path)}:
             log.info("Up to date: %s", path)
         else:
-            self._on_change(self._ready)
+            clear_drafts(path.parent)
             step(path)
             self._steps[name] = {"inputs": asked, "output": _hash(path)}
-            with new_file(self._file) as draft:
-                write_json(draft, {"format_version": FORMAT_VERSION, "steps": self._steps})
-        self._ready.add(name)
+            replace_json(self._file, {"format_version": FORMAT_VERSION, "steps": self._steps})
+        self._on_ready(name)
         return path, self._steps[name]["output"]
 
 
@@ -46,5 +44,5 @@ def _hash(path: Path) -> str:
     """Of a file, or of a folder's data: a note or a .DS_Store put beside it changes nothing."""
     if path.is_file():
         return file_digest(path)
-    data = (f for f in path.iterdir() if f.suffix in (".json", ".jsonl", ".safetensors"))
+    data = (f for f in path.iterdir() if f.suffix in (".json", ".safetensors"))
     return digest({file.name: file_digest(file) for file in data if file.name[0] != "."})

@@ -2,42 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from edge_rec.compress.options import Compression, Method
-from edge_rec.convert.options import Quant
 from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.data.raw.options import Preparation
 from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.timing import FEWEST_ROUNDS, ROUNDS
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
+from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device
 from edge_rec.train.recipe import Recipe, Tuning
-
-_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-
-
-class VariantTable(Settings):
-    """One `[[variant]]` of a recipe under convert/: a row for each quantization."""
-
-    method: Literal["dense"] | Method = "dense"
-    keep: float = Field(default=Compression.keep, gt=0, le=1)
-    calibration: int = Field(default=Compression.calibration, ge=1)
-    rank_multiple: int = Field(default=Compression.rank_multiple, ge=1)
-    quant: Annotated[list[Quant], _OneOrMore] = Field(default=["f16"], min_length=1)
-
-    @model_validator(mode="after")
-    def _dense_keeps_all(self) -> Self:
-        if self.method == "dense" and (stray := self.model_fields_set - {"method", "quant"}):
-            raise ValueError(f"{min(stray)} has no effect without a method, such as 'od-llm'")
-        return self
-
-
-class VariantRecipe(Settings):
-    variant: list[VariantTable] = Field(min_length=1)
 
 
 class ModelTable(Settings):
@@ -74,6 +52,9 @@ class StudyFile(Settings):
     baselines: tuple[Baseline, ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     threads: int | None = Field(default=None, ge=1)
+    workers: int = Field(default=1, ge=1)
+    batch: int = Field(default=1, ge=1, le=64)
+    rounds: int = Field(default=ROUNDS, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelTable = ModelTable()
     prompt: PromptTable = PromptTable()
@@ -85,33 +66,9 @@ class StudyFile(Settings):
             raise ValueError("a study needs either `data`, a dataset, or `log`, a file to prepare")
         if self.data and "prepare" in self.model_fields_set:
             raise ValueError("[prepare] is for a `log`, and `data` is prepared already")
+        if 0 < self.rounds < FEWEST_ROUNDS:
+            raise ValueError(f"rounds must be at least {FEWEST_ROUNDS}, or 0 for none")
         return self
-
-
-_USUAL_VARIANTS = VariantRecipe(
-    variant=[
-        VariantTable(quant=["f16", "q8_0", "q4_0"]),
-        VariantTable(method="od-llm", quant=["f16", "q4_0"]),
-    ]
-)
-
-
-@dataclass(frozen=True)
-class Variant:
-    compression: Compression | None
-    quant: Quant
-
-    @property
-    def checkpoint_name(self) -> str:
-        if (asked := self.compression) is None:
-            return "dense"
-        samples = f"-c{asked.calibration}" * (asked.calibration != Compression.calibration)
-        multiple = f"-r{asked.rank_multiple}" * (asked.rank_multiple != Compression.rank_multiple)
-        return f"{asked.method}-{asked.keep:g}{samples}{multiple}"
-
-    @property
-    def name(self) -> str:
-        return f"{self.checkpoint_name}-{self.quant}"
 
 
 @dataclass(frozen=True)
@@ -134,12 +91,17 @@ def read_study(path: Path) -> Study:
 
 
 def study_of_log(
-    log: Path, preparation: Preparation, minutes: float | None, users: int | None
+    log: Path,
+    preparation: Preparation,
+    minutes: float | None,
+    users: int | None,
+    threads: int | None,
 ) -> Study:
     """The usual study: a small model over semantic codes, quantized and factored."""
     settings = StudyFile(
         log=log,
         prepare=preparation,
+        threads=threads,
         model=ModelTable(minutes=minutes),
         prompt=PromptTable(item_format="semantic"),
         protocol=Protocol(users=users),
@@ -147,20 +109,18 @@ def study_of_log(
     return _study(settings, Path())
 
 
+def _is_dense(variant: Variant) -> bool:
+    compression = variant.compression
+    return compression is None or compression.method == "narrow" or variant.conversion.merge
+
+
 def _study(settings: StudyFile, path: Path) -> Study:
     folder = path.parent
-    tables = (
-        VariantRecipe.read(folder / settings.variants) if settings.variants else _USUAL_VARIANTS
-    )
+    tables = VariantRecipe.read(folder / settings.variants) if settings.variants else USUAL_VARIANTS
     kind = Tuning if settings.model.base else Recipe
     recipe = kind.read(folder / settings.model.recipe) if settings.model.recipe else None
-    listed = [
-        Variant(_compression(table, settings.seed), quant)
-        for table in tables.variant
-        for quant in table.quant
-    ]
-    variants = list(dict.fromkeys(listed))
-    dense = [variant.name for variant in variants if variant.compression is None]
+    variants = tables.variants(settings.seed)
+    dense = [variant.name for variant in variants if _is_dense(variant)]
     on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama
     if strangers := [name for name in on_llama if name not in dense]:
         raise UserError(
@@ -168,9 +128,3 @@ def _study(settings: StudyFile, path: Path) -> Study:
             f"variants ({', '.join(dense) or 'there are none'})."
         )
     return Study(folder, settings, recipe, variants, list(dict.fromkeys(on_llama)))
-
-
-def _compression(table: VariantTable, seed: int) -> Compression | None:
-    if table.method == "dense":
-        return None
-    return Compression(table.method, table.keep, table.calibration, table.rank_multiple, seed)

@@ -1,82 +1,75 @@
 """`run`: do what a study has not done yet, and compare its rows."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from edge_rec.core import machine
 from edge_rec.core.errors import require_build_extra
-from edge_rec.core.reading import file_digest, read_json_object
-from edge_rec.core.writing import new_file, write_json
+from edge_rec.core.reading import file_digest
+from edge_rec.core.writing import locked
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.runs import SUMMARY
-from edge_rec.report.budgets import Budgets
-from edge_rec.report.compare import Comparison, compare
-from edge_rec.report.exports import export
+from edge_rec.evaluate.protocol import Execution
+from edge_rec.report.compare import Comparison
 from edge_rec.runtime.native import ggml
-from edge_rec.runtime.options import EngineName
+from edge_rec.study.failures import Failures
 from edge_rec.study.ledger import Ledger
+from edge_rec.study.lineup import Contestant, Lineup, run_lineup
+from edge_rec.study.pack import read_pack, write_pack
 from edge_rec.study.plan import Study
+from edge_rec.study.standing import Tracker, Watcher
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How far a study has come."""
-
-    steps: dict[str, tuple[int, int]]
-    """For each kind of step, how many are done and how many there are."""
-    rows: dict[str, dict[str, Any] | None]
-    """Each row's summary, once it has one."""
-
-
-def run_study(study: Study, out: Path, watch: Callable[[Standing], None]) -> Comparison:
-    """The comparison's first row, the reference, is the recipe's first variant."""
+def run_study(
+    study: Study,
+    out: Path,
+    watch: Watcher,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Comparison:
+    """`workers` or a `scheduler` take the place of the study's own workers."""
     settings = study.settings
+    workers = workers or (1 if scheduler else settings.workers)
+    execution = Execution(None, settings.threads, 0, workers, settings.batch, scheduler)
+    with locked(out):
+        tracker = _tracker(study, out, watch)
+        return run_lineup(_build(study, out, tracker), out, execution, tracker.ready)
+
+
+def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str, Any]:
+    with locked(out):
+        return write_pack(_build(study, out, _tracker(study, out, watch)), pack)
+
+
+def run_pack(
+    pack: Path, out: Path, watch: Watcher, users: int | None, execution: Execution
+) -> Comparison:
+    lineup = read_pack(pack)
+    ggml()  # A broken install is no variant's fault.
+    if users:
+        lineup = replace(lineup, protocol=lineup.protocol.model_copy(update={"users": users}))
+    with locked(out):
+        tracker = Tracker(out, {}, [contestant.row for contestant in lineup.contestants], watch)
+        return run_lineup(lineup, out, execution, tracker.ready)
+
+
+def _build(study: Study, out: Path, tracker: Tracker) -> Lineup:
     require_build_extra("Building a study's models")
     ggml()  # A broken install should show before the training, not after.
     from edge_rec.study.build import build_variants
 
-    ledger = Ledger(out, lambda done: watch(_standing(study, out, done)))
+    settings, ledger, failures = study.settings, Ledger(out, tracker.ready), Failures()
     dataset = _dataset(study, ledger).with_texts(needed=False)
-    files = build_variants(study, dataset, ledger)
-    threads = settings.threads or machine.default_threads()
-    setting = [
-        dataset.sequences_digest,
-        settings.protocol.model_dump(),
-        machine.describe(),
-        threads,
-    ]
-
-    def row(name: str, model: object, identity: object, engine: EngineName | None) -> Path:
-        step = partial(
-            evaluate,
-            str(model),
-            dataset,
-            protocol=settings.protocol,
-            request=study.request,
-            engine=engine,
-            threads=threads,
-        )
-        return ledger.make(f"runs/{name}", [setting, identity, engine], step)[0]
-
+    files = {name: str(f) for name, f in build_variants(study, dataset, ledger, failures).items()}
     # One engine for all variants, so that compression is not credited with an engine's speed.
-    rows = [row(name, *file, "ggml") for name, file in files.items()]
-    rows += [row(f"{name}-llama", *files[name], "llama") for name in study.on_llama]
-    rows += [row(name, name, dataset.items, None) for name in settings.baselines]
-    comparison = compare(rows, Budgets())
-    with new_file(out / "comparison.json") as draft:
-        write_json(draft, comparison.as_json())
-    export(comparison, "html", out / "report.html")
-    log.info("Wrote %s", out / "report.html")
-    return comparison
+    rows = [Contestant(name, file, "ggml") for name, file in files.items()]
+    rows += [Contestant(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
+    rows += [Contestant(name, name, None) for name in settings.baselines]
+    return Lineup(dataset, rows, settings.protocol, settings.rounds, failures)
 
 
 def _dataset(study: Study, ledger: Ledger) -> Dataset:
@@ -111,7 +104,7 @@ def _prepared(study: Study) -> str:
     return f"data/{Path(str(study.settings.log).removesuffix('.gz')).stem}"
 
 
-def _standing(study: Study, out: Path, done: set[str]) -> Standing:
+def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:
     variants = [variant.name for variant in study.variants]
     rows = [*variants, *(f"{name}-llama" for name in study.on_llama), *study.settings.baselines]
     outputs = {
@@ -119,14 +112,5 @@ def _standing(study: Study, out: Path, done: set[str]) -> Standing:
         "train": set() if study.settings.model.checkpoint else {"checkpoints/dense"},
         "compress": {f"checkpoints/{v.checkpoint_name}" for v in study.variants if v.compression},
         "convert": {f"gguf/{name}.gguf" for name in variants},
-        "evaluate": {f"runs/{name}" for name in rows},
     }
-    return Standing(
-        {step: (len(names & done), len(names)) for step, names in outputs.items() if names},
-        {
-            name: read_json_object(out / "runs" / name / SUMMARY)
-            if f"runs/{name}" in done
-            else None
-            for name in rows
-        },
-    )
+    return Tracker(out, outputs, rows, watch)

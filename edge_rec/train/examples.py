@@ -20,6 +20,14 @@ class Example:
     labels: list[int]
 
 
+def item_example(prompter: Prompter, history: Sequence[int], target: int, limit: int) -> Example:
+    """Of up to `limit` tokens. Every item counts that stands as an answer would."""
+    path = prompter.catalog.paths[target]
+    prompt = prompter.prompt(history, limit - len(path)).tokens
+    skipped = len(prompter.pieces.opening) if prompter.spec.answers_everywhere else len(prompt)
+    return Example(prompt + path, [IGNORED] * skipped + (prompt + path)[skipped:])
+
+
 def answer_example(prompter: Prompter, history: Sequence[int], target: int) -> Example:
     """An example in which only the answer counts."""
     prompt, path = prompter.prompt(history).tokens, prompter.catalog.paths[target]

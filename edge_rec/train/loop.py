@@ -65,9 +65,23 @@ def _optimizers(learning: dict[str, nn.Parameter], schedule: Schedule) -> list[O
     return [torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), *muon]
 
 
+def _logits(model: PreTrainedModel, tokens: Tensor, counted: Tensor) -> Tensor:
+    return model.lm_head(model.model(tokens, use_cache=False).last_hidden_state[counted])
+
+
 class Trainer:
-    def __init__(self, model: PreTrainedModel, schedule: Schedule, seed: int) -> None:
-        self._model, self._schedule, self._seed = model, schedule, seed
+    """With a `teacher`, the model learns that one's distributions in place of the labels."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        schedule: Schedule,
+        seed: int,
+        teacher: PreTrainedModel | None = None,
+    ) -> None:
+        self._model, self._schedule, self._seed, self._teacher = model, schedule, seed, teacher
+        # Distillation is meant to use all of its time, so it follows the clock from the start.
+        self._grace = _CLOCK_GRACE if teacher is None else 0.0
         self._learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizers = _optimizers(self._learning, schedule)
         self._best: dict[str, Tensor] = {}
@@ -89,6 +103,8 @@ class Trainer:
         checks = batches(validation, schedule.batch_tokens, random.Random(self._seed))
         if not self._restore(resume):
             self._size_validation(checks, deadline)
+            if self._teacher is not None:  # The model that it starts from is one to beat.
+                self._keep_if_best(checks[: self._at.checks])
         at, checks = self._at, checks[: self._at.checks]
         saved = time.monotonic()
         start = saved - at.seconds
@@ -107,13 +123,16 @@ class Trainer:
                     at.step, now = at.step + 1, time.monotonic()
                     at.epochs, at.seconds = at.epoch + at.step / len(steps), now - start
                     clock = (at.seconds + now - began) / allowed  # At the end of one more step.
-                    behind = (clock - _CLOCK_GRACE) / (1 - _CLOCK_GRACE)
+                    behind = (clock - self._grace) / (1 - self._grace)
                     at.done = min(max(at.done, at.epochs / schedule.epochs, behind), 1)
                     if now - saved >= SECONDS_BETWEEN_SAVES and at.done < 1:
                         self._save(resume)
                         saved = time.monotonic()
                     best = f", validation {at.validation_loss:.3f}" if self._best else ""
-                    update(100 * at.done, f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}")
+                    update(
+                        100 * min(max(at.done, clock), 1),
+                        f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}",
+                    )
                 self._keep_if_best(checks)
                 at.epoch, at.step = at.epoch + 1, 0
                 if time.monotonic() - start >= allowed:
@@ -130,8 +149,12 @@ class Trainer:
         counted = labels != IGNORED
         mixed = model.model.norm.weight.dtype != torch.float32
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            logits = model.lm_head(model.model(tokens, use_cache=False).last_hidden_state[counted])
-        return functional.cross_entropy(logits.float(), labels[counted], reduction=reduction)
+            logits = _logits(model, tokens, counted)
+        if self._teacher is None:
+            return functional.cross_entropy(logits.float(), labels[counted], reduction=reduction)
+        with torch.no_grad():
+            taught = _logits(self._teacher, tokens, counted).softmax(-1)
+        return functional.cross_entropy(logits, taught, reduction=reduction)
 
     def _learn(self, batch: list[Example]) -> float:
         self._model.train()

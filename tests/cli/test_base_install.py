@@ -63,6 +63,18 @@ def test_the_device_commands_work_without_torch(device, titles_gguf, factored_gg
     assert smaller["weight_bytes"] < 0.51 * dense["weight_bytes"]
 
 
+def test_a_pack_is_evaluated_and_timed_without_torch(device, cli, dense, data, tmp_path):
+    (tmp_path / "v.toml").write_text("[[variant]]")
+    top = f'data = "{data}"\nvariants = "v.toml"\nrounds = 6'
+    (tmp_path / "s.toml").write_text(f'{top}\n[model]\ncheckpoint = "{dense}"')
+    cli("run", tmp_path / "s.toml", "--out", tmp_path / "built", "--pack", tmp_path / "pack")
+    done = device("run", tmp_path / "pack", "--users", 3, "--out", tmp_path / "runs", "--json")
+    assert "latency_ratio" in json.loads(done.stdout)["runs"][1]
+    assert "extras: none" in device("doctor").stdout
+    done = device("eval", "markov", "--data", data, "--scheduler", "x", "--out", tmp_path / "r")
+    assert done.returncode == 2 and "edge-rec[cluster]" in done.stderr
+
+
 @pytest.mark.parametrize(
     "arguments", ["train --data shop", "compress c --data shop", "convert c --data shop", "demo"]
 )

@@ -17,17 +17,7 @@ from edge_rec.compress.lowrank import DAMPING
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from tests.support.models import TITLES, factor
-from tests.support.oracles import TOKENS, load_with_transformers, torch_log_probs
-
-
-def inputs_of(model, name, samples):
-    """X as (channels, tokens), from whole forward passes of one sample at a time."""
-    seen = []
-    hook = model.get_submodule(name).register_forward_pre_hook(lambda _, x: seen.append(x[0][0]))
-    for sample in samples:
-        model(torch.tensor([sample]))
-    hook.remove()
-    return torch.cat(seen).double().numpy().T
+from tests.support.oracles import TOKENS, inputs_of, load_with_transformers, torch_log_probs
 
 
 @torch.no_grad()
@@ -66,7 +56,7 @@ def test_calibration_never_sees_a_target(dense, dataset):
     samples = calibration_samples(prompter, dataset, 40, 0)
     assert samples == calibration_samples(prompter, changed, 40, 0)
     assert samples != calibration_samples(prompter, dataset, 40, 1)
-    assert len(samples) == 40 and max(map(len, samples)) <= 200
+    assert len(samples) == 40 and max(len(sample.tokens) for sample in samples) <= 200
 
 
 def test_one_sample_gives_finite_weights_and_a_warning(cli, dense, data, tmp_path):
@@ -86,7 +76,9 @@ def test_keep_must_be_a_share(cli, dense, data, tmp_path, keep):
 
 def test_the_input_is_neither_overwritten_nor_factored_twice(cli, dense, factored, data, tmp_path):
     assert cli("compress", dense, "--data", data, "--out", dense).refused("would be lost")
-    assert cli("compress", factored, "--data", data, "--out", tmp_path).refused("already factored")
+    assert cli("compress", factored, "--data", data, "--out", tmp_path).refused(
+        "already compressed"
+    )
 
 
 def test_a_new_process_loads_the_same_model(factored, dense, tmp_path):

@@ -150,8 +150,12 @@ def test_a_missing_or_cut_file_is_refused(cli, dense, data, tmp_path, name, faul
     assert list(tmp_path.iterdir()) == [folder]
 
 
-@pytest.mark.parametrize("width", [256, 576])
-def test_q4_k_m_uses_llama_cpps_types_at_any_width(cli, dataset, data, tmp_path, width):
+@pytest.mark.parametrize(
+    ("quant", "width"),
+    [("q4_k_m", 576), ("q2_k", 576)]
+    + [(quant, 256) for quant in ("q6_k", "q5_k_m", "q5_0", "q4_k_m", "iq4_nl", "q3_k_m", "q2_k")],
+)
+def test_a_mix_uses_llama_cpps_types_at_any_width(cli, dataset, data, tmp_path, quant, width):
     shape = {"hidden_size": width, "intermediate_size": 256, "num_hidden_layers": 8}
     shape |= {
         "num_attention_heads": width // 64,
@@ -159,14 +163,12 @@ def test_q4_k_m_uses_llama_cpps_types_at_any_width(cli, dataset, data, tmp_path,
         "initializer_range": 0.02,
     }
     folder = random_checkpoint(tmp_path / "c", dataset, **shape)
-    flags = ("--item-format", "title", "--quant", "q4_k_m", "--out", tmp_path / "m.gguf", "--json")
+    flags = ("--item-format", "title", "--quant", quant, "--out", tmp_path / "m.gguf", "--json")
     outcome = cli("convert", folder, "--data", data, *flags)
-    assert (
-        ("q5_0" in outcome.json["tensor_types"]) == ("larger type" in outcome.err) == (width == 576)
-    )
+    assert ("larger type" in outcome.err) == (width == 576)
 
     lib, params = llama(), llama().llama_model_quantize_default_params()
-    params.ftype = lib.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
     exact, stock = to_gguf(folder, dataset, tmp_path / "f32.gguf"), tmp_path / "stock.gguf"
     assert lib.llama_model_quantize(bytes(exact), bytes(stock), params) == 0
     assert outcome.json["weight_bytes"] == read_gguf(stock).weight_bytes

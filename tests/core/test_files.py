@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from edge_rec.core.errors import UserError
@@ -71,3 +73,23 @@ def test_a_bad_setting_is_named(tmp_path, text, cause):
 def test_settings_copied_from_a_web_page_read_like_typed_ones(tmp_path):
     (tmp_path / "r.toml").write_text("width\xa0=\xa064\r\n", encoding="utf-8-sig")
     assert Recipe.read(tmp_path / "r.toml") == Recipe(width=64)
+
+
+def test_a_replacement_that_was_cut_short_can_be_repeated(tmp_path, monkeypatch):
+    def write(text):
+        with new_folder(tmp_path, "marker", lambda name: name[0] != ".") as folder:
+            (folder / "marker").write_text('{"format_version": 1}')
+            (folder / "data").write_text(text)
+
+    write("old")
+    replace = Path.replace
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            Path, "replace", lambda new, to: 1 / 0 if new.name == "marker" else replace(new, to)
+        )
+        write("half")
+    write("new")
+    assert {file.name: file.read_text()[:3] for file in tmp_path.iterdir()} == {
+        "data": "new",
+        "marker": '{"f',
+    }

@@ -19,7 +19,8 @@ def test_popularity_has_its_known_figures(name, expected):
     dataset = real_dataset(name)
     ranker = CountRanker(*baseline_counts(dataset, markov=False))
     cases = held_out(dataset, "test")
-    found = mean_metrics([rank_of(c.target, ranker.rank(c.history, False)) for c in cases])
+    lists = ranker.rank([case.history for case in cases], False)
+    found = mean_metrics([rank_of(c.target, top) for c, top in zip(cases, lists, strict=True)])
     assert [found[metric] for metric in ("HR@5", "NDCG@5", "HR@10", "NDCG@10")] == pytest.approx(
         expected, abs=5e-6
     )
@@ -30,6 +31,5 @@ def test_markov_lists_followers_and_then_the_popular_without_seeing_a_target():
     sequences = {"1": "ababyz", "2": "acyz", "3": "dddayz"}
     dataset = Dataset("d", {user: tuple(items) for user, items in sequences.items()})
     ranker = CountRanker(*baseline_counts(dataset, markov=True))
-    assert ranker.rank(["d", "a"], False) == list("bcadyz")
-    assert ranker.rank(["b", "a"], True) == list("cdyz")
-    assert ranker.rank(["y"], False) == list("adbcyz")
+    assert ranker.rank([["d", "a"], ["y"]], False) == [list("bcadyz"), list("adbcyz")]
+    assert ranker.rank([["b", "a"]], True) == [list("cdyz")]

@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.baselines import CountRanker
 from edge_rec.evaluate.runs import read_run
-from edge_rec.evaluate.worker import Worker
+from edge_rec.evaluate.worker import Job, Worker
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, to_gguf
 from tests.support.oracles import brute_force, load_with_transformers, prompter_of
@@ -82,14 +82,15 @@ def test_a_model_trained_on_other_sequences_is_flagged(cli, trained_on_codes, da
     assert "other sequences" in cli("eval", model, "--data", data, "--out", tmp_path / "run").err
 
 
-def test_peak_memory_is_the_workers_own():
-    ballast = np.ones(400 * 2**20, np.uint8)
-    with Worker(partial(CountRanker, [], {}), "m") as worker:
-        assert 2**20 < worker.peak_rss_bytes() < ballast.nbytes / 2
+def test_peak_memory_is_the_workers_own(dataset):
+    ballast, job = np.ones(400 * 2**20, np.uint8), Job(held_out(dataset, "test", 1), False)
+    with Worker(partial(CountRanker, [], {}), "m", job) as worker:
+        assert 2**20 < worker.answer(job).usage.peak_rss_bytes < ballast.nbytes / 2
 
 
 def test_a_crash_while_serving_is_an_error_message(dataset):
-    with Worker(partial(CountRanker, [], {}), "m.gguf") as worker:
+    job = Job(held_out(dataset, "test", 1), False)
+    with Worker(partial(CountRanker, [], {}), "m.gguf", job) as worker:
         os.kill(worker._process.pid, signal.SIGKILL)
         with pytest.raises(UserError, match=r"m\.gguf died of SIGKILL.*memory"):
-            worker.answer(held_out(dataset, "test")[0], False)
+            worker.answer(job)

@@ -47,6 +47,16 @@ def test_each_line_is_counted_under_its_kind_and_only_matches_take_a_rank():
     assert matched.counts == {"exact": 2, "fuzzy": 1, "unknown": 1, "repeated": 1}
 
 
+def test_the_start_of_a_title_matches_if_it_is_long_and_begins_no_other():
+    tape = "Temflex 2155 Rubber Splicing Tape"
+    titles = {"a": f"{tape}, 3/4 in by 22 ft, Black", "b": f"{tape}, Two Inches, Pack of Twenty"}
+    matcher = Matcher(titles | {"c": "Neato XV-21 Pet and Allergy Automatic Vacuum Cleaner"})
+    matched = matcher.match(
+        f"1. {tape}\n2. Neato\n3. Neato XV-21 Pet and Allergy\n4. {tape}, Two", 10
+    )
+    assert (matched.items, matched.counts["unknown"]) == (["c", "b"], 2)
+
+
 def test_a_title_that_starts_with_a_number_keeps_it():
     numbered = Matcher(TITLES | {"i": "(4) Batteries", "j": "4 - Red Lamps"})
     assert numbered.match(f"(4) Batteries\n{A}\n4 - Red Lamps", 10).items == ["i", "a", "j"]

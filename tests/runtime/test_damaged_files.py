@@ -1,11 +1,17 @@
+import importlib.util
 import os
 import platform
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gguf import GGUFReader
+
+from tests.support.models import to_gguf
+from tests.support.processes import start
 
 
 @pytest.mark.parametrize("command", ["recommend", "eval"])
@@ -67,4 +73,28 @@ def test_a_build_for_another_cpu_is_named_and_spares_the_other_commands(
     assert "another CPU" in refused.stderr and "pip install" in refused.stderr
     assert run("eval", "popularity", "--data", data, "--out", tmp_path / "run").returncode == 0
     assert run("score", tmp_path / "run/users.jsonl", "--data", data).returncode == 0
-    assert run("compare", tmp_path / "run").returncode == 0
+    assert run("compare", tmp_path / "run").returncode == run("--help").returncode == 0
+    examined = run("doctor")
+    assert examined.returncode == 2 and "another CPU" in examined.stdout
+
+
+def test_bindings_that_fail_to_import_are_named(titles_gguf, tmp_path):
+    libraries = Path(importlib.util.find_spec("llama_cpp").origin).parent / "lib"
+    (tmp_path / "llama_cpp.py").write_text("raise RuntimeError('no shared library')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "LLAMA_CPP_LIB_PATH": str(libraries)}
+    for arguments in (["recommend", titles_gguf, "1"], ["doctor"]):
+        process = start(*arguments, env=environment)
+        said = "".join(process.communicate())
+        assert process.returncode == 2 and "no shared library" in said and "pip install" in said
+
+
+def test_seeded_damage_never_crashes_or_hangs(dense, factored, dataset, data, tmp_path):
+    files = [
+        to_gguf(folder, dataset, tmp_path / f"{folder.name}.gguf", "q4_0")
+        for folder in (dense, factored)
+    ]
+    root = Path(__file__).parents[2]
+    process = start(data, 150, *files, module="tests.support.fuzz", cwd=root)
+    report, _ = process.communicate()
+    outcomes = Counter(line.split()[0] for line in report.splitlines())
+    assert set(outcomes) == {"0", "2"} and outcomes.total() == 150, report

@@ -9,9 +9,10 @@ from gguf import GGUFReader, GGUFWriter, quants
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.engine import BATCH, START, Capacity
+from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.llama_model import llama
-from edge_rec.runtime.searcher import open_engine
+from edge_rec.runtime.options import Serving
 from tests.support.models import finish, to_gguf
 from tests.support.oracles import (
     ENGINES,
@@ -26,7 +27,7 @@ from tests.support.oracles import (
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_tree_that_grows_and_is_pruned_at_random_equals_transformers(dense, titles_gguf, name):
     model, rng = load_with_transformers(dense), random.Random(0)
-    with closing(open_engine(read_gguf(titles_gguf), Capacity(96, 12), name)) as engine:
+    with closing(open_engine(read_gguf(titles_gguf), Capacity(96, 12), Serving(name))) as engine:
         sequences = {START: []}
         for _ in range(25):
             tokens, parents = [rng.randrange(300) for _ in range(6)], []
@@ -46,7 +47,9 @@ def test_a_tree_that_grows_and_is_pruned_at_random_equals_transformers(dense, ti
 def test_a_prompt_longer_than_a_batch_equals_transformers(dense, titles_gguf, name):
     tokens = (TOKENS * 60)[: 2 * BATCH + 9]
     expected = torch_log_probs(load_with_transformers(dense), tokens)[-1]
-    with closing(open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), name)) as engine:
+    with closing(
+        open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), Serving(name))
+    ) as engine:
         found = engine.follow(tokens, START, np.arange(len(expected)))
     np.testing.assert_allclose(found, expected, atol=5e-4)
 
@@ -103,9 +106,9 @@ def test_factors_equal_stock_llama_cpp_with_a_lora_adapter(
     path = to_gguf(factored, dataset, tmp_path / "m.gguf", quant)
     ours, lib = engine_log_probs(path, "ggml"), llama()
     base, adapter = as_zeros_and_adapter(path, tmp_path)
-    with closing(open_engine(read_gguf(base), Capacity(64, 1), "llama")) as stock:
+    with closing(open_engine(read_gguf(base), Capacity(64, 1), Serving("llama"))) as stock:
         without = all_log_probs(stock, TOKENS, ours.shape[1])
-        stock.keep([])
+        stock.rewind(0)
         loaded = lib.llama_adapter_lora_init(stock.model, bytes(adapter))
         adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(loaded), (ctypes.c_float * 1)(1)
         assert lib.llama_set_adapters_lora(stock.context, adapters, 1, scales) == 0
@@ -122,9 +125,11 @@ def test_four_bit_factors_use_the_repacked_kernels(factored, dataset, tmp_path):
     factors = {name for name in file.tensors if name.endswith((".left", ".right"))}
     with closing(open_engine(file, Capacity(8, 1))) as engine:
         assert len(factors) == 28
-        assert factors <= set(engine.weights.repacked)
+        stacked = engine.weights.stacked
+        assert len(stacked) == 10
+        assert {stacked.get(name, [name])[0] for name in factors} <= set(engine.weights.repacked)
 
 
 def test_the_llama_engine_refuses_factors(factored_gguf):
     with pytest.raises(UserError, match="--engine ggml"):
-        open_engine(read_gguf(factored_gguf), Capacity(8, 1), "llama")
+        open_engine(read_gguf(factored_gguf), Capacity(8, 1), Serving("llama"))

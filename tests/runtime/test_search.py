@@ -30,7 +30,8 @@ def test_a_beam_as_wide_as_the_catalogue_equals_brute_force(dense, gguf, engine)
         ranking = recommender.rank(HISTORY)
         assert_is_top_of(ranking.items, scores, 10)
         for item, expected in scores.items():
-            assert recommender.place_of(item, ranking)[1] == pytest.approx(expected, abs=1e-3)
+            [(_, score)] = recommender.places_of([item], [ranking])
+            assert score == pytest.approx(expected, abs=1e-3)
 
         seen = [*HISTORY, *(item.id for item in ranking.items[:8])]
         rescored = brute_force(load_with_transformers(dense), prompter_of(gguf), seen)
@@ -60,7 +61,7 @@ def test_a_narrow_beam_equals_one_written_out_plainly(dense, gguf, engine):
         finished |= {prefix: grown.pop(prefix) for prefix in paths.intersection(grown)}
         live = dict(sorted(grown.items(), key=lambda beam: -beam[1])[:3])
     with serve(gguf, engine, beams=3, k=3) as recommender:
-        found = [score for _, score in recommender.rank(HISTORY).paths]
+        found = [score for _, score in recommender.rank(HISTORY).found.paths]
     np.testing.assert_allclose(found, sorted(finished.values(), reverse=True)[:3], atol=1e-3)
 
 

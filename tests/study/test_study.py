@@ -22,7 +22,9 @@ def study(data, tmp_path):
     def write(text='[model]\nrecipe = "model.toml"', variants=VARIANTS):
         (tmp_path / "model.toml").write_text("width = 128\nfeed_forward = 128\nepochs = 4")
         (tmp_path / "variants.toml").write_text(variants)
-        (tmp_path / "s.toml").write_text(f'data = "{data}"\nvariants = "variants.toml"\n{text}')
+        (tmp_path / "s.toml").write_text(
+            f'data = "{data}"\nvariants = "variants.toml"\nrounds = 6\n{text}'
+        )
         return tmp_path / "s.toml"
 
     return write

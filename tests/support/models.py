@@ -12,6 +12,7 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
 from edge_rec.compress.options import Compression
 from edge_rec.convert.convert import convert
+from edge_rec.convert.options import Conversion
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.spec import SpecRequest
@@ -87,9 +88,15 @@ def random_checkpoint(folder, dataset, model_type="llama", tokenizer=None, **set
     return save(random_model(len(tokenizer), model_type, **settings), tokenizer, folder)
 
 
-def to_gguf(folder, dataset, out, quant="f32", request=TITLES, **spec):
+def to_gguf(folder, dataset, out, quant="f32", request=TITLES, options=None, **spec):
     checkpoint = open_checkpoint(str(folder))
-    convert(checkpoint, dataset, out, request=replace(request, **spec), quant=quant)
+    convert(
+        checkpoint,
+        dataset,
+        out,
+        request=replace(request, **spec),
+        options=options or Conversion(quant),
+    )
     return out
 
 

@@ -5,10 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.engine import START, Capacity
+from edge_rec.runtime.engine import START, Capacity, chain
+from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Searcher, open_engine
+from edge_rec.runtime.searcher import Searcher
 
 ENGINES = ("llama", "ggml")
 TOKENS = [0, 40, 41, 300, 7, 99, 41, 41, 250, 13, 88, 120, 5, 310, 66, 40, 200, 17, 3, 150]
@@ -23,16 +24,27 @@ def torch_log_probs(model, tokens):
     return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1).numpy()
 
 
+@torch.no_grad()
+def inputs_of(model, name, samples):
+    """X as (channels, tokens), from whole forward passes of one sample at a time."""
+    seen = []
+    hook = model.get_submodule(name).register_forward_pre_hook(lambda _, x: seen.append(x[0][0]))
+    for sample in samples:
+        model(torch.tensor([sample.tokens]))
+    hook.remove()
+    return torch.cat(seen).double().numpy().T
+
+
 def all_log_probs(engine, tokens, vocabulary, parents=None):
     """(tokens, vocabulary), through the interface that search uses."""
     counts, wanted = np.full(len(tokens), vocabulary), np.tile(np.arange(vocabulary), len(tokens))
-    parents = parents or engine.chain(len(tokens), START)
+    parents = parents or chain(len(tokens), START)
     return engine.extend(tokens, parents, counts, wanted).reshape(len(tokens), vocabulary)
 
 
 def engine_log_probs(path, name, tokens=TOKENS):
     file = read_gguf(path)
-    with closing(open_engine(file, Capacity(len(tokens), 1), name)) as engine:
+    with closing(open_engine(file, Capacity(len(tokens), 1), Serving(name))) as engine:
         return all_log_probs(engine, tokens, file.tensors["token_embd.weight"].shape[0])
 
 

@@ -2,6 +2,7 @@
 
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.evaluate.runs import summarise, write_run
+from edge_rec.evaluate.tally import Tally
 
 TOP = [str(item) for item in range(1, 11)]
 
@@ -36,6 +37,9 @@ def write(folder, dataset, places, facts=None, line=None, **protocol):
         for user, place in enumerate(places)
     ]
     folder.mkdir(parents=True)
-    summary = summarise(folder.name, dataset, Protocol(**protocol).model_dump(), lines)
+    tally = Tally()
+    for each in lines:
+        tally.add(each)
+    summary = summarise(folder.name, dataset, Protocol(**protocol).model_dump(), tally)
     write_run(folder, summary | (facts or {}), lines)
     return folder

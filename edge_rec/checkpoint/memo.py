@@ -1,0 +1,48 @@
+"""Results that the variants of a sweep share, kept on disk so that each is computed once."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.core.reading import digest
+from edge_rec.core.writing import new_file
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, Tensor]
+
+_LEAST_FREE_BYTES = 5 * 10**9
+"""Room that is left for the checkpoints and GGUF files, which matter more."""
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Without a folder, it keeps nothing."""
+
+    folder: Path | None = None
+    key: str = ""
+
+    def of(self, *inputs: object) -> "Memo":
+        """For results that depend on these inputs too."""
+        return Memo(self.folder, digest([self.key, inputs]))
+
+    def get(self, compute: Callable[[], Tensors]) -> Tensors:
+        if self.folder is None:
+            return compute()
+        if (path := self.folder / f"{self.key}.safetensors").exists():
+            return {name: tensor.clone() for name, tensor in load_file(path).items()}
+        # Laid out as they would be read back, so that the kernels round alike either way.
+        tensors = {name: tensor.contiguous() for name, tensor in compute().items()}
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if shutil.disk_usage(self.folder).free > min(100 * size, size + _LEAST_FREE_BYTES):
+            with new_file(path) as draft:
+                save_tensors(tensors, draft)
+        else:
+            log.warning("The disk is nearly full, so variants repeat work that they could share.")
+        return tensors

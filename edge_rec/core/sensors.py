@@ -1,0 +1,62 @@
+"""Temperature, throttling and under-voltage, where the device tells. None is "unavailable"."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+# The bits of `vcgencmd get_throttled`, from Raspberry Pi's documentation. Throttling is any of
+# "Arm frequency capped", "currently throttled" and "soft temperature limit active".
+UNDER_VOLTAGE, THROTTLED = 0x1, 0x2 | 0x4 | 0x8
+SINCE_BOOT = 16
+"""The same bits, shifted by this, say that it has happened since the boot."""
+
+SYSFS = Path("/sys")
+_FIRMWARE = "devices/platform/soc*/*firmware/get_throttled"
+
+
+@dataclass(frozen=True)
+class Reading:
+    celsius: float | None
+    firmware: int | None
+    """A Raspberry Pi's throttling bits."""
+    voltage_alarm: bool | None
+    """The kernel's own, for a Pi whose firmware cannot be asked."""
+
+
+def read_sensors() -> Reading:
+    return Reading(_celsius(), _firmware(), _voltage_alarm())
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _celsius() -> float | None:
+    """Of the hottest zone. The kernel gives thousandths of a degree, and a dead sensor 0."""
+    texts = map(_text, SYSFS.glob("class/thermal/thermal_zone*/temp"))
+    return max((int(text) / 1000 for text in texts if text.isdigit() and int(text)), default=None)
+
+
+def _firmware() -> int | None:
+    """`vcgencmd` prints throttled=0x50005. Older kernels have the same in a file, without 0x."""
+    if program := shutil.which("vcgencmd"):
+        try:
+            asked = subprocess.run([program, "get_throttled"], capture_output=True, timeout=2)
+        except (OSError, subprocess.TimeoutExpired):
+            pass
+        else:
+            if found := re.fullmatch(rb"throttled=0x([0-9a-fA-F]+)\s*", asked.stdout):
+                return int(found[1], 16)
+    texts = map(_text, SYSFS.glob(_FIRMWARE))
+    return next((int(text, 16) for text in texts if re.fullmatch("[0-9a-f]+", text)), None)
+
+
+def _voltage_alarm() -> bool | None:
+    monitors = (m for m in SYSFS.glob("class/hwmon/hwmon*") if _text(m / "name") == "rpi_volt")
+    alarms = (_text(monitor / "in0_lcrit_alarm") for monitor in monitors)
+    return next((alarm == "1" for alarm in alarms if alarm in ("0", "1")), None)

@@ -1,0 +1,86 @@
+"""What else went on while requests were timed: heat, power, swapping, paging and drift."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from edge_rec.core.sensors import SINCE_BOOT, THROTTLED, UNDER_VOLTAGE, Reading, read_sensors
+from edge_rec.evaluate.worker import Usage
+
+UNAVAILABLE = "unavailable"
+_SECONDS_BETWEEN_READINGS = 2.0
+_HARMLESS_FAULTS = 200
+"""A few pages come late in any process: code that has not run yet, or a rare token's row."""
+_HARMLESS_SWAP = 8 * 2**20
+_DRIFT, _STANDARD_ERRORS, _FEWEST_IN_PART = 1.2, 4, 8
+
+
+class Watch:
+    """It looks between requests, never during one. `earlier` is a stopped sitting's report."""
+
+    def __init__(self, earlier: dict[str, Any] | None = None) -> None:
+        self._seen: dict[str, Any] = {"peak_rss_bytes": 0, "swapping": False, "paging": False}
+        self._seen |= dict.fromkeys(("celsius", "throttled", "under_voltage"), UNAVAILABLE)
+        self._seen |= earlier or {}
+        self._seen["sittings"] = self._seen.get("sittings", 0) + 1
+        self._first, self._swap, self._due = read_sensors(), _swap_used(), 0.0
+
+    def note(self, usage: Usage, *, last: bool = False) -> None:
+        self._raise("peak_rss_bytes", usage.peak_rss_bytes)
+        self._raise("paging", usage.major_faults > _HARMLESS_FAULTS)
+        self._raise("swapping", (usage.swapped_bytes or 0) > _HARMLESS_SWAP)
+        if last or time.monotonic() >= self._due:
+            self._read(read_sensors())
+            if usage.swapped_bytes is None:
+                self._raise("swapping", _swap_used() - self._swap > _HARMLESS_SWAP)
+            self._due = time.monotonic() + _SECONDS_BETWEEN_READINGS
+
+    def report(self) -> dict[str, Any]:
+        """`celsius` is the highest seen. The others say whether it ever happened."""
+        return dict(self._seen)
+
+    def _read(self, now: Reading) -> None:
+        self._raise("celsius", now.celsius)
+        self._raise("under_voltage", now.voltage_alarm)
+        if now.firmware is not None:
+            # A "since boot" bit counts only if it was set on our watch, between two readings.
+            before = now.firmware if self._first.firmware is None else self._first.firmware
+            bits = now.firmware | (now.firmware & ~before) >> SINCE_BOOT
+            self._raise("under_voltage", bool(bits & UNDER_VOLTAGE))
+            self._raise("throttled", bool(bits & THROTTLED))
+
+    def _raise(self, key: str, value: float | None) -> None:
+        if value is not None:
+            known = self._seen[key]
+            self._seen[key] = value if known == UNAVAILABLE else max(known, value)
+
+
+def _swap_used() -> int:
+    return psutil.swap_memory().used
+
+
+def drift(costs: Sequence[float]) -> float | None:
+    """How many times slower the slowest quarter of a run is than its fastest, if that is drift.
+
+    Users come in a random order, so on a steady machine the quarters differ by chance alone.
+    """
+    if (count := min(4, len(costs) // _FEWEST_IN_PART)) < 2:
+        return None
+    parts = np.array_split(np.log(np.maximum(costs, 1e-9)), count)
+    medians = [float(np.median(part)) for part in parts]
+    gap = max(medians) - min(medians)
+    deviations = np.concatenate([abs(part - np.median(part)) for part in parts])
+    # A median's standard error is 1.25 σ/√n, and σ is 1.48 median deviations.
+    error = 1.25 * 1.48 * float(np.median(deviations)) * math.sqrt(2 / len(parts[-1]))
+    return math.exp(gap) if gap > max(math.log(_DRIFT), _STANDARD_ERRORS * error) else None
+
+
+def flags_of(conditions: dict[str, Any]) -> list[str]:
+    """Why a run's latencies may be off."""
+    found = ["drifting"] if conditions.get("drift") else []
+    happened = ("swapping", "paging", "throttled", "under_voltage")
+    return found + [key.replace("_", "-") for key in happened if conditions[key] is True]

@@ -1,0 +1,54 @@
+"""Workers on this machine, answering jobs side by side."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from edge_rec.evaluate.subjects import Subject
+from edge_rec.evaluate.worker import Job, Reply, Worker
+
+_SECONDS_A_JOB = 0.3
+
+
+@dataclass(frozen=True)
+class Crew:
+    submit: Callable[[Job], Callable[[], Reply]]
+    """Starts a job, or queues it, and returns what waits for its reply."""
+    room: Callable[[], int]
+    """How many jobs should be under way at once."""
+    job_seconds: float
+    """How long a job should take. With 0, it is one batch."""
+    description: dict[str, Any]
+
+
+@contextmanager
+def local_crew(subject: Subject, workers: int, warm_up: Job) -> Iterator[Crew]:
+    with ExitStack() as running:
+        start = partial(Worker, subject.start, subject.name, warm_up)
+        all_of_them = [running.enter_context(start()) for _ in range(workers)]
+        first = all_of_them[0]
+        if workers == 1:  # This process sleeps through each request, so it takes no core from it.
+            yield Crew(lambda job: partial(first.answer, job), lambda: 1, 0, first.description)
+            return
+        idle = SimpleQueue[Worker]()
+        threads = ThreadPoolExecutor(workers)
+        running.callback(threads.shutdown, cancel_futures=True)
+        for worker in all_of_them:
+            idle.put(worker)
+            running.callback(worker.stop)
+
+        def answer(job: Job) -> Reply:
+            worker = idle.get()
+            try:
+                return worker.answer(job)
+            finally:
+                idle.put(worker)
+
+        def submit(job: Job) -> Callable[[], Reply]:
+            return threads.submit(answer, job).result
+
+        yield Crew(submit, lambda: 3 * workers, _SECONDS_A_JOB, first.description)

@@ -1,0 +1,201 @@
+"""A run folder while it is being written: lines reach the disk as they come, and outlive a crash.
+
+`unfinished.json` says whose lines users.jsonl holds, until `summary.json` takes its place.
+"""
+
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import check_version, file_digest, read_json_object
+from edge_rec.core.writing import clear_drafts, locked, new_file, replace_json
+from edge_rec.data.split import Case
+from edge_rec.evaluate.runs import FORMAT_VERSION, SUMMARY, TIMING, UNFINISHED, USERS, Line
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_FLUSHES = 2.0
+_PREVIOUS = "previous"
+"""The folder for the run that the latest one replaced."""
+
+
+@contextmanager
+def open_journal(
+    folder: Path, identity: dict[str, Any], replace_unfinished: bool
+) -> Iterator["Journal"]:
+    with locked(folder):
+        clear_drafts(folder)
+        journal = Journal(folder, identity, replace_unfinished)
+        try:
+            yield journal
+        finally:
+            journal.close()
+
+
+class Journal:
+    """`identity` is all that the lines depend on. Lines of another are never added to."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any], replace_unfinished: bool) -> None:
+        self._folder, self._identity = folder, identity
+        self._file: FileIO | None = None
+        self._kept_bytes, self._flush_due = 0, 0.0
+        self.finished: dict[str, Any] | None = None
+        """The summary, if the folder holds a whole run of this identity."""
+        self.earlier: dict[str, Any] | None = None
+        """The conditions of the sittings before, if there is anything to resume."""
+        self._unfinished = (folder / UNFINISHED).exists()
+        stored = self._read(UNFINISHED if self._unfinished else SUMMARY)
+        self._guarded = self._unfinished and not replace_unfinished
+        self._replacing: str | None = None
+        """How the run in the folder differs, if it is to make way."""
+        if stored.get("identity") == identity:
+            self.earlier = stored.get("conditions", {})
+            self.finished = None if self._unfinished else stored
+            if self.finished and stored.get("users_sha256") != _digest(folder / USERS):
+                log.warning(
+                    "%s has changed since the run ended, so it starts again.", folder / USERS
+                )
+                self.earlier = self.finished = None
+        elif stored and _size(folder / USERS):
+            old = stored.get("identity", {})
+            changed = ", ".join(key for key in identity if old.get(key) != identity[key])
+            self._make_way(f"that differs in: {changed}")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path, names = self._folder / name, {entry.name for entry in self._folder.iterdir()}
+        if not path.exists() and all(name[0] == "." for name in names):
+            return {}
+        stored: dict[str, Any] = {}
+        with suppress(UserError):
+            stored = read_json_object(path)
+        if "format_version" in stored:
+            check_version(stored["format_version"], FORMAT_VERSION, path)
+        elif path.exists() and USERS in names and not stored:
+            log.warning("%s is damaged, so the run starts again.", path)
+        else:
+            raise UserError(
+                f"{self._folder} holds other files (and no {SUMMARY} of edge-rec's), so it is "
+                "left as it is. Name a new or empty folder."
+            )
+        return stored
+
+    def _make_way(self, how: str) -> None:
+        if self._guarded:
+            raise UserError(
+                f"{self._folder} holds an unfinished run {how}. Repeat the earlier command to "
+                "resume it, name another folder, or delete this one."
+            )
+        self._replacing = how
+
+    def replay(self, cases: Sequence[Case], batch: int, take: Callable[[Line], None]) -> int:
+        """Give `take` the stored lines that are to stay, and return their number.
+
+        They end before the first one that is torn or out of place, and at the end of a batch,
+        since scores are rounded by the company that they are computed in.
+        """
+        if self.earlier is None or not _size(self._folder / USERS):
+            return 0
+        ends = [0]
+        with (self._folder / USERS).open("rb") as file:
+            for case, raw in zip(cases, file, strict=False):
+                if not _is_line_of(raw, case):
+                    break
+                ends.append(ends[-1] + len(raw))
+            count = len(ends) - 1
+            if count == len(cases) and file.readline().endswith(b"\n"):
+                self._make_way(f"of more than {count:,} users")
+            if not (self.finished and count == len(cases) == self.finished.get("users")):
+                self.finished = None
+                count = min(count, len(cases) - 1) // batch * batch
+            self._kept_bytes = ends[count]
+            file.seek(0)
+            for _ in range(count):
+                take(json.loads(file.readline()))
+        return count
+
+    def append(self, lines: list[Line], conditions: Callable[[], dict[str, Any]]) -> None:
+        with self._naming_the_folder():
+            file = self._file or self._begin(conditions())
+            data = "".join(json.dumps(line) + "\n" for line in lines).encode()
+            while data:
+                data = data[file.write(data) :]
+            if time.monotonic() >= self._flush_due:
+                os.fsync(file.fileno())
+                self._mark(conditions())
+                self._flush_due = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        assert self._file
+        with self._naming_the_folder():
+            os.fsync(self._file.fileno())
+            summary["users_sha256"] = _digest(self._folder / USERS)
+            replace_json(self._folder / SUMMARY, summary)
+            (self._folder / UNFINISHED).unlink()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _begin(self, conditions: dict[str, Any]) -> FileIO:
+        """Only now that there is a new result does an old one go.
+
+        In this order, a crash at any point leaves no line under another identity than its own.
+        """
+        if self._replacing:
+            self._keep_a_copy()
+        if self._kept_bytes:
+            self._mark(conditions)
+        if (self._folder / USERS).exists():
+            os.truncate(self._folder / USERS, self._kept_bytes)
+            with (self._folder / USERS).open("rb") as file:
+                os.fsync(file.fileno())
+        self._mark(conditions)
+        for name in (SUMMARY, TIMING):
+            (self._folder / name).unlink(missing_ok=True)
+        self._file = FileIO(self._folder / USERS, "a")
+        return self._file
+
+    def _keep_a_copy(self) -> None:
+        shutil.rmtree(previous := self._folder / _PREVIOUS, ignore_errors=True)
+        for name in (USERS, SUMMARY, UNFINISHED):
+            if (self._folder / name).exists():
+                with new_file(previous / name) as draft:
+                    shutil.copyfile(self._folder / name, draft)
+        log.info("Replacing a run %s. It is kept in %s.", self._replacing, previous)
+
+    def _mark(self, conditions: dict[str, Any]) -> None:
+        state = {"format_version": FORMAT_VERSION, "identity": self._identity}
+        replace_json(self._folder / UNFINISHED, state | {"conditions": conditions})
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = f"{self._folder}. Once that is mended, the same command resumes"
+            raise
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _digest(path: Path) -> str | None:
+    return file_digest(path) if path.exists() else None
+
+
+def _is_line_of(raw: bytes, case: Case) -> bool:
+    try:
+        line = json.loads(raw.decode("ascii"))
+    except ValueError:
+        return False
+    whole = raw.endswith(b"\n") and isinstance(line, dict) and "latency_ms" in line
+    return whole and (line.get("user"), line.get("target")) == (case.user, case.target)

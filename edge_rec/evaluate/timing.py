@@ -1,0 +1,131 @@
+"""`time`: the latency of several runs' models, taken in turns.
+
+Heat and noisy neighbours change a machine's speed over minutes. In each short round every model
+answers the same users, so such a change hits them all alike.
+"""
+
+import math
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edge_rec.core import machine, progress
+from edge_rec.core.errors import UserError
+from edge_rec.core.writing import locked, replace_json
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import held_out
+from edge_rec.evaluate.conditions import Watch, drift, flags_of
+from edge_rec.evaluate.protocol import Execution, Protocol
+from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
+from edge_rec.evaluate.subjects import Subject, check_fits, subject_for
+from edge_rec.evaluate.tally import percentiles
+from edge_rec.evaluate.worker import Job, Worker
+from edge_rec.prompts.spec import SpecRequest
+
+ROUNDS, FEWEST_ROUNDS = 20, 6
+_MOST_USERS_A_TURN = 5
+_SECONDS_A_TURN = 2.0
+_SECONDS_TO_SETTLE = 0.1
+"""A faster request is repeated untimed at the start of a turn, to refill the CPU's caches."""
+
+
+@dataclass
+class _Contender:
+    folder: Path
+    subject: Subject
+    exclude_seen: bool
+    seconds: float
+    """Of a typical request, as its run found it."""
+    watch: Watch = field(default_factory=Watch)
+    worker: Worker | None = None
+    rounds: list[list[float]] = field(default_factory=list)
+    description: dict[str, Any] = field(default_factory=dict)
+
+    def start(self, job: Job) -> Worker:
+        return Worker(self.subject.start, self.subject.name, job._replace(cases=job.cases[:1]))
+
+    def take_turn(self, job: Job) -> None:
+        job = job._replace(exclude_seen=self.exclude_seen)
+        with ExitStack() as running:
+            worker = self.worker or running.enter_context(self.start(job))
+            if self.seconds < _SECONDS_TO_SETTLE:
+                worker.answer(job._replace(cases=job.cases[:1]))
+            lines, usage = worker.answer(job)
+        self.rounds.append([line["latency_ms"] for line in lines])
+        self.watch.note(usage, last=True)
+        self.description = worker.description
+
+
+def time_runs(
+    folders: Sequence[Path], dataset: Dataset, threads: int | None = None, rounds: int = ROUNDS
+) -> None:
+    """Write timing.json into each run of a GGUF file among `folders`."""
+    summaries = {folder.resolve(): read_summary(folder) for folder in folders}
+    served = {folder: s for folder, s in summaries.items() if s.get("model_path")}
+    if not served:
+        raise UserError("None of these runs is of a GGUF file, so there is nothing to time.")
+    contenders = [_contender(folder, s, dataset, threads) for folder, s in served.items()]
+    slowest = max(contender.seconds for contender in contenders)
+    each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
+    protocol = next(iter(served.values()))["protocol"]
+    cases = held_out(dataset, protocol["split"], rounds * each, protocol["seed"])
+    cases *= math.ceil(rounds * each / len(cases))
+    jobs = [Job(cases[n * each : (n + 1) * each], False, details=False) for n in range(rounds)]
+
+    with ExitStack() as running:
+        for folder in served:
+            running.enter_context(locked(folder))
+        # Where they cannot all stay loaded, each is loaded and warmed up for every turn.
+        if sum(c.subject.memory for c in contenders) < machine.memory_bytes()[1] / 2:
+            for contender in contenders:
+                contender.worker = running.enter_context(contender.start(jobs[0]))
+        update = running.enter_context(progress.task("Timing in turns", rounds, "rounds"))
+        for number, job in enumerate(jobs):
+            for contender in contenders[:: -1 if number % 2 else 1]:
+                contender.take_turn(job)
+            update(number + 1, "")
+        contest = uuid.uuid4().hex
+        for contender in contenders:
+            replace_json(contender.folder / TIMING, _timing(contender, contest))
+
+
+def _contender(
+    folder: Path, summary: dict[str, Any], dataset: Dataset, threads: int | None
+) -> _Contender:
+    if summary["dataset"]["sequences"] != dataset.sequences_digest:
+        raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
+    if not (path := (folder / summary["model_path"]).resolve()).is_file():
+        raise UserError(f"The model of {folder} is no longer at {path}.")
+    protocol = Protocol(**summary["protocol"])
+    if summary["single_request"] and summary["machine"] == machine.describe():
+        threads = threads or summary["threads"]
+    serving = Execution(summary["engine"], threads, summary["gpu_layers"]).serving(protocol)
+    subject = subject_for(str(path), dataset, protocol, SpecRequest(**summary["request"]), serving)
+    if subject.facts["model_sha256"] != summary["model_sha256"]:
+        raise UserError(f"{path} has changed since {folder} was made. Evaluate it again.")
+    check_fits(subject, 1)
+    seconds = summary["latency_ms"]["p50"] / 1000 / summary["identity"]["batch"]
+    return _Contender(folder, subject, protocol.exclude_seen, seconds)
+
+
+def _timing(contender: _Contender, contest: str) -> dict[str, Any]:
+    times = [took for turn in contender.rounds for took in turn]
+    conditions = contender.watch.report() | {"drift": drift(times)}
+    return {
+        "format_version": FORMAT_VERSION,
+        "contest": contest,
+        "round_ms": [sum(turn) for turn in contender.rounds],
+        "figures": {
+            **contender.description,
+            "latency_ms": percentiles(times),
+            "timed_requests": len(times),
+            "single_request": True,
+            "threads": contender.subject.facts["threads"],
+            "flags": flags_of(conditions),
+            "conditions": conditions,
+            "machine": machine.describe(),
+        },
+    }

@@ -1,0 +1,43 @@
+"""Whether one run's model is faster than another's, from the rounds in which they took turns."""
+
+import math
+from statistics import median
+from typing import Any
+
+from edge_rec.evaluate.runs import Run
+
+MARGIN = 1.1
+"""Two latencies within this factor of each other count as equal."""
+
+
+def speed_against(reference: Run, run: Run) -> dict[str, Any]:
+    """Keys for a row. There are none unless `time` had both runs in one contest."""
+    if (
+        not (reference.timing and run.timing)
+        or reference.timing["contest"] != run.timing["contest"]
+    ):
+        return {}
+    pairs = zip(reference.timing["round_ms"], run.timing["round_ms"], strict=True)
+    ratios = sorted(after / before for before, after in pairs)
+    outside = _left_out(len(ratios))
+    ratio, low, high = median(ratios), ratios[outside], ratios[-1 - outside]
+    if high < 1 and ratio < 1 / MARGIN:
+        judgement = "faster"
+    elif low > 1 and ratio > MARGIN:
+        judgement = "slower"
+    else:
+        judgement = "equal" if low >= 1 / MARGIN and high <= MARGIN else "unclear"
+    return {"latency_ratio": ratio, "latency_ratio_ci": [low, high], "latency_judgement": judgement}
+
+
+def _left_out(rounds: int) -> int:
+    """How many rounds at each end lie outside the median's 95% interval, by the sign test.
+
+    It assumes nothing of the noise, so one round that a neighbour spoiled moves nothing.
+    """
+    tail = 0
+    for count in range(rounds):
+        tail += math.comb(rounds, count)
+        if tail * 40 > 2**rounds:
+            return max(count - 1, 0)
+    return 0

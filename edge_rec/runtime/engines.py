@@ -1,0 +1,40 @@
+"""Choosing and starting an engine."""
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.machine import default_threads
+from edge_rec.runtime.engine import Capacity, Engine
+from edge_rec.runtime.ggml_engine import GgmlEngine
+from edge_rec.runtime.ggml_layout import read_layout
+from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.llama_engine import MOST_BRANCHES, LlamaEngine
+from edge_rec.runtime.native import F16, F32
+from edge_rec.runtime.options import Serving
+
+
+def open_engine(file: GgufFile, capacity: Capacity, serving: Serving = Serving()) -> Engine:
+    """llama.cpp itself where it can serve the file, unless `serving` says otherwise."""
+    if serving.exact_tokens is None:
+        fewest = capacity.branches
+    else:  # It makes do with the branches that there are, as long as its beam fits.
+        fewest = min(capacity.branches, max(serving.beams, serving.k) * serving.batch)
+    too_wide = capacity.branches > MOST_BRANCHES and not serving.gpu_layers and _fits_ggml(file)
+    name = serving.engine or ("ggml" if file.factored or too_wide else "llama")
+    threads = serving.threads or default_threads()
+    # An f32 file is a reference, so its cache rounds nothing either.
+    cache = F32 if all(tensor.type == F32 for tensor in file.tensors.values()) else F16
+    if name == "llama":
+        branches = max(fewest, min(capacity.branches, MOST_BRANCHES))
+        capacity = Capacity(capacity.tokens, branches)
+        return LlamaEngine(file, capacity, threads, cache, serving.gpu_layers)
+    if serving.gpu_layers:
+        raise UserError("--gpu-layers needs the llama engine, and so a dense file.")
+    # Attention by matmuls is faster, but covers every cell. Flash attention skips other users'.
+    return GgmlEngine(file, capacity, threads, cache, flash=serving.batch > 1)
+
+
+def _fits_ggml(file: GgufFile) -> bool:
+    try:
+        read_layout(file)
+    except UserError:
+        return False
+    return True

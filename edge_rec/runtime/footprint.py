@@ -1,0 +1,18 @@
+"""How much memory serving a file takes at the least, told without loading it."""
+
+from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.options import Serving
+
+_PYTHON_AND_NUMPY = 40 * 10**6
+_SHORT_PROMPT = 64
+
+
+def least_memory(file: GgufFile, serving: Serving) -> int:
+    """The weights that every request reads, and the cache of a short one."""
+    tensors = file.tensors
+    looked_up = tensors.get("token_embd.weight") if "output.weight" in tensors else None
+    keys = (t for name, t in tensors.items() if name.endswith(("attn_k.weight", "attn_k.left")))
+    each_token = 2 * 2 * sum(tensor.shape[0] for tensor in keys)  # Keys and values, at f16.
+    cache = each_token * (_SHORT_PROMPT + serving.beams) * serving.batch
+    weights = 0 if serving.gpu_layers else file.weight_bytes - (looked_up.size if looked_up else 0)
+    return _PYTHON_AND_NUMPY + weights + cache

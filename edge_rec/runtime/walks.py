@@ -1,0 +1,104 @@
+"""Walks: work on an engine, written so that several users' can share each pass of the model.
+
+A walk is a generator. It yields the tokens that it needs scored, and is sent their scores.
+"""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from edge_rec.prompts.catalog import Ints
+from edge_rec.prompts.trie import ROOT, Trie
+from edge_rec.runtime.engine import Engine, Scores, chain
+
+_SCORED_AT_ONCE = 16
+"""Keeps `path_score` from holding more logits than a beam does, which would raise peak memory."""
+
+
+class Step(NamedTuple):
+    """The nodes that a walk still needs, and then the arguments of `Engine.extend`."""
+
+    needed: list[int]
+    tokens: list[int]
+    parents: list[int]
+    counts: Ints
+    wanted: Ints
+
+
+T = TypeVar("T")
+Walk = Generator[Step, tuple[int, Scores], T]
+"""It is sent the node of the step's first token, and the scores."""
+
+
+def together(engine: Engine, walks: Sequence[Walk[T]], held: Sequence[int] = ()) -> list[T]:
+    """Take the walks to their ends in step, and return their results. The `held` nodes stay."""
+    results: dict[int, T] = {}
+    replies: dict[int, tuple[int, Scores] | None] = dict.fromkeys(range(len(walks)))
+    while True:
+        steps: dict[int, Step] = {}
+        for number, reply in replies.items():
+            try:
+                steps[number] = walks[number].send(reply) if reply else next(walks[number])
+            except StopIteration as ended:
+                results[number] = ended.value
+        if not steps:
+            return [results[number] for number in range(len(walks))]
+        needed, tokens, parents, counts, wanted = zip(*steps.values(), strict=True)
+        engine.keep([*held, *_joined(needed)])
+        node, first, replies = engine.next_node, 0, {}
+        scores = engine.extend(
+            _joined(tokens), _joined(parents), np.concatenate(counts), np.concatenate(wanted)
+        )
+        for number, step in steps.items():
+            replies[number] = node, scores[first : first + len(step.wanted)]
+            node, first = node + len(step.tokens), first + len(step.wanted)
+
+
+def _joined(lists: Sequence[list[int]]) -> list[int]:
+    return lists[0] if len(lists) == 1 else [number for numbers in lists for number in numbers]
+
+
+@dataclass(frozen=True)
+class Prompted:
+    """An engine that has read a prompt."""
+
+    tip: int
+    """The engine's node for the prompt's last token."""
+    nodes: Ints
+    """The trie's first level."""
+    scores: Scores
+
+
+def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> Walk[Prompted]:
+    """Read a prompt. The engine is rewound to its first `known` tokens, which are not all."""
+    nodes, _ = trie.children(np.array([ROOT]))
+    unread = tokens[known:]
+    counts = np.zeros(len(unread), np.int64)
+    counts[-1] = len(nodes)
+    needed, parents = [known - 1] if known else [], chain(len(unread), known - 1)
+    first, scores = yield Step(needed, unread, parents, counts, trie.token[nodes])
+    return Prompted(first + len(unread) - 1, nodes, scores)
+
+
+def path_score(trie: Trie, prompted: Prompted, path: list[int]) -> Walk[float]:
+    """The summed log-probability of one item's path after the prompt."""
+    total = float(prompted.scores[trie.token[prompted.nodes].searchsorted(path[0])])
+    tip = prompted.tip
+    for start in range(1, len(path), _SCORED_AT_ONCE):
+        wanted = np.array(path[start : start + _SCORED_AT_ONCE])
+        tokens = path[start - 1 : start - 1 + len(wanted)]
+        step = Step([tip], tokens, chain(len(tokens), tip), np.ones_like(wanted), wanted)
+        first, scores = yield step
+        total, tip = total + float(scores.sum()), first + len(tokens) - 1
+    return total
+
+
+def path_scores(
+    engine: Engine, trie: Trie, prompt: list[int], paths: list[list[int]], known: int = 0
+) -> list[float]:
+    """Each path's score after a prompt, on an engine that has room for one branch."""
+    engine.rewind(known)
+    [prompted] = together(engine, [read_prompt(trie, prompt, known)])
+    return [together(engine, [path_score(trie, prompted, path)])[0] for path in paths]

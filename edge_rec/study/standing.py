@@ -1,0 +1,41 @@
+"""How far a study has come, for whoever watches it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edge_rec.evaluate.runs import read_summary
+
+
+@dataclass(frozen=True)
+class Standing:
+    steps: dict[str, tuple[int, int]]
+    """For each kind of step, how many are done and how many there are."""
+    rows: dict[str, dict[str, Any] | None]
+    """Each row's summary, once it has one."""
+
+
+Watcher = Callable[[Standing], None]
+
+
+class Tracker:
+    """`outputs` are those of each kind of step before the evaluation, by their names in `out`."""
+
+    def __init__(
+        self, out: Path, outputs: dict[str, set[str]], rows: list[str], watch: Watcher
+    ) -> None:
+        self._out, self._watch, self._ready = out, watch, set[str]()
+        self._outputs = outputs | {"evaluate": {f"runs/{row}" for row in rows}}
+        self._rows: dict[str, dict[str, Any] | None] = dict.fromkeys(rows)
+        self._tell()
+
+    def ready(self, output: str) -> None:
+        self._ready.add(output)
+        if output.startswith("runs/"):
+            self._rows[output.removeprefix("runs/")] = read_summary(self._out / output)
+        self._tell()
+
+    def _tell(self) -> None:
+        steps = {s: (len(names & self._ready), len(names)) for s, names in self._outputs.items()}
+        self._watch(Standing({s: n for s, n in steps.items() if n[1]}, dict(self._rows)))

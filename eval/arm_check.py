@@ -1,0 +1,76 @@
+"""Does the device half give x86's scores on an emulated Raspberry Pi 4 and Pi 5?
+
+    make arm
+
+The model is a small one, trained here on the synthetic shop. Emulation says nothing of speed.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from edge_rec.evaluate.runs import Run, read_run
+from edge_rec.report.lists import likeness
+
+ARM = Path("out/arm")
+STUDY = Path(__file__).with_name("arm.toml")
+TOLERANCES = {"f16": 0.05, "q4_0": 0.3}
+"""Of an item's log-probability. Each CPU's kernels round in their own way."""
+LEAST_OVERLAP = 0.85
+
+
+def edge_rec(python: object, *arguments: object) -> Any:
+    command = [str(python), "-m", "edge_rec", *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def runs_on(name: str, python: object) -> dict[str, Run]:
+    shutil.rmtree(out := ARM / f"runs-{name}", ignore_errors=True)
+    comparison = edge_rec(python, "run", ARM / "pack", "--threads", 1, "--out", out)
+    if comparison["failed"]:
+        raise SystemExit(f"On {name}: {comparison['failed']}")
+    return {row["name"]: read_run(out / "runs" / row["name"]) for row in comparison["runs"]}
+
+
+def largest_difference(ours: Run, theirs: Run) -> float:
+    differences = []
+    for user, line in ours.lines.items():
+        other = theirs.lines[user]
+        scores = dict(zip(other["items"], other["scores"], strict=True))
+        pairs = zip(line["items"], line["scores"], strict=True)
+        differences += [score - scores[item] for item, score in pairs if item in scores]
+        differences.append(line["target_score"] - other["target_score"])
+    return max(map(abs, differences))
+
+
+def main() -> None:
+    edge_rec(sys.executable, "run", STUDY, "--out", ARM / "study", "--pack", ARM / "pack")
+    native, faults = runs_on("x86", sys.executable), 0
+    for board, has_dot_product in (("pi4", False), ("pi5", True)):
+        python = (ARM / "root/usr/bin" / f"python-{board}").resolve()
+        facts = edge_rec(python, "doctor")
+        print(f"{board}, emulated: {facts['system']}, {' '.join(facts['cpu_features'])}")
+        faults += ("DOTPROD" in facts["cpu_features"]) != has_dot_product
+        for name, run in runs_on(board, python).items():
+            apart = largest_difference(native[name], run)
+            overlap = likeness(native[name], run)["overlap"]
+            good = (
+                apart <= TOLERANCES[run.summary["provenance"]["quant"]] and overlap >= LEAST_OVERLAP
+            )
+            faults += not good
+            print(
+                f"  {name:22} {run.summary['engine']:5}  overlap {overlap:4.0%}, "
+                f"scores within {apart:.4f}: {'ok' if good else 'WRONG'}",
+                flush=True,
+            )
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

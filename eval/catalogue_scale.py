@@ -1,0 +1,62 @@
+"""Start-up, memory and latency with the titles of Games, and with ten times as many.
+
+    python eval/catalogue_scale.py out/catalogue
+
+The added titles are synthetic: the start of one real title and the end of another.
+"""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import typer
+from contest import in_turns, print_ratio
+from measuring import measure
+
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.lcrec import write_copy
+from edge_rec.data.sources import load_dataset
+from edge_rec.data.split import held_out
+from edge_rec.runtime.bundle import read_bundle
+from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.options import Serving
+from edge_rec.runtime.searcher import Searcher
+
+
+def enlarged(dataset: Dataset, times: int) -> Dataset:
+    rng, titles = random.Random(0), dict(dataset.titles)
+    words = [title.split() for title in titles.values()]
+    while len(titles) < times * len(words):
+        start, end = rng.sample(words, 2)
+        titles[f"made-{len(titles)}"] = " ".join(start[: len(start) // 2] + end[len(end) // 2 :])
+    return replace(dataset, titles=titles, descriptions={}, codes={}, synthetic=times > 1)
+
+
+def main(folder: Path, quant: str = "q4_0", users: int = 21, rounds: int = 3) -> None:
+    games = load_dataset("games").with_texts()
+    histories = [case.history for case in held_out(games, "valid", 1 + users)]
+    searchers = {}
+    for times in (1, 10):
+        if not (path := folder / f"{times}x-{quant}.gguf").exists():
+            (data := folder / f"{times}x").mkdir(parents=True, exist_ok=True)
+            write_copy(enlarged(games, times), data)
+            flags = ("--data", data, "--quant", quant, "--out", path)
+            measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
+        prompter = read_bundle(file := read_gguf(path)).prompter
+        name = f"{len(prompter.catalog.ids):,} titles"
+        for engine in ("llama", "ggml"):
+            starts = [measure("recommend", path, *h, "--engine", engine) for h in histories[:3]]
+            peak, size = max(peak for _, _, peak in starts), path.stat().st_size
+            print(
+                f"{name}, {engine}: first answer after {median(s for _, s, _ in starts):.2f} s; "
+                f"peak {peak / 1e6:.0f} MB with the cache, {(peak - size) / 1e6:.0f} over the file"
+            )
+        searchers[name] = Searcher(file, prompter, Serving("ggml"))
+    seconds = in_turns({name: s.rank for name, s in searchers.items()}, histories, rounds)
+    for name in seconds:
+        print_ratio(seconds, name, next(iter(seconds)))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,19 @@
+import pytest
+
+from edge_rec.evaluate.evaluate import evaluate
+from edge_rec.evaluate.protocol import Execution, Protocol
+from edge_rec.prompts.spec import SpecRequest
+from tests.support.datasets import tiny_dataset, write_dataset
+from tests.support.models import CODES, to_gguf
+from tests.support.processes import lists_of
+
+
+@pytest.fixture(scope="session")
+def long_run(dense, shared):
+    """The arguments of an `eval` that lasts long enough to be broken off, and its lists."""
+    dataset, folder = tiny_dataset(users=500), shared / "long"
+    data = write_dataset(dataset, folder / "data")
+    model = to_gguf(dense, dataset, folder / "m.gguf", "q4_0", request=CODES)
+    settings = {"protocol": Protocol(), "request": SpecRequest(), "execution": Execution(threads=1)}
+    evaluate(str(model), dataset, folder / "run", **settings)
+    return ("eval", model, "--data", data, "--threads", 1), lists_of(folder / "run")
