@@ -19,6 +19,7 @@ from edge_rec.data.lcrec import write_copy
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.runtime.bundle import read_bundle
+from edge_rec.runtime.ggml_layout import read_layout
 from edge_rec.runtime.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.searcher import Searcher
@@ -33,7 +34,7 @@ def enlarged(dataset: Dataset, times: int) -> Dataset:
     return replace(dataset, titles=titles, descriptions={}, codes={}, synthetic=times > 1)
 
 
-def main(folder: Path, quant: str = "q4_0", users: int = 21, rounds: int = 3) -> None:
+def main(folder: Path, quant: str = "q4_0", users: int = 12, rounds: int = 3) -> None:
     games = load_dataset("games").with_texts()
     histories = [case.history for case in held_out(games, "valid", 1 + users)]
     searchers = {}
@@ -45,14 +46,23 @@ def main(folder: Path, quant: str = "q4_0", users: int = 21, rounds: int = 3) ->
             measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
         prompter = read_bundle(file := read_gguf(path)).prompter
         name = f"{len(prompter.catalog.ids):,} titles"
-        for engine in ("llama", "ggml"):
-            starts = [measure("recommend", path, *h, "--engine", engine) for h in histories[:3]]
-            peak, size = max(peak for _, _, peak in starts), path.stat().st_size
-            print(
-                f"{name}, {engine}: first answer after {median(s for _, s, _ in starts):.2f} s; "
-                f"peak {peak / 1e6:.0f} MB with the cache, {(peak - size) / 1e6:.0f} over the file"
-            )
         searchers[name] = Searcher(file, prompter, Serving("ggml"))
+        layout, cells = read_layout(file), searchers[name].engine.capacity.tokens
+        # llama.cpp touches all of its cache. Ours costs only what is used, which is left in.
+        for engine, cache in {
+            "llama": 4 * cells * layout.blocks * layout.kv_width,
+            "ggml": 0,
+        }.items():
+            # With no history it loads the model, and answers without running it.
+            _, loading, _ = measure("recommend", path, "--engine", engine)
+            starts = [measure("recommend", path, *h, "--engine", engine) for h in histories[:3]]
+            peak = max(peak for _, _, peak in starts)
+            print(
+                f"{name}, {engine}: loaded in {loading:.2f} s, "
+                f"first answer in {median(seconds for _, seconds, _ in starts):.2f} s, "
+                f"peak {peak / 1e6:.0f} MB, {(peak - cache - path.stat().st_size) / 1e6:.0f} MB "
+                "beyond file and cache"
+            )
     seconds = in_turns({name: s.rank for name, s in searchers.items()}, histories, rounds)
     for name in seconds:
         print_ratio(seconds, name, next(iter(seconds)))

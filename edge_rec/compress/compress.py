@@ -64,7 +64,7 @@ def compress(
         with torch.no_grad():
             closed = ClosedForm(checkpoint, samples, options, resume, memo)
         plan, before = closed.plan, parameters(shapes, {})
-        compression = asdict(options) | {
+        compression: dict[str, Any] = asdict(options) | {
             "minutes": minutes,
             "calibration": len(samples),
             "calibration_tokens": sum(map(len, tokens)),

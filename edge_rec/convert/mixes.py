@@ -28,12 +28,13 @@ class Model(NamedTuple):
 
 
 def file_type(quant: Quant) -> LlamaFileType:
-    return LlamaFileType.ALL_F32 if quant == "f32" else LlamaFileType[f"MOSTLY_{quant.upper()}"]
+    name = f"MOSTLY_{quant.upper()}"
+    return LlamaFileType.ALL_F32 if quant == "f32" else getattr(LlamaFileType, name)
 
 
 def wanted_type(quant: Quant, name: str, model: Model, *, is_head: bool) -> Kind:
     """A matrix's type. The head's rounding goes straight into every score, so it gets more bits."""
-    base = Kind[quant.upper().removesuffix("_M")]
+    base: Kind = getattr(Kind, quant.upper().removesuffix("_M"))
     if base in (Kind.F32, Kind.F16, Kind.Q8_0):
         return base
     if is_head:  # q8_0 where llama.cpp has q6_k: it fits the same widths as q4_0, and is faster.

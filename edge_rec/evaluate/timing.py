@@ -51,9 +51,11 @@ class _Contender:
         job = job._replace(exclude_seen=self.exclude_seen)
         with ExitStack() as running:
             worker = self.worker or running.enter_context(self.start(job))
+            worker.freeze(False)
             if self.seconds < _SECONDS_TO_SETTLE:
                 worker.answer(job._replace(cases=job.cases[:1]))
             lines, usage = worker.answer(job)
+            worker.freeze(True)
         self.rounds.append([line["latency_ms"] for line in lines])
         self.watch.note(usage, last=True)
         self.description = worker.description
@@ -82,6 +84,7 @@ def time_runs(
         if sum(c.subject.memory for c in contenders) < machine.memory_bytes()[1] / 2:
             for contender in contenders:
                 contender.worker = running.enter_context(contender.start(jobs[0]))
+                contender.worker.freeze(True)
         update = running.enter_context(progress.task("Timing in turns", rounds, "rounds"))
         for number, job in enumerate(jobs):
             for contender in contenders[:: -1 if number % 2 else 1]:

@@ -76,6 +76,10 @@ class Worker:
         """End it at once, even while another thread waits for its answer."""
         self._process.kill()
 
+    def freeze(self, frozen: bool) -> None:
+        """ggml's threads spin for a while after their work, on cores that another may need."""
+        self._process.send_signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+
     def answer(self, job: Job) -> Reply:
         return self._ask(job)
 

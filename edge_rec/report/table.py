@@ -176,8 +176,8 @@ def _caveats(rows: list[Row]) -> list[str]:
             "~ Not single-request figures: several users were served at once, or on a cluster."
         )
     for key, note in _BY_PROVENANCE.items():
-        if names := [_name(row) for row in rows if row.get("provenance", {}).get(key)]:
-            notes.append(note.format(", ".join(names)))
+        if marked := [_name(row) for row in rows if row.get("provenance", {}).get(key)]:
+            notes.append(note.format(", ".join(marked)))
     return notes
 
 

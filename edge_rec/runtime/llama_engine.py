@@ -14,6 +14,8 @@ from edge_rec.runtime.llama_model import llama, load_model
 from edge_rec.runtime.native import F32, array_at, first_error
 
 MOST_BRANCHES = 256
+_REPACKED = {2, 12, 20}
+"""q4_0, q4_k and iq4_nl. llama.cpp copies these, and would keep a mapped file resident as well."""
 
 
 class LlamaEngine(Engine):
@@ -41,7 +43,8 @@ class LlamaEngine(Engine):
             )
         params = self._params(threads, cache_type, on_gpu=gpu_layers > 0)
         with ExitStack() as owned:
-            self.model = load_model(file.path, gpu_layers=gpu_layers)
+            mapped = _REPACKED.isdisjoint(tensor.type for tensor in file.tensors.values())
+            self.model = load_model(file.path, gpu_layers=gpu_layers, mapped=mapped)
             owned.callback(lib.llama_model_free, self.model)
             self._check_attention(file)
             self.context = lib.llama_init_from_model(self.model, params)

@@ -22,11 +22,15 @@ def llama() -> Any:
     return llama_cpp
 
 
-def load_model(path: Path, *, vocab_only: bool = False, gpu_layers: int = 0) -> Any:
+def load_model(
+    path: Path, *, vocab_only: bool = False, gpu_layers: int = 0, mapped: bool = True
+) -> Any:
     """By default on the CPU alone, which is not llama.cpp's default where there is a GPU."""
     params = llama().llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     params.vocab_only = vocab_only
+    if not mapped:
+        params.load_mode = llama().LLAMA_LOAD_MODE_NONE
     model = llama().llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         raise UserError(f"llama.cpp cannot load {path}: {first_error()}.")
