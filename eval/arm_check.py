@@ -66,7 +66,7 @@ def main() -> None:
             faults += not good
             print(
                 f"  {name:22} {run.summary['engine']:5}  overlap {overlap:4.0%}, "
-                f"scores within {apart:.4f}: {'ok' if good else 'WRONG'}",
+                f"scores within {apart:.0e}: {'ok' if good else 'WRONG'}",
                 flush=True,
             )
     sys.exit(bool(faults))

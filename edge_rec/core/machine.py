@@ -86,6 +86,15 @@ def under_rosetta() -> bool:
     return _mac_setting("sysctl.proc_translated") == "1"
 
 
+def version_of(package: str) -> str | None:
+    from importlib import metadata  # Slow to import, and `recommend` has no use for it.
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def describe() -> dict[str, str]:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
     board = "".join(lines_of("/proc/device-tree/model")).strip("\0")

@@ -2,8 +2,6 @@
 
 import importlib.util
 import struct
-from contextlib import suppress
-from importlib import metadata
 from typing import Any, get_args
 
 from edge_rec import __version__
@@ -43,9 +41,8 @@ def examine() -> dict[str, Any]:
 
 
 def _build() -> dict[str, Any]:
-    facts: dict[str, Any] = {"llama_cpp_python": None, "cpu_features": [], "gpu": None}
-    with suppress(metadata.PackageNotFoundError):
-        facts["llama_cpp_python"] = metadata.version("llama-cpp-python")
+    facts: dict[str, Any] = {"cpu_features": [], "gpu": None}
+    facts["llama_cpp_python"] = machine.version_of("llama-cpp-python")
     try:
         facts |= {"cpu_features": cpu_features(), "gpu": llama().llama_supports_gpu_offload()}
     except UserError as error:

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -112,9 +111,9 @@ def identity_of(
 ) -> dict[str, Any]:
     """All that a run's lines depend on. The number of users is not: a larger sample extends it."""
     facts = subject.facts
-    versions = {"edge-rec": __version__}
+    versions: dict[str, str | None] = {"edge-rec": __version__}
     if subject.path:
-        versions |= {name: metadata.version(name) for name in ("llama-cpp-python", "numpy")}
+        versions |= {name: machine.version_of(name) for name in ("llama-cpp-python", "numpy")}
     return {
         "model": facts.get("model_sha256", subject.name),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
