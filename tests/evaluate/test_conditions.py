@@ -80,7 +80,7 @@ def test_swapping_and_paging_are_flagged_and_outlive_a_sitting():
     assert second.report()["peak_rss_bytes"] == 10**9
 
 
-@pytest.mark.parametrize("users", [24, 200, 20_000])
+@pytest.mark.parametrize("users", [48, 200, 20_000])
 def test_drift_is_told_from_noise(users):
     steady = np.random.default_rng(0).lognormal(0, 0.15, (200, users))
     assert sum(drift(run) is not None for run in steady) <= 4

@@ -59,8 +59,8 @@ def test_a_study_goes_to_a_table_and_redoes_only_what_changed(cli, study, tmp_pa
     (out / "gguf" / "dense-q4_0.gguf").write_bytes(b"damaged")
     changed = cli("run", study(variants=VARIANTS + "keep = 0.75"), "--out", out)
     assert [step.split()[0] for step in steps_run(changed)] == [
-        "Compressing",
         "Writing",
+        "Compressing",
         "Writing",
         "Evaluating",
     ]
