@@ -13,7 +13,7 @@ pip="venv/bin/python -m pip --quiet"
 $pip wheel --no-deps --wheel-dir wheel "$checkout"
 export CMAKE_ARGS="-DLLAVA_BUILD=OFF ${CMAKE_ARGS:-}"
 
-for source in "$(echo wheel/*.whl)[build]" "edge-rec[build] @ git+file://$checkout"; do
+for source in "$(echo wheel/*.whl)[build]" "edge-rec[build] @ git+file://localhost$checkout"; do
     $pip install --constraint "$checkout/constraints.txt" "$source"
     venv/bin/edge-rec doctor >doctor.txt
     venv/bin/edge-rec demo --out demo >demo.txt 2>demo.log || { cat demo.log; exit 1; }
