@@ -116,7 +116,8 @@ def _contender(
 
 def _timing(contender: _Contender, contest: str) -> dict[str, Any]:
     times = [took for turn in contender.rounds for took in turn]
-    conditions = contender.watch.report() | {"drift": drift(times)}
+    # The first requests are slower for building their graphs, which is not the machine's doing.
+    conditions = contender.watch.report() | {"drift": drift(times[len(times) // 4 :])}
     return {
         "format_version": FORMAT_VERSION,
         "contest": contest,
