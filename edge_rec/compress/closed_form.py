@@ -85,7 +85,7 @@ class ClosedForm:
     def write(
         self, folder: Path, prompter: Prompter, deliver: Callable[[Path, Path], object]
     ) -> None:
-        """Write the weights and their config. `deliver` moves or links a finished block's file."""
+        """Write the weights and their config. `deliver` moves or copies a finished block's file."""
         checkpoint, blocks = self._checkpoint, self._reduce_blocks()
         names = [name for name in checkpoint.shapes if not name.startswith("model.layers.")]
         rest = {name: checkpoint.weights.stored(name) for name in names}

@@ -13,7 +13,7 @@ from edge_rec.checkpoint.card import FILE, Card, new_checkpoint
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.memo import Memo
 from edge_rec.checkpoint.prompting import prompter_for
-from edge_rec.checkpoint.resume import Resume
+from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.closed_form import ClosedForm, linear_shapes
@@ -30,7 +30,6 @@ from edge_rec.train.examples import Example
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_END = 3.0
-_PARAMETERS_SAVED_A_SECOND = 2e7
 
 
 def compress(
@@ -80,7 +79,7 @@ def compress(
         with torch.no_grad():
             closed.write(start, prompter, shutil.copyfile if minutes else shutil.move)
         state = Resume(resume.folder / "training", inputs)
-        saving = _SECONDS_TO_END + before / _PARAMETERS_SAVED_A_SECOND
+        saving = _SECONDS_TO_END + before / PARAMETERS_SAVED_A_SECOND
         deadline = started + 60 * (minutes or 0) - saving
         if minutes and (deadline > time.monotonic() or state.folder.exists()):
             weights = Weights(weight_files(start))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 
-def lines_of(path: str) -> list[str]:
+def _lines(path: str) -> list[str]:
     try:
         return Path(path).read_text().splitlines()
     except OSError:
@@ -19,7 +19,7 @@ def lines_of(path: str) -> list[str]:
 
 
 def _field(path: str, name: str) -> str | None:
-    pairs = (line.partition(":") for line in lines_of(path))
+    pairs = (line.partition(":") for line in _lines(path))
     return next((value.strip() for key, _, value in pairs if key.strip() == name), None)
 
 
@@ -42,7 +42,7 @@ def default_threads() -> int:
         limits.append(int(fast))
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    for line in lines_of("/sys/fs/cgroup/cpu.max"):
+    for line in _lines("/sys/fs/cgroup/cpu.max"):
         quota, period = line.split()
         if quota != "max":
             limits.append(math.ceil(int(quota) / int(period)))
@@ -72,7 +72,7 @@ def major_faults() -> int:
 def memory_bytes() -> tuple[int, int]:
     """All the memory that a process could have here, and how much of it is free for the taking."""
     memory = psutil.virtual_memory()
-    limits = [int(line) for line in lines_of("/sys/fs/cgroup/memory.max") if line.isdigit()]
+    limits = [int(line) for line in _lines("/sys/fs/cgroup/memory.max") if line.isdigit()]
     return min([memory.total, *limits]), min([memory.available, *limits])
 
 
@@ -97,7 +97,7 @@ def version_of(package: str) -> str | None:
 
 def describe() -> dict[str, str]:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
-    board = "".join(lines_of("/proc/device-tree/model")).strip("\0")
+    board = "".join(_lines("/proc/device-tree/model")).strip("\0")
     return {
         "cpu": board or cpu or _mac_setting("machdep.cpu.brand_string") or platform.machine(),
         "system": f"{platform.system()} {platform.machine()}",

@@ -17,7 +17,7 @@ from edge_rec.core import machine, progress
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import Case, held_out
+from edge_rec.data.split import held_out
 from edge_rec.evaluate.cluster import cluster_crew
 from edge_rec.evaluate.conditions import Watch, drift, flags_of
 from edge_rec.evaluate.crew import Crew, local_crew
@@ -140,7 +140,7 @@ def _crew(
 
 def _replies(crew: Crew, whole: Job, deadline: float) -> Iterator[Reply]:
     """To the parts of a job, in order: the first, and those that the deadline has room for."""
-    cases: list[Case] = list(whole.cases)
+    cases = whole.cases
     under_way: deque[Callable[[], Reply]] = deque()
     first, batches, room = 0, 1, crew.room()
     while True:

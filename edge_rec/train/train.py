@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.card import Card, new_checkpoint
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.resume import Resume
+from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _VALIDATION_USERS = 2048
 _SECONDS_TO_END = 2.0
-_PARAMETERS_SAVED_A_SECOND = 2e7
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ def _teach(
     inputs.append(digest(dict(dataset.codes)) if spec.own_codes else None)
     inputs.append(recipe | {"minutes": None})  # A resumed run may be given more time, or less.
     resume = Resume(out, inputs)
-    saving = _SECONDS_TO_END + model.num_parameters() / _PARAMETERS_SAVED_A_SECOND
+    saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
         trainer = Trainer(model.to(sitting.device), pupil.schedule, seed)

@@ -18,11 +18,6 @@ from tests.support.oracles import (
 HISTORY = ["3", "12", "0", "7"]
 
 
-@pytest.fixture(params=["titles_gguf", "codes_gguf"])
-def gguf(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_beam_as_wide_as_the_catalogue_equals_brute_force(dense, gguf, engine):
     scores = brute_force(load_with_transformers(dense), prompter_of(gguf), HISTORY)

@@ -22,11 +22,6 @@ from tests.support.oracles import (
 HISTORIES = [["3", "12", "0", "7"], ["6"], ["20", "21", "4"], ["1", "2", "9", "9", "15"]]
 
 
-@pytest.fixture(params=["titles_gguf", "codes_gguf"])
-def gguf(request):
-    return request.getfixturevalue(request.param)
-
-
 def assert_alike(found, expected):
     assert_is_top_of(found, {item.id: item.score for item in expected}, len(expected))
 
