@@ -1,5 +1,6 @@
 """OUT.resume: the state of a long job, from which the same command carries on."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -25,23 +26,34 @@ class Resume:
     def __init__(self, out: Path, inputs: object) -> None:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.resume")
-        self._state = self.folder / "state.safetensors"
+        self._state = self.folder / "main.state"
         self._key = digest([__version__, inputs])
         if self.folder.exists() and not (self.folder / _MARKER).exists():
             raise UserError(f"{self.folder} is in the way: unfinished work on {out} is kept there.")
 
+    def part(self, name: str) -> "Resume":
+        """Another state of the same job, in the same folder."""
+        part = copy.copy(self)
+        part._state = self.folder / f"{name}.state"
+        return part
+
     def load(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        if not self._state.exists():
-            return None
-        try:
-            with safe_open(self._state, "pt") as stored:
-                if stored.metadata().get("key") == self._key:
-                    names = stored.keys()
-                    tensors = {name: stored.get_tensor(name).clone() for name in names}
-                    return tensors, json.loads(stored.metadata()["facts"])
-        except SafetensorError:
-            pass
-        raise UserError(
+        found = None
+        for path in self.folder.glob("[a-z]*.state"):  # Every part must be this job's.
+            try:
+                with safe_open(path, "pt") as stored:
+                    if stored.metadata().get("key") != self._key:
+                        raise self._refusal()
+                    if path == self._state:
+                        names = stored.keys()
+                        tensors = {name: stored.get_tensor(name).clone() for name in names}
+                        found = tensors, json.loads(stored.metadata()["facts"])
+            except SafetensorError:
+                raise self._refusal() from None
+        return found
+
+    def _refusal(self) -> UserError:
+        return UserError(
             f"{self.folder} holds unfinished work that is damaged or had other settings. Repeat "
             "the earlier command to resume it, or delete that folder to start afresh."
         )

@@ -10,6 +10,7 @@ from edge_rec.cli.options import Data, Index, Json, Threads
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
+from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS
 from edge_rec.report.budgets import Budgets
 
 
@@ -19,7 +20,9 @@ def command(
     ],
     *,
     data: Data,
-    rounds: Annotated[int, Option(min=6, max=1000, help="How many turns each model gets.")] = 20,
+    rounds: Annotated[
+        int, Option(min=FEWEST_ROUNDS, max=1000, help="How many turns each model gets.")
+    ] = ROUNDS,
     threads: Threads = None,
     index: Index = None,
     json: Json = False,

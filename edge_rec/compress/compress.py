@@ -17,7 +17,7 @@ from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.closed_form import ClosedForm, linear_shapes
-from edge_rec.compress.distill import Distiller
+from edge_rec.compress.distill import distill
 from edge_rec.compress.options import Compression
 from edge_rec.compress.ranks import parameters
 from edge_rec.core.errors import UserError
@@ -26,6 +26,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train.examples import Example
+from edge_rec.train.lesson import Lesson
 
 log = logging.getLogger(__name__)
 
@@ -78,16 +79,15 @@ def compress(
         (start := folder.parent / "start").mkdir()
         with torch.no_grad():
             closed.write(start, prompter, shutil.copyfile if minutes else shutil.move)
-        state = Resume(resume.folder / "training", inputs)
         saving = _SECONDS_TO_END + before / PARAMETERS_SAVED_A_SECOND
+        state = Resume(resume.folder / "training", inputs)
         deadline = started + 60 * (minutes or 0) - saving
         if minutes and (deadline > time.monotonic() or state.folder.exists()):
             weights = Weights(weight_files(start))
             student = replace(checkpoint, config=plan.config, weights=weights, card=card)
-            distiller = Distiller(student, checkpoint, options.seed)
-            compression["training"] = distiller.train(prompter, dataset, deadline, state)
+            lesson = Lesson(prompter, dataset, options.seed, deadline, state)
+            compression["training"] = distill(student, checkpoint, lesson, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
-            distiller.write(folder)
         else:
             for file in start.iterdir():
                 file.rename(folder / file.name)

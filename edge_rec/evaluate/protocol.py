@@ -11,6 +11,9 @@ from edge_rec.data.split import Split
 from edge_rec.evaluate.metrics import K
 from edge_rec.runtime.options import EXACT_TOKENS, LIST_TOKENS, EngineName, SearchName, Serving
 
+ROUNDS, FEWEST_ROUNDS = 20, 6
+"""Of a timing in turns."""
+
 
 class Protocol(Settings):
     split: Split = "test"

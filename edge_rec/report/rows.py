@@ -43,10 +43,6 @@ class Entry:
         return self.is_file and self.row.get("single_request", True)
 
     @property
-    def is_baseline(self) -> bool:
-        return "latency_ms" in self.row and not self.is_file
-
-    @property
     def compression(self) -> dict[str, Any] | None:
         return self.row.get("provenance", {}).get("compression")
 

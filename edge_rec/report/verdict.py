@@ -144,11 +144,12 @@ def _why_none(files: list[Entry], budgets: Budgets) -> str:
 
 def _rival_baseline(chosen: Entry, entries: list[Entry], budgets: Budgets) -> str:
     """Says so if the best baseline is not shown to be worse than a file."""
-    best = max((e for e in entries if e.is_baseline), key=_standing, default=None)
+    best = max((e for e in entries if not e.is_file), key=_standing, default=None)
     found = best and run_difference(chosen.fullest, best.fullest, len(entries) - 1)
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
-    rival, file = f"The {best.row['model']} baseline (NDCG@10 {best.ndcg:.4f})", chosen.row["model"]
+    name, file = best.row["model"].removesuffix(".jsonl"), chosen.row["model"]
+    rival = f"The {name} baseline (NDCG@10 {best.ndcg:.4f})"
     if judgement == "too few users":
         return f"{rival} may be as good: these users do not tell it from {file}."
     return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."

@@ -14,11 +14,15 @@ from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
 from edge_rec.core.reading import digest, user_path
 from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import held_out
+from edge_rec.evaluate.metrics import K
 from edge_rec.study.failures import Failures
 from edge_rec.study.ledger import Ledger
+from edge_rec.study.lineup import SASREC_LISTS
 from edge_rec.study.plan import Study
 from edge_rec.study.variants import Variant
 from edge_rec.train.recipe import Recipe, Tuning
+from edge_rec.train.sasrec import write_sasrec_lists
 from edge_rec.train.train import Sitting, fine_tune, train
 
 
@@ -57,6 +61,22 @@ def build_variants(
                     ),
                 )
     return files
+
+
+def build_sasrec(study: Study, dataset: Dataset, ledger: Ledger) -> Path:
+    """The file of its lists."""
+    protocol, settings = study.settings.protocol, study.settings
+    step = partial(
+        write_sasrec_lists,
+        dataset,
+        held_out(dataset, protocol.split),
+        history=settings.prompt.history,
+        k=K,
+        exclude_seen=protocol.exclude_seen,
+        seed=settings.seed,
+    )
+    inputs = [dataset.sequences_digest, dataset.items, protocol.split, step.keywords]
+    return ledger.make(SASREC_LISTS, inputs, step)[0]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.evaluate import evaluate
 from edge_rec.evaluate.protocol import Execution, Protocol
 from edge_rec.evaluate.runs import read_timing
+from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.report.budgets import Budgets
@@ -22,13 +23,23 @@ from edge_rec.study.failures import Failures
 
 log = logging.getLogger(__name__)
 
+SASREC_LISTS = "lists/sasrec.jsonl"
+
 
 class Contestant(NamedTuple):
     row: str
     model: str
-    """A GGUF file, or a baseline's name."""
+    """A GGUF file, a file of lists, or a baseline's name."""
     engine: EngineName | None
-    """None for a baseline."""
+    """None unless it is a GGUF file."""
+
+    @property
+    def is_lists(self) -> bool:
+        return self.model.endswith(".jsonl")
+
+    @property
+    def is_file(self) -> bool:
+        return self.is_lists or self.engine is not None
 
 
 @dataclass(frozen=True)
@@ -45,17 +56,22 @@ def run_lineup(
 ) -> Comparison:
     """The first row that finishes is the comparison's reference."""
     runs, served = list[Path](), list[Path]()
-    for row, model, engine in lineup.contestants:
+    for contestant in lineup.contestants:
+        row, model, engine = contestant
         with lineup.failures.of(row):
-            evaluate(
-                model,
-                lineup.dataset,
-                folder := out / "runs" / row,
-                protocol=lineup.protocol,
-                request=SpecRequest(),
-                execution=replace(execution, engine=engine) if engine else Execution(),
-                replace_unfinished=True,
-            )
+            folder = out / "runs" / row
+            if contestant.is_lists:
+                score(Path(model), lineup.dataset, folder, lineup.protocol)
+            else:
+                evaluate(
+                    model,
+                    lineup.dataset,
+                    folder,
+                    protocol=lineup.protocol,
+                    request=SpecRequest(),
+                    execution=replace(execution, engine=engine) if engine else Execution(),
+                    replace_unfinished=True,
+                )
             runs.append(folder)
             served += [folder] * bool(engine)
             on_ready(f"runs/{row}")

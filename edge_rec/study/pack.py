@@ -39,8 +39,9 @@ class _Manifest(Settings):
 
 
 def write_pack(lineup: Lineup, path: Path) -> dict[str, Any]:
-    files = {Path(contestant.model) for contestant in lineup.contestants if contestant.engine}
-    if not files:
+    models = {contestant.model for contestant in lineup.contestants if contestant.engine}
+    files = {Path(contestant.model) for contestant in lineup.contestants if contestant.is_file}
+    if not models:
         raise lineup.failures.as_error()
     earlier = (
         read_json_object(path / MANIFEST).get("sha256", {}) if (path / MANIFEST).is_file() else {}
@@ -59,7 +60,7 @@ def write_pack(lineup: Lineup, path: Path) -> dict[str, Any]:
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump()})
         size = sum(file.stat().st_size for file in folder.iterdir())
     failed = [{"name": name, "cause": cause} for name, cause in manifest.failed.items()]
-    return {"pack": str(path), "models": len(files), "bytes": size, "failed": failed}
+    return {"pack": str(path), "models": len(models), "bytes": size, "failed": failed}
 
 
 def read_pack(folder: Path) -> Lineup:
@@ -72,7 +73,8 @@ def read_pack(folder: Path) -> Lineup:
         manifest = _Manifest.model_validate(stored)
     except ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Copy the pack again.") from error
-    used = {row.model for row in manifest.rows if row.engine}
+    named = [Contestant(row.row, row.model, row.engine) for row in manifest.rows]
+    used = {contestant.model for contestant in named if contestant.is_file}
     used |= {file.name for file in folder.iterdir() if is_dataset_file(file.name)}
     names, faults = sorted(used.union(manifest.sha256)), []
     with progress.task("Checking the pack", len(names), "files") as update:
@@ -84,9 +86,6 @@ def read_pack(folder: Path) -> Lineup:
             update(done, "")
     if faults:
         raise UserError(f"{folder} is not as it was written: {', '.join(faults)}. Copy it again.")
-    contestants = [
-        Contestant(row.row, str(folder / row.model) if row.engine else row.model, row.engine)
-        for row in manifest.rows
-    ]
+    contestants = [c._replace(model=str(folder / c.model)) if c.is_file else c for c in named]
     failures = Failures(dict(manifest.failed))
     return Lineup(read_folder(folder), contestants, manifest.protocol, manifest.rounds, failures)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,8 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.data.raw.options import Preparation
 from edge_rec.evaluate.baselines import Baseline
-from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.timing import FEWEST_ROUNDS, ROUNDS
+from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, Protocol
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device
@@ -49,7 +48,7 @@ class StudyFile(Settings):
     prepare: Preparation = Preparation()
     index: Path | None = None
     variants: Path | None = None
-    baselines: tuple[Baseline, ...] = ("popularity", "markov")
+    baselines: tuple[Literal[Baseline, "sasrec"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     threads: int | None = Field(default=None, ge=1)
     workers: int = Field(default=1, ge=1)

@@ -16,7 +16,7 @@ from edge_rec.report.compare import Comparison
 from edge_rec.runtime.native import ggml
 from edge_rec.study.failures import Failures
 from edge_rec.study.ledger import Ledger
-from edge_rec.study.lineup import Contestant, Lineup, run_lineup
+from edge_rec.study.lineup import SASREC_LISTS, Contestant, Lineup, run_lineup
 from edge_rec.study.pack import read_pack, write_pack
 from edge_rec.study.plan import Study
 from edge_rec.study.standing import Tracker, Watcher
@@ -60,7 +60,7 @@ def run_pack(
 def _build(study: Study, out: Path, tracker: Tracker) -> Lineup:
     require_build_extra("Building a study's models")
     ggml()  # A broken install should show before the training, not after.
-    from edge_rec.study.build import build_variants
+    from edge_rec.study.build import build_sasrec, build_variants
 
     settings, ledger, failures = study.settings, Ledger(out, tracker.ready), Failures()
     dataset = _dataset(study, ledger).with_texts(needed=False)
@@ -68,7 +68,10 @@ def _build(study: Study, out: Path, tracker: Tracker) -> Lineup:
     # One engine for all variants, so that compression is not credited with an engine's speed.
     rows = [Contestant(name, file, "ggml") for name, file in files.items()]
     rows += [Contestant(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
-    rows += [Contestant(name, name, None) for name in settings.baselines]
+    for name in settings.baselines if files else ():
+        with failures.of(name):
+            model = str(build_sasrec(study, dataset, ledger)) if name == "sasrec" else name
+            rows.append(Contestant(name, model, None))
     return Lineup(dataset, rows, settings.protocol, settings.rounds, failures)
 
 
@@ -113,4 +116,6 @@ def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:
         "compress": {f"checkpoints/{v.checkpoint_name}" for v in study.variants if v.compression},
         "convert": {f"gguf/{name}.gguf" for name in variants},
     }
+    if "sasrec" in study.settings.baselines:
+        outputs["train"].add(SASREC_LISTS)
     return Tracker(out, outputs, rows, watch)

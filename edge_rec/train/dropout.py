@@ -1,4 +1,4 @@
-"""Dropout on all that enters the residual stream, by hooks, so the model stays a plain Llama."""
+"""Dropout by hooks, so that the model stays a plain Llama."""
 
 from typing import Self
 
@@ -9,10 +9,17 @@ from torch import Tensor, nn
 _WRITERS = ("embed_tokens", "o_proj", "down_proj")
 
 
+def drop(values: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
+    kept = torch.from_numpy(rng.random(values.shape, dtype=np.float32) >= rate)
+    return values * (kept.to(values.device) / (1 - rate))
+
+
 class Dropout:
+    """On all that enters the residual stream."""
+
     def __init__(self, model: nn.Module, rate: float) -> None:
         self._model, self._rate = model, rate
-        self.seed(0)
+        self.rng = np.random.default_rng(0)
 
     def __enter__(self) -> Self:
         modules = self._model.named_modules() if self._rate else ()
@@ -24,11 +31,5 @@ class Dropout:
         for hook in self._hooks:
             hook.remove()
 
-    def seed(self, *numbers: int) -> None:
-        self._rng = np.random.default_rng(numbers)
-
     def _drop(self, module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        if not module.training:
-            return output
-        draws = self._rng.random(output.shape, dtype=np.float32)
-        return output * (torch.from_numpy(draws >= self._rate).to(output.device) / (1 - self._rate))
+        return drop(output, self._rate, self.rng) if module.training else output

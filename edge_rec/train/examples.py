@@ -65,9 +65,9 @@ def batches(examples: list[Example], tokens: int, rng: random.Random) -> list[li
     return grouped
 
 
-def as_tensors(batch: list[Example]) -> tuple[Tensor, Tensor]:
+def as_tensors(batch: list[Example], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
     """Inputs and next-token labels, both (examples, length), padded on the right."""
     length = max(len(example.tokens) for example in batch)
     tokens = torch.tensor([e.tokens + [0] * (length - len(e.tokens)) for e in batch])
     labels = torch.tensor([e.labels + [IGNORED] * (length - len(e.labels)) for e in batch])
-    return tokens[:, :-1], labels[:, 1:]
+    return tokens[:, :-1].to(device), labels[:, 1:].to(device)

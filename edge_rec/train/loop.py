@@ -7,18 +7,19 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.resume import Resume
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.train.dropout import Dropout
-from edge_rec.train.examples import IGNORED, Example, as_tensors, batches
+from edge_rec.train.examples import Example, batches
+from edge_rec.train.lesson import Lesson
 from edge_rec.train.muon import Muon
+from edge_rec.train.objectives import Objective
 from edge_rec.train.recipe import Schedule
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Position:
     epochs: float = 0.0
     done: float = 0.0
     """The share of the schedule."""
+    done_before_epoch: float = 0.0
     seconds: float = 0.0
     checks: int = 0
     """How many batches of validation there is time for."""
@@ -65,23 +67,20 @@ def _optimizers(learning: dict[str, nn.Parameter], schedule: Schedule) -> list[O
     return [torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), *muon]
 
 
-def _logits(model: PreTrainedModel, tokens: Tensor, counted: Tensor) -> Tensor:
-    return model.lm_head(model.model(tokens, use_cache=False).last_hidden_state[counted])
-
-
 class Trainer:
-    """With a `teacher`, the model learns that one's distributions in place of the labels."""
-
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: nn.Module,
+        objective: Objective,
         schedule: Schedule,
-        seed: int,
-        teacher: PreTrainedModel | None = None,
+        title: str = "Training",
+        *,
+        polishing: bool = False,
     ) -> None:
-        self._model, self._schedule, self._seed, self._teacher = model, schedule, seed, teacher
-        # Distillation is meant to use all of its time, so it follows the clock from the start.
-        self._grace = _CLOCK_GRACE if teacher is None else 0.0
+        """A model that is `polishing` has its own start to beat, and uses all its time."""
+        self._model, self._objective, self._schedule = model, objective, schedule
+        self._title, self._polishing = title, polishing
+        self._grace = 0.0 if polishing else _CLOCK_GRACE
         self._learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizers = _optimizers(self._learning, schedule)
         self._best: dict[str, Tensor] = {}
@@ -89,21 +88,25 @@ class Trainer:
 
     def fit(
         self,
-        epoch_examples: Callable[[random.Random], list[Example]],
-        validation: list[Example],
-        deadline: float,
-        resume: Resume,
+        lesson: Lesson,
+        epoch: Callable[[random.Random, float], list[Example]] | None = None,
+        validation: list[Example] | None = None,
     ) -> Position:
-        """Train until the epochs end or `time.monotonic()` nears `deadline`; keep the best epoch.
+        """Train until the epochs end or the deadline nears, and keep the best epoch.
+
+        `epoch`, which is told the share of the schedule that is done, and `validation` take the
+        place of the lesson's own.
 
         The schedule follows the clock once the epochs fall behind it, so a run that is short of
         time still ends at a low learning rate. One that is not gives the same weights every time.
         """
+        seed, deadline, resume = lesson.seed, lesson.deadline, lesson.resume
+        epoch, validation = epoch or lesson.epoch, validation or lesson.validation()
         schedule = self._schedule
-        checks = batches(validation, schedule.batch_tokens, random.Random(self._seed))
+        checks = batches(validation, schedule.batch_tokens, random.Random(seed))
         if not self._restore(resume):
             self._size_validation(checks, deadline)
-            if self._teacher is not None:  # The model that it starts from is one to beat.
+            if self._polishing:
                 self._keep_if_best(checks[: self._at.checks])
         at, checks = self._at, checks[: self._at.checks]
         saved = time.monotonic()
@@ -111,22 +114,22 @@ class Trainer:
         allowed = max(deadline - saved - 1.3 * at.check_seconds, 1e-9)
         with (
             Dropout(self._model, schedule.dropout) as dropout,
-            progress.task("Training", 100, "%") as update,
+            progress.task(self._title, 100, "%") as update,
         ):
             while at.done < 1:
-                rng = random.Random(f"{self._seed}:{at.epoch}")
-                steps = batches(epoch_examples(rng), schedule.batch_tokens, rng)
+                rng = random.Random(f"{seed}:{at.epoch}")
+                steps = batches(epoch(rng, at.done_before_epoch), schedule.batch_tokens, rng)
                 while at.step < len(steps) and at.done < 1:
                     began = time.monotonic()
-                    dropout.seed(self._seed, at.epoch, at.step)
-                    loss = self._learn(steps[at.step])
+                    dropout.rng = np.random.default_rng([seed, at.epoch, at.step])
+                    loss = self._learn(steps[at.step], dropout.rng)
                     at.step, now = at.step + 1, time.monotonic()
                     at.epochs, at.seconds = at.epoch + at.step / len(steps), now - start
                     clock = (at.seconds + now - began) / allowed  # At the end of one more step.
                     behind = (clock - self._grace) / (1 - self._grace)
                     at.done = min(max(at.done, at.epochs / schedule.epochs, behind), 1)
                     if now - saved >= SECONDS_BETWEEN_SAVES and at.done < 1:
-                        self._save(resume)
+                        self.save(resume)
                         saved = time.monotonic()
                     best = f", validation {at.validation_loss:.3f}" if self._best else ""
                     update(
@@ -134,31 +137,17 @@ class Trainer:
                         f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}",
                     )
                 self._keep_if_best(checks)
-                at.epoch, at.step = at.epoch + 1, 0
+                at.epoch, at.step, at.done_before_epoch = at.epoch + 1, 0, at.done
                 if time.monotonic() - start >= allowed:
-                    break
+                    at.done = 1
         if not self._best:
             raise UserError("Training diverged: the loss is not finite. Lower the learning_rate.")
         self._model.load_state_dict(self._best, strict=False)
         return at
 
-    def _loss(self, batch: list[Example], reduction: str) -> Tensor:
-        # Attention is causal and the padding is on the right, so no attention mask is needed.
-        model = self._model
-        tokens, labels = (tensor.to(model.device) for tensor in as_tensors(batch))
-        counted = labels != IGNORED
-        mixed = model.model.norm.weight.dtype != torch.float32
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            logits = _logits(model, tokens, counted)
-        if self._teacher is None:
-            return functional.cross_entropy(logits.float(), labels[counted], reduction=reduction)
-        with torch.no_grad():
-            taught = _logits(self._teacher, tokens, counted).softmax(-1)
-        return functional.cross_entropy(logits, taught, reduction=reduction)
-
-    def _learn(self, batch: list[Example]) -> float:
+    def _learn(self, batch: list[Example], rng: np.random.Generator) -> float:
         self._model.train()
-        loss = self._loss(batch, "mean")
+        loss = self._objective.loss(batch, rng, self._at.done)
         loss.backward()
         nn.utils.clip_grad_norm_(self._learning.values(), 1.0)
         for optimizer in self._optimizers:
@@ -171,7 +160,7 @@ class Trainer:
     @torch.no_grad()
     def _validation_loss(self, checks: list[list[Example]]) -> float:
         self._model.eval()
-        return sum(self._loss(batch, "sum").item() for batch in checks) / sum(map(len, checks))
+        return sum(self._objective.check(b).item() for b in checks) / sum(map(len, checks))
 
     def _size_validation(self, checks: list[list[Example]], deadline: float) -> None:
         """Time a few batches, to know how many fit and how long to leave for the last round."""
@@ -187,7 +176,7 @@ class Trainer:
             self._at.validation_loss, self._at.chosen_epoch = loss, self._at.epochs
             self._best = {n: p.detach().to("cpu", copy=True) for n, p in self._learning.items()}
 
-    def _save(self, resume: Resume) -> None:
+    def save(self, resume: Resume) -> None:
         tensors: dict[str, Tensor] = {f"now/{name}": p for name, p in self._learning.items()}
         tensors |= {f"best/{name}": value for name, value in self._best.items()}
         for name, parameter in self._learning.items():

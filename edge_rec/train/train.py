@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +19,20 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import held_out, training_examples
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
-from edge_rec.prompts.spec import PromptSpec, SpecRequest
-from edge_rec.train.examples import answer_example, sequence_examples
+from edge_rec.prompts.spec import ItemFormat, PromptSpec, SpecRequest
+from edge_rec.train.atomic.stages import teach_items
+from edge_rec.train.lesson import Lesson
 from edge_rec.train.loop import Trainer
+from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import Device
 from edge_rec.train.pretrained import add_lora, load_for_tuning
-from edge_rec.train.recipe import BUILT_IN, Recipe, Schedule, Tuning
+from edge_rec.train.recipe import BUILT_IN, Recipe, Tuning
 from edge_rec.train.scratch import new_model, new_tokenizer
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_USERS = 2048
 _SECONDS_TO_END = 2.0
 
 
@@ -53,7 +52,7 @@ class _Pupil:
     model: PreTrainedModel
     tokenizer: CheckpointTokenizer
     spec: PromptSpec
-    schedule: Schedule
+    schedule: Recipe | Tuning
     source: str
     source_digest: str | None = None
     finish: Callable[[], object] = lambda: None
@@ -64,9 +63,10 @@ def train(
 ) -> dict[str, Any]:
     """Train a small Llama from scratch."""
     started = _begin(sitting)
-    spec = request.completed(
-        "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
-    )
+    natural: ItemFormat = "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
+    spec = request.completed((recipe and recipe.item_format) or natural)
+    if recipe and recipe.ranker and spec.item_format != "atomic":
+        raise UserError(f"A recipe with a [ranker] is for atomic items, not {spec.item_format}.")
     if spec.item_format == "semantic" and not dataset.codes:
         from edge_rec.train.codes import embedder_for, make_codes
 
@@ -124,29 +124,21 @@ def _teach(
 ) -> dict[str, Any]:
     model, spec, seed = pupil.model, pupil.spec, sitting.seed
     prompter = build_prompter(spec, dataset, pupil.tokenizer, model.config.max_position_embeddings)
-    numbers = prompter.catalog.numbers
-    sequences = [numbers(items) for items in training_examples(dataset).values()]
-    if not sequences:
-        raise UserError(
-            f"{dataset.label} has nothing to learn from: no user has two items besides the "
-            "two that are held out."
-        )
-    validation = [
-        answer_example(prompter, numbers(case.history), numbers([case.target])[0])
-        for case in held_out(dataset, "valid", _VALIDATION_USERS, seed)
-    ]
     minutes = sitting.minutes or pupil.schedule.minutes
     recipe, catalog = pupil.schedule.model_dump() | {"minutes": minutes}, fingerprint(dataset, spec)
     inputs = [pupil.source_digest, dataset.sequences_digest, catalog, asdict(spec), seed]
-    inputs.append(digest(dict(dataset.codes)) if spec.own_codes else None)
+    inputs.append(digest(dict(dataset.codes)) if spec.item_format != "title" else None)
     inputs.append(recipe | {"minutes": None})  # A resumed run may be given more time, or less.
     resume = Resume(out, inputs)
     saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
-        trainer = Trainer(model.to(sitting.device), pupil.schedule, seed)
-        examples = partial(sequence_examples, prompter, sequences)
-        end = trainer.fit(examples, validation, started + 60 * minutes - saving, resume)
+        lesson = Lesson(prompter, dataset, seed, started + 60 * minutes - saving, resume)
+        model.to(sitting.device)
+        if isinstance(schedule := pupil.schedule, Recipe) and schedule.ranker:
+            end = teach_items(model, lesson, schedule.ranker, schedule)
+        else:
+            end = Trainer(model, NextToken(model), schedule).fit(lesson)
         pupil.finish()
         training = {
             "epochs": round(end.epochs, 3),

@@ -1,0 +1,102 @@
+"""The first stage: which unseen item comes next.
+
+A tied table generalises far better than a separate head, but scores the history's own items
+highest. Leaving those out of the softmax lets it be good at the rest.
+"""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import LlamaConfig
+
+from edge_rec.train.atomic.items import RULED_OUT, Batch, ItemModel, Vocabulary
+from edge_rec.train.dropout import drop
+from edge_rec.train.examples import Example, sequence_examples
+from edge_rec.train.lesson import Lesson
+
+_LEVELS = 3
+_INPUT_DROPOUT, _OUTPUT_DROPOUT = 2.0, 1.5
+"""As multiples of the blocks' dropout. Nearly all the parameters are in the table."""
+_AHEAD = (1.0, 0.5, 0.3, 0.18)
+"""The weights, as answers, of the next item and of those after it."""
+_REVERSED, _REVERSED_UNTIL = 0.5, 0.7
+"""The share of sequences that is read backwards at first, and when in the schedule none is."""
+
+
+class Ranker(ItemModel):
+    """An item's row is a vector of its own plus one for each of its first semantic codes."""
+
+    parts: Tensor
+
+    def __init__(
+        self,
+        config: LlamaConfig,
+        width: int,
+        vocabulary: Vocabulary,
+        codes: Sequence[Sequence[str]],
+        *,
+        dropout: float,
+        unseen_only: bool,
+    ) -> None:
+        """`codes` are in the catalogue's order, and empty for an item without any."""
+        super().__init__(config, width, vocabulary)
+        self._dropout, self._unseen_only = dropout, unseen_only
+        numbers: dict[tuple[int, str] | None, int] = {None: 0}
+        levels = (([*enumerate(code)] + [None] * _LEVELS)[:_LEVELS] for code in codes)
+        shared = [[numbers.setdefault(part, len(numbers)) for part in parts] for parts in levels]
+        parts = torch.zeros(config.vocab_size, _LEVELS, dtype=torch.long)
+        parts[vocabulary.item_tokens] = torch.tensor(shared)
+        self.register_buffer("parts", parts, persistent=False)
+        self.own = nn.Parameter(config.initializer_range * torch.randn(config.vocab_size, width))
+        self.shared = nn.Parameter(config.initializer_range * torch.randn(len(numbers), width))
+
+    def rows(self, ids: Tensor) -> Tensor:
+        shared = functional.embedding_bag(self.parts[ids], self.shared, mode="sum", padding_idx=0)
+        return functional.embedding(ids, self.own) + shared
+
+    def ruled(self, logits: Tensor, batch: Batch) -> Tensor:
+        return logits.scatter_(1, batch.seen, RULED_OUT) if self._unseen_only else logits
+
+    def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
+        given = self.vocabulary.batch(batch, rng)
+        table = self.rows(given.ids)
+        at_input, at_output = (
+            min(self._dropout * n, 0.9) for n in (_INPUT_DROPOUT, _OUTPUT_DROPOUT)
+        )
+        embedded = drop(functional.embedding(given.tokens, table), at_input, rng)
+        hidden = drop(self.hidden(embedded, given), at_output, rng)
+        logits = self.ruled(torch.addmm(given.offsets, hidden, table.T), given)
+        return _losses(logits, *answers(given)).mean()
+
+    def check(self, batch: list[Example]) -> Tensor:
+        given = self.vocabulary.batch(batch, None)
+        logits, labels = self.ruled(self.logits(given), given), given.labels[given.counted, None]
+        return _losses(logits, labels, torch.ones_like(labels)).sum()
+
+
+def _losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """A rare repeat is ruled out, so there is nothing to learn from it."""
+    possible = logits.detach().gather(1, labels) != RULED_OUT
+    return -(logits.log_softmax(1).gather(1, labels) * weights * possible).sum(1)
+
+
+def answers(batch: Batch) -> tuple[Tensor, Tensor]:
+    """For each row, its example's labels and their weights, which sum to 1."""
+    example, position = batch.counted.nonzero(as_tuple=True)
+    order = batch.item_labels.cumsum(1)
+    gap = order[example] - order[example, position, None]
+    items = batch.item_labels[example] & batch.item_labels[example, position, None] & (gap >= 0)
+    by_gap = torch.tensor([*_AHEAD, 0], device=gap.device)
+    weights = (by_gap[gap.clamp(0, len(_AHEAD))] * items).scatter_(1, position[:, None], 1.0)
+    return batch.labels[example], weights / weights.sum(1, keepdim=True)
+
+
+def both_ways(lesson: Lesson, rng: random.Random, done: float) -> list[Example]:
+    """An epoch. What is bought together says much, in whichever order."""
+    share = _REVERSED * (1 - done / _REVERSED_UNTIL)
+    sequences = [items[::-1] if rng.random() < share else items for items in lesson.sequences]
+    return sequence_examples(lesson.prompter, sequences, rng)

@@ -1,0 +1,58 @@
+"""What a model is taught from, and for how long."""
+
+import random
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from edge_rec.checkpoint.resume import Resume
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import held_out, training_examples
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.train.examples import Example, answer_example, sequence_examples
+from edge_rec.train.recipe import Schedule
+
+_VALIDATION_USERS = 2048
+_FEWEST_STEPS = 48
+
+
+@dataclass(frozen=True)
+class Lesson:
+    prompter: Prompter
+    dataset: Dataset
+    seed: int
+    deadline: float
+    """A `time.monotonic()`."""
+    resume: Resume
+
+    @cached_property
+    def sequences(self) -> list[list[int]]:
+        """The training part, in catalogue numbers."""
+        parts = training_examples(self.dataset).values()
+        if not parts:
+            raise UserError(
+                f"{self.dataset.label} has nothing to learn from: no user has two items besides "
+                "the two that are held out."
+            )
+        return [self.prompter.catalog.numbers(items) for items in parts]
+
+    def epoch(self, rng: random.Random, done: float) -> list[Example]:
+        return sequence_examples(self.prompter, self.sequences, rng)
+
+    def validation(self) -> list[Example]:
+        numbers = self.prompter.catalog.numbers
+        return [
+            answer_example(self.prompter, numbers(case.history), numbers([case.target])[0])
+            for case in held_out(self.dataset, "valid", _VALIDATION_USERS, self.seed)
+        ]
+
+    def sized(self, schedule: Schedule) -> Schedule:
+        """For one token an item: a small log gets smaller batches, or an epoch is too few steps."""
+        most = sum(map(len, self.sequences)) // _FEWEST_STEPS + 1
+        return schedule.model_copy(update={"batch_tokens": min(schedule.batch_tokens, most)})
+
+    def part(self, name: str, share: float) -> "Lesson":
+        """For a first stage, which has a state of its own and a share of the time that is left."""
+        deadline = self.deadline - (1 - share) * (self.deadline - time.monotonic())
+        return replace(self, deadline=deadline, resume=self.resume.part(name))

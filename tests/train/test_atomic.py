@@ -1,0 +1,186 @@
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.core import progress
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import file_digest
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.split import held_out
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.train import loop
+from edge_rec.train.atomic import items
+from edge_rec.train.atomic.ranker import answers
+from edge_rec.train.examples import sequence_examples
+from edge_rec.train.recipe import BUILT_IN, Ranking
+from edge_rec.train.train import Sitting, train
+from tests.support.datasets import write_dataset
+from tests.support.models import factor, to_gguf
+from tests.support.oracles import load_with_transformers, serve
+
+RECIPE = BUILT_IN["atomic"].model_copy(
+    update={"layers": 1, "width": 96, "heads": 3, "feed_forward": 64, "epochs": 4}
+    | {"ranker": Ranking(width=32, epochs=4)}
+)
+
+
+def clubs(draw):
+    """A user buys six of one club's ten items, in no order. So the seen ones look likeliest."""
+    rng = random.Random(0)
+    bought = {f"u{n}": draw(rng, [f"{n % 8}-{i}" for i in range(10)]) for n in range(400)}
+    codes = {i: (f"<a_{i[0]}>", f"<b_{i[2]}>") for some in bought.values() for i in some}
+    return Dataset("Clubs", {user: tuple(some) for user, some in bought.items()}, {}, {}, codes)
+
+
+@pytest.fixture(scope="module")
+def once():
+    return clubs(lambda rng, club: rng.sample(club, 6))
+
+
+@pytest.fixture(scope="module")
+def trained(once, shared):
+    train(once, shared / "atomic", request=SpecRequest(), recipe=RECIPE, sitting=Sitting())
+    return shared / "atomic"
+
+
+def shares_of_top_three(path, dataset, **options):
+    """Of the listed items, those of the user's club, and those that the user has."""
+    with serve(path, k=3, **options) as recommender:
+        found = [
+            (item.id[0] == case.target[0], item.id in case.history)
+            for case in held_out(dataset, "valid", 100)
+            for item in recommender.rank(case.history).items
+        ]
+    return np.mean(found, 0)
+
+
+@pytest.mark.parametrize("engine", ["llama", "ggml"])
+def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_path, engine):
+    path = to_gguf(trained, once, tmp_path / "m.gguf", request=SpecRequest())
+    of_the_club, seen = shares_of_top_three(path, once, engine=engine)
+    assert of_the_club > 0.95 and seen < 0.05  # Four in ten of the club's items are seen.
+
+
+def test_it_can_be_factored(trained, once, tmp_path):
+    smaller = factor(trained, once, tmp_path / "c", keep=0.8, request=SpecRequest())
+    path = to_gguf(smaller, once, tmp_path / "m.gguf", request=SpecRequest())
+    assert shares_of_top_three(path, once)[0] > 0.9
+
+
+def test_transformers_finds_the_validation_loss_that_training_did(trained, once):
+    checkpoint, model = open_checkpoint(str(trained)), load_with_transformers(trained)
+    prompter = prompter_for(checkpoint, once, SpecRequest())
+    losses, catalog = [], prompter.catalog
+    for case in held_out(once, "valid"):
+        prompt = torch.tensor([prompter.prompt(catalog.numbers(case.history)).tokens])
+        [answer] = catalog.paths[catalog.number_of[case.target]]
+        losses.append(-model(prompt).logits[0, -1].log_softmax(0)[answer].item())
+    told = checkpoint.provenance["training"]["validation_loss"]
+    assert checkpoint.tied and told == pytest.approx(np.mean(losses), abs=1e-3)
+
+
+def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
+    again = clubs(lambda rng, club: rng.sample(club, 2) * 3)
+    request = SpecRequest(template="Bought: {history}, ", separator=", ")
+    train(again, tmp_path / "c", request=request, recipe=RECIPE, sitting=Sitting())
+    path = to_gguf(tmp_path / "c", again, tmp_path / "m.gguf", request=SpecRequest())
+    assert shares_of_top_three(path, again)[1] > 0.4  # A user has two items, so 2/3 at most.
+
+
+@pytest.mark.parametrize("stage", ["Training the ranker", "Marking seen items"])
+def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, stage):
+    few = replace(once, sequences=dict(list(once.sequences.items())[:6]))
+    changes = {"epochs": 1, "dropout": 0.1, "ranker": Ranking(width=32, epochs=2)}
+    steps = []
+
+    @contextmanager
+    def stopping_once(title, total, unit):
+        def update(done, note):
+            steps.append((title, done))
+            if [step[0] for step in steps].count(stage) == 3 and title == stage:
+                raise KeyboardInterrupt
+
+        yield update
+
+    def run(name, **asked):
+        recipe = RECIPE.model_copy(update=changes | asked)
+        train(few, tmp_path / name, request=SpecRequest(), recipe=recipe, sitting=Sitting())
+        return file_digest(tmp_path / name / "model.safetensors")
+
+    unbroken = run("unbroken")
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+    with progress.shown_on(stopping_once):
+        with pytest.raises(KeyboardInterrupt):
+            run("broken")
+        with pytest.raises(UserError, match="other settings"):
+            run("broken", ranker=None)
+        assert run("broken") == unbroken
+    assert len(set(steps)) == len(steps)
+
+
+@pytest.fixture
+def prompter(trained, once):
+    return prompter_for(open_checkpoint(str(trained)), once, SpecRequest())
+
+
+def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
+    examples = sequence_examples(prompter, [[5, 6, 7, 8], [1, 2]], random.Random(0))
+    vocabulary = items.Vocabulary(prompter, 400)
+    batch, item = vocabulary.batch(examples, None), vocabulary.item_tokens.tolist()
+    found = [
+        {item.index(t): w for t, w in zip(*row, strict=True) if w}
+        for row in zip(*(part.tolist() for part in answers(batch)), strict=True)
+    ]
+    wanted = [{6: 1 / 1.8, 7: 0.5 / 1.8, 8: 0.3 / 1.8}, {7: 2 / 3, 8: 1 / 3}, {8: 1}, {2: 1}]
+    assert found == [pytest.approx(row) for row in wanted]
+    seen = [{item.index(t) for t in row if t in item} for row in batch.seen.tolist()]
+    assert seen == [{5}, {5, 6}, {5, 6, 7}, {1}]
+
+
+def test_a_sample_of_the_items_stands_for_them_all(prompter, monkeypatch):
+    monkeypatch.setattr(items, "_DRAWN", 80)
+    vocabulary, rng = items.Vocabulary(prompter, 400), np.random.default_rng(0)
+    popularity = prompter.catalog.popularity / prompter.catalog.popularity.sum()
+    counted = []
+    for _ in range(300):
+        drawn = rng.choice(80, (4, 4), p=popularity).tolist()
+        batch = vocabulary.batch(sequence_examples(prompter, drawn, random.Random(0)), rng)
+        assert len(batch.ids) < 150
+        counted.append(torch.exp(batch.offsets)[vocabulary.is_item[batch.ids]].sum())
+    assert np.mean(counted) == pytest.approx(80, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "cause"),
+    [
+        ("tied_head = true\n[ranker]\nwidth = 64", [], "for atomic items, not semantic"),
+        ("[ranker]\nwidth = 64", ["--item-format", "atomic"], "tied_head"),
+        ("tied_head = true\n[ranker]\nwidth = 96", ["--item-format", "atomic"], "head's 64"),
+    ],
+)
+def test_a_ranker_that_does_not_fit_is_refused(cli, data, tmp_path, lines, flags, cause):
+    (tmp_path / "r.toml").write_text(lines)
+    flags = ["--recipe", tmp_path / "r.toml", "--out", tmp_path / "c", *flags]
+    assert cli("train", "--data", data, *flags).refused(cause)
+
+
+def test_sasrec_joins_a_study_and_its_pack(cli, trained, once, tmp_path):
+    data = write_dataset(replace(once, titles=dict.fromkeys(once.items, "x")), tmp_path / "data")
+    (tmp_path / "v.toml").write_text("[[variant]]")
+    (tmp_path / "s.toml").write_text(
+        f'data = "{data}"\nvariants = "v.toml"\nalso_on_llama = []\nrounds = 0\n'
+        f'baselines = ["sasrec"]\n[model]\ncheckpoint = "{trained}"\n'
+        "[protocol]\nusers = 100\nexclude_seen = true"
+    )
+    cli("run", tmp_path / "s.toml", "--out", tmp_path / "o", "--pack", tmp_path / "pack")
+    found = cli("run", tmp_path / "pack", "--out", tmp_path / "runs", "--json").json
+    assert "The sasrec baseline" in str(found["verdict"])
+    _, row = found["runs"]
+    # Five of the club's items are unseen. With the seen ones left in, half would miss.
+    assert (row["name"], row["users"]) == ("sasrec", 100) and row["metrics"]["HR@5"] > 0.9
