@@ -128,9 +128,13 @@ class ClosedForm:
         dense, compressed = self._streams.get("dense"), self._streams.get("compressed")
         named = {name: self.plan.ranks.get(f"model.layers.{index}.{name}") for name in LINEARS}
         ranks, block = {name: r for name, r in named.items() if r}, checkpoint.block(index)
-        if method in ("svd", "whiten", "od-llm"):
-            grams = dense.advance_for_grams(block, memo) if dense else None
-            factor_block(block, ranks, None if method == "svd" else grams, compressed, memo)
+        if method == "svd":
+            if dense:  # For the head's factors.
+                dense.advance(block)
+            factor_block(block, ranks, None, None, memo)
+        elif method in ("whiten", "od-llm"):
+            assert dense
+            factor_block(block, ranks, dense.advance_for_grams(block, memo), compressed, memo)
         else:
             assert dense and compressed
             original = checkpoint.block(index)
