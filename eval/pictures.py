@@ -86,7 +86,7 @@ def three_studies(out: Path) -> Figure:
 def against_size(out: Path) -> Figure:
     figure = Figure(figsize=(8, 3), layout="constrained")
     studies = {
-        "Instruments": rows_of(out / "past-the-paper", out / "instruments/runs/dense-q4_0"),
+        "Instruments": rows_of(out / "past-the-paper", out / "instruments-q4_0"),
         "Games": rows_of(out / "games-past-the-paper", out / "games-q4_0"),
     }
     for axes, title in zip(figure.subplots(1, 2, sharey=True), studies, strict=True):
@@ -96,7 +96,7 @@ def against_size(out: Path) -> Figure:
             if row["method"] == "dense":
                 at = row["megabytes"], row["retained"]
                 axes.annotate(
-                    row["provenance"]["quant"], at, (0, 9), textcoords="offset points", ha="center"
+                    row["provenance"]["quant"], at, (-6, 4), textcoords="offset points", ha="right"
                 )
         axes.set(title=title, xlabel="weights (MB)", xscale="log")
         axes.set_xticks([0.75, 1, 1.5, 2, 3, 4.5], ["0.75", "1", "1.5", "2", "3", "4.5"])
