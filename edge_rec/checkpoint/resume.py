@@ -37,6 +37,10 @@ class Resume:
         part._state = self.folder / f"{name}.state"
         return part
 
+    @property
+    def saved(self) -> bool:
+        return self._state.exists()
+
     def load(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         found = None
         for path in self.folder.glob("[a-z]*.state"):  # Every part must be this job's.

@@ -60,4 +60,6 @@ def command(
         f"{result['epochs']:g} epochs. Kept epoch {result['chosen_epoch']:g}, where the "
         f"validation target's log-probability was {-result['validation_loss']:.3f}."
     )
+    if first := result["ranker"]:
+        text += f" Its ranker had {first['epochs']:g} epochs before that."
     show(result, json, lambda _: plain(text))

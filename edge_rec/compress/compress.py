@@ -80,9 +80,9 @@ def compress(
         with torch.no_grad():
             closed.write(start, prompter, shutil.copyfile if minutes else shutil.move)
         saving = _SECONDS_TO_END + before / PARAMETERS_SAVED_A_SECOND
-        state = Resume(resume.folder / "training", inputs)
+        state = resume.part("training")
         deadline = started + 60 * (minutes or 0) - saving
-        if minutes and (deadline > time.monotonic() or state.folder.exists()):
+        if minutes and (deadline > time.monotonic() or state.saved):
             weights = Weights(weight_files(start))
             student = replace(checkpoint, config=plan.config, weights=weights, card=card)
             lesson = Lesson(prompter, dataset, options.seed, deadline, state)

@@ -19,7 +19,7 @@ _CHECKS = 256
 _RATE = 0.03
 """The peak learning rate, as a share of the typical weight, which differs tenfold among models."""
 _STATE_WEIGHT = 4.0
-"""Chosen on a small recommender. An LLM's states have outliers, and are left out of the loss."""
+"""Chosen on a small recommender. It is untried on an LLM, whose states are left out of the loss."""
 _LARGE_MODEL = 3 * 10**7
 """In parameters. Such a model gets few steps, so its batches and its rate are smaller."""
 
@@ -35,7 +35,7 @@ def distill(
     imitation = Imitation(model, teacher.model(), 0 if large else _STATE_WEIGHT)
     trainer = Trainer(model, imitation, _schedule(model, large), polishing=True)
     # Not the calibration samples, which the closed form fits too well to be beaten on.
-    end = trainer.fit(lesson, validation=lesson.epoch(random.Random(0), 0)[:_CHECKS])
+    end = trainer.fit(lesson, validation=lesson.epoch(random.Random(0))[:_CHECKS])
 
     state, name = model.state_dict(), "factored-rest" if student.card.ranks else "model"
     tensors = {key: state[key] for key in student.shapes}

@@ -22,7 +22,7 @@ from edge_rec.study.lineup import SASREC_LISTS
 from edge_rec.study.plan import Study
 from edge_rec.study.variants import Variant
 from edge_rec.train.recipe import Recipe, Tuning
-from edge_rec.train.sasrec import write_sasrec_lists
+from edge_rec.train.sasrec import LISTS, write_sasrec_lists
 from edge_rec.train.train import Sitting, fine_tune, train
 
 
@@ -72,11 +72,10 @@ def build_sasrec(study: Study, dataset: Dataset, ledger: Ledger) -> Path:
         held_out(dataset, protocol.split),
         history=settings.prompt.history,
         k=K,
-        exclude_seen=protocol.exclude_seen,
         seed=settings.seed,
     )
     inputs = [dataset.sequences_digest, dataset.items, protocol.split, step.keywords]
-    return ledger.make(SASREC_LISTS, inputs, step)[0]
+    return ledger.make(SASREC_LISTS, inputs, step)[0] / LISTS[protocol.exclude_seen]
 
 
 @contextmanager

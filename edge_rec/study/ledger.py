@@ -33,6 +33,7 @@ class Ledger:
             log.info("Up to date: %s", path)
         else:
             clear_drafts(path.parent)
+            clear_drafts(path)
             step(path)
             self._steps[name] = {"inputs": asked, "output": _hash(path)}
             replace_json(self._file, {"format_version": FORMAT_VERSION, "steps": self._steps})
@@ -44,5 +45,5 @@ def _hash(path: Path) -> str:
     """Of a file, or of a folder's data: a note or a .DS_Store put beside it changes nothing."""
     if path.is_file():
         return file_digest(path)
-    data = (f for f in path.iterdir() if f.suffix in (".json", ".safetensors"))
+    data = (f for f in path.iterdir() if f.suffix in (".json", ".jsonl", ".safetensors"))
     return digest({file.name: file_digest(file) for file in data if file.name[0] != "."})

@@ -23,7 +23,7 @@ from edge_rec.study.failures import Failures
 
 log = logging.getLogger(__name__)
 
-SASREC_LISTS = "lists/sasrec.jsonl"
+SASREC_LISTS = "lists"
 
 
 class Contestant(NamedTuple):

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ class Example:
 
     tokens: list[int]
     labels: list[int]
+    items: list[int] = field(default_factory=list)
+    """In an epoch, the catalogue numbers of the history and of the answer."""
 
 
 def item_example(prompter: Prompter, history: Sequence[int], target: int, limit: int) -> Example:
@@ -49,7 +51,8 @@ def sequence_examples(
             prompt = prompter.prompt(items[:end])
             tokens = prompt.tokens + prompter.catalog.paths[items[end]]
             opening = len(pieces.opening)
-            examples.append(Example(tokens, [IGNORED] * opening + tokens[opening:]))
+            labels = [IGNORED] * opening + tokens[opening:]
+            examples.append(Example(tokens, labels, [*prompt.items, items[end]]))
             end -= len(prompt.items)
     return examples
 

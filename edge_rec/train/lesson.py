@@ -37,9 +37,10 @@ class Lesson:
             )
         return [self.prompter.catalog.numbers(items) for items in parts]
 
-    def epoch(self, rng: random.Random, done: float) -> list[Example]:
+    def epoch(self, rng: random.Random) -> list[Example]:
         return sequence_examples(self.prompter, self.sequences, rng)
 
+    @cached_property
     def validation(self) -> list[Example]:
         numbers = self.prompter.catalog.numbers
         return [
@@ -48,8 +49,8 @@ class Lesson:
         ]
 
     def sized(self, schedule: Schedule) -> Schedule:
-        """For one token an item: a small log gets smaller batches, or an epoch is too few steps."""
-        most = sum(map(len, self.sequences)) // _FEWEST_STEPS + 1
+        """A small log gets smaller batches, or an epoch would be too few steps."""
+        most = sum(map(len, self.sequences)) * self.prompter.longest_path // _FEWEST_STEPS + 1
         return schedule.model_copy(update={"batch_tokens": min(schedule.batch_tokens, most)})
 
     def part(self, name: str, share: float) -> "Lesson":

@@ -40,14 +40,13 @@ class Position:
     epochs: float = 0.0
     done: float = 0.0
     """The share of the schedule."""
-    done_before_epoch: float = 0.0
     seconds: float = 0.0
     checks: int = 0
     """How many batches of validation there is time for."""
     check_seconds: float = 0.0
     chosen_epoch: float = 0.0
     validation_loss: float = math.inf
-    """Minus the mean log-probability of the validation targets, at the chosen epoch."""
+    """The mean of the objective's check, at the chosen epoch."""
 
 
 def _rate(done: float) -> float:
@@ -65,6 +64,11 @@ def _optimizers(learning: dict[str, nn.Parameter], schedule: Schedule) -> list[O
         {"params": [p for p in learning.values() if p.ndim == 1], "weight_decay": 0.0},
     ]
     return [torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), *muon]
+
+
+@torch.no_grad()
+def mean_check(objective: Objective, checks: list[list[Example]]) -> float:
+    return sum(objective.check(batch).item() for batch in checks) / sum(map(len, checks))
 
 
 class Trainer:
@@ -89,19 +93,18 @@ class Trainer:
     def fit(
         self,
         lesson: Lesson,
-        epoch: Callable[[random.Random, float], list[Example]] | None = None,
+        epoch: Callable[[random.Random], list[Example]] | None = None,
         validation: list[Example] | None = None,
     ) -> Position:
         """Train until the epochs end or the deadline nears, and keep the best epoch.
 
-        `epoch`, which is told the share of the schedule that is done, and `validation` take the
-        place of the lesson's own.
+        `epoch` and `validation` take the place of the lesson's own.
 
         The schedule follows the clock once the epochs fall behind it, so a run that is short of
         time still ends at a low learning rate. One that is not gives the same weights every time.
         """
         seed, deadline, resume = lesson.seed, lesson.deadline, lesson.resume
-        epoch, validation = epoch or lesson.epoch, validation or lesson.validation()
+        epoch, validation = epoch or lesson.epoch, validation or lesson.validation
         schedule = self._schedule
         checks = batches(validation, schedule.batch_tokens, random.Random(seed))
         if not self._restore(resume):
@@ -118,7 +121,7 @@ class Trainer:
         ):
             while at.done < 1:
                 rng = random.Random(f"{seed}:{at.epoch}")
-                steps = batches(epoch(rng, at.done_before_epoch), schedule.batch_tokens, rng)
+                steps = batches(epoch(rng), schedule.batch_tokens, rng)
                 while at.step < len(steps) and at.done < 1:
                     began = time.monotonic()
                     dropout.rng = np.random.default_rng([seed, at.epoch, at.step])
@@ -137,7 +140,7 @@ class Trainer:
                         f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}",
                     )
                 self._keep_if_best(checks)
-                at.epoch, at.step, at.done_before_epoch = at.epoch + 1, 0, at.done
+                at.epoch, at.step = at.epoch + 1, 0
                 if time.monotonic() - start >= allowed:
                     at.done = 1
         if not self._best:
@@ -157,10 +160,9 @@ class Trainer:
             optimizer.zero_grad()
         return loss.item()
 
-    @torch.no_grad()
     def _validation_loss(self, checks: list[list[Example]]) -> float:
         self._model.eval()
-        return sum(self._objective.check(b).item() for b in checks) / sum(map(len, checks))
+        return mean_check(self._objective, checks)
 
     def _size_validation(self, checks: list[list[Example]], deadline: float) -> None:
         """Time a few batches, to know how many fit and how long to leave for the last round."""

@@ -37,12 +37,15 @@ class NextToken:
         return self._losses(batch).sum()
 
     def _losses(self, batch: list[Example]) -> Tensor:
+        tokens, labels = as_tensors(batch, self._model.device)
+        logits = self._logits(tokens, labels)
+        return functional.cross_entropy(logits, labels[labels != IGNORED], reduction="none")
+
+    def _logits(self, tokens: Tensor, labels: Tensor) -> Tensor:
         model = self._model
-        tokens, labels = as_tensors(batch, model.device)
         mixed = model.model.norm.weight.dtype != torch.float32
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
-            logits = model.lm_head(_states(model, tokens, labels))
-        return functional.cross_entropy(logits.float(), labels[labels != IGNORED], reduction="none")
+            return model.lm_head(_states(model, tokens, labels)).float()
 
 
 class Imitation:
@@ -73,6 +76,13 @@ class Imitation:
         found = _states(self._model, tokens, labels)
         losses = functional.cross_entropy(self._model.lm_head(found), taught, reduction="none")
         return losses, functional.mse_loss(found, wanted) / wanted.square().mean()
+
+
+def shortfall(logits: Tensor, labels: Tensor) -> Tensor:
+    """The sum of 1 - NDCG. Over items, the likelihood is best long before the list's top is."""
+    own = logits.gather(1, labels[:, None])
+    gains = 1 / torch.log2(1 + (logits >= own).sum(1))
+    return (1 - gains.where(own[:, 0].isfinite(), torch.nan)).sum()
 
 
 def _states(model: PreTrainedModel, tokens: Tensor, labels: Tensor) -> Tensor:

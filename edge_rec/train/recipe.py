@@ -4,8 +4,12 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.prompts.spec import ItemFormat
+
+LEAST_VOCABULARY = 260
+"""The bytes, the special tokens, and room for a merge."""
 
 
 class Schedule(Settings):
@@ -20,10 +24,9 @@ class Schedule(Settings):
 
 
 class Ranking(Schedule):
-    """The first stage of a model with one token an item."""
+    """The first stage, which makes a teacher."""
 
     width: int = Field(default=96, ge=2)
-    epochs: int = Field(default=10, ge=1)
     batch_tokens: int = Field(default=2048, ge=1)
     dropout: float = Field(default=0.2, ge=0, lt=1)
 
@@ -41,7 +44,7 @@ class Recipe(Schedule):
     kv_heads: int | None = Field(default=None, ge=1)
     tied_head: bool = False
     context: int = Field(default=1024, ge=8)
-    vocabulary: int = Field(default=4096, ge=260)
+    vocabulary: int = Field(default=4096, ge=LEAST_VOCABULARY)
     ranker: Ranking | None = None
 
     @model_validator(mode="after")
@@ -52,18 +55,23 @@ class Recipe(Schedule):
             raise ValueError("heads must be a multiple of kv_heads")
         return self
 
-    @model_validator(mode="after")
-    def _ranker_fits(self) -> Self:
+    def check_ranker(self, item_format: ItemFormat) -> None:
+        """An atomic model grows out of its ranker. A semantic one only learns from it."""
         if self.ranker is None:
-            return self
-        if not self.tied_head or self.kv_heads not in (None, self.heads):
-            raise ValueError("[ranker] needs tied_head = true, and as many kv_heads as heads")
-        if (
-            self.ranker.width % (head := self.width // self.heads)
-            or self.ranker.width >= self.width
-        ):
-            raise ValueError(f"ranker.width must be under width, and a multiple of a head's {head}")
-        return self
+            return
+        if item_format == "title":
+            raise UserError("A recipe with a [ranker] is for atomic or semantic items, not titles.")
+        grown = self if item_format == "atomic" else RANKER_BLOCKS
+        if not grown.tied_head or grown.kv_heads not in (None, grown.heads):
+            raise UserError(
+                "For atomic items, [ranker] needs tied_head = true, and as many kv_heads as heads."
+            )
+        if self.ranker.width % (head := grown.width // grown.heads):
+            raise UserError(
+                f"The recipe's ranker.width must be a multiple of {head}."
+            )
+        if grown is self and self.ranker.width >= self.width:
+            raise UserError("For atomic items, the recipe's ranker.width must be under its width.")
 
 
 class Tuning(Schedule):
@@ -81,8 +89,13 @@ class Tuning(Schedule):
     """Of the weights that LoRA leaves frozen."""
 
 
+RANKER_BLOCKS = Recipe(layers=2, width=32, heads=1, feed_forward=192, tied_head=True)
+"""Of a semantic model's ranker, which has as many of these heads as its own width holds."""
+
 BUILT_IN: dict[ItemFormat, Recipe] = {
-    "semantic": Recipe(),
+    "semantic": Recipe(
+        item_format="semantic", minutes=45, ranker=Ranking(), epochs=4, batch_tokens=2048, dropout=0
+    ),
     "title": Recipe(dropout=0.1),
     "atomic": Recipe(
         item_format="atomic",
@@ -91,10 +104,10 @@ BUILT_IN: dict[ItemFormat, Recipe] = {
         heads=5,
         tied_head=True,
         ranker=Ranking(),
-        optimizer="adamw",
-        epochs=3,
-        batch_tokens=2048,
-        learning_rate=2e-3,
+        minutes=45,
+        epochs=6,
+        batch_tokens=1024,
+        learning_rate=4e-3,
         weight_decay=0,
         dropout=0,
     ),

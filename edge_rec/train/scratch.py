@@ -1,12 +1,15 @@
-"""A new tokenizer and an untrained Llama."""
+"""A new tokenizer and the shape of a new Llama."""
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, PreTrainedTokenizerFast
 
+from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, history_texts
-from edge_rec.prompts.spec import PromptSpec
-from edge_rec.train.recipe import Recipe
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.spec import PromptSpec, SpecRequest
+from edge_rec.train.recipe import LEAST_VOCABULARY, Recipe
 
 _BOS, _EOS = "<s>", "</s>"
 
@@ -35,8 +38,18 @@ def new_tokenizer(spec: PromptSpec, dataset: Dataset, size: int) -> PreTrainedTo
     return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=_BOS, eos_token=_EOS)
 
 
-def new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
-    config = LlamaConfig(
+def item_prompter(
+    dataset: Dataset, history: int | None
+) -> tuple[Prompter, PreTrainedTokenizerFast]:
+    """For a model that is never served: a start token, and then one token an item."""
+    spec = SpecRequest(history=history).completed("atomic")
+    tokenizer = new_tokenizer(spec, dataset, LEAST_VOCABULARY)
+    prompter = build_prompter(spec, dataset, CheckpointTokenizer(tokenizer), spec.history + 2)
+    return prompter, tokenizer
+
+
+def new_config(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> LlamaConfig:
+    return LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=recipe.width,
         intermediate_size=recipe.feed_forward,
@@ -48,4 +61,3 @@ def new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> LlamaForCau
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return LlamaForCausalLM(config)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.card import Card, new_checkpoint
@@ -22,14 +22,14 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.spec import ItemFormat, PromptSpec, SpecRequest
-from edge_rec.train.atomic.stages import teach_items
 from edge_rec.train.lesson import Lesson
-from edge_rec.train.loop import Trainer
+from edge_rec.train.loop import Position, Trainer
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import Device
 from edge_rec.train.pretrained import add_lora, load_for_tuning
 from edge_rec.train.recipe import BUILT_IN, Recipe, Tuning
-from edge_rec.train.scratch import new_model, new_tokenizer
+from edge_rec.train.scratch import new_config, new_tokenizer
+from edge_rec.train.staged.stages import teach_in_stages
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,8 @@ def train(
     started = _begin(sitting)
     natural: ItemFormat = "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
     spec = request.completed((recipe and recipe.item_format) or natural)
-    if recipe and recipe.ranker and spec.item_format != "atomic":
-        raise UserError(f"A recipe with a [ranker] is for atomic items, not {spec.item_format}.")
+    recipe = recipe or BUILT_IN[spec.item_format]
+    recipe.check_ranker(spec.item_format)
     if spec.item_format == "semantic" and not dataset.codes:
         from edge_rec.train.codes import embedder_for, make_codes
 
@@ -74,9 +74,8 @@ def train(
         log.info("%s has no semantic codes, so they are made, from %s.", dataset.label, embedder)
         dataset = replace(dataset, codes=make_codes(dataset, embedder, sitting.seed))
         spec = replace(spec, own_codes=True)
-    recipe = recipe or BUILT_IN[spec.item_format]
     tokenizer = new_tokenizer(spec, dataset, recipe.vocabulary)
-    model = new_model(recipe, tokenizer)
+    model = LlamaForCausalLM(new_config(recipe, tokenizer))
     pupil = _Pupil(model, CheckpointTokenizer(tokenizer), spec, recipe, "trained from scratch")
     return _teach(pupil, dataset, out, sitting, started)
 
@@ -136,16 +135,15 @@ def _teach(
         lesson = Lesson(prompter, dataset, seed, started + 60 * minutes - saving, resume)
         model.to(sitting.device)
         if isinstance(schedule := pupil.schedule, Recipe) and schedule.ranker:
-            end = teach_items(model, lesson, schedule.ranker, schedule)
+            first, end = teach_in_stages(model, lesson, schedule.ranker, schedule)
         else:
-            end = Trainer(model, NextToken(model), schedule).fit(lesson)
+            first, end = None, Trainer(model, NextToken(model), schedule).fit(lesson)
         pupil.finish()
-        training = {
-            "epochs": round(end.epochs, 3),
-            "chosen_epoch": round(end.chosen_epoch, 3),
+        training = _epochs(end) | {
+            "ranker": first and _epochs(first),
             "validation_loss": end.validation_loss,
             "parameters": model.num_parameters(),
-            "seconds": round(end.seconds, 1),
+            "seconds": round(end.seconds + (first.seconds if first else 0), 1),
             "seed": seed,
             "recipe": recipe,
         }
@@ -156,3 +154,7 @@ def _teach(
         Card(spec, catalog, {}, origin | {"training": training}, codes).write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}
+
+
+def _epochs(end: Position) -> dict[str, Any]:
+    return {"epochs": round(end.epochs, 3), "chosen_epoch": round(end.chosen_epoch, 3)}

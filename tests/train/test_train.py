@@ -152,7 +152,7 @@ def test_a_muon_step_is_near_the_polar_factor():
     assert torch.linalg.matrix_norm(orthogonalise(matrix) - u @ vt, 2) < 0.35
 
 
-@pytest.mark.parametrize("item_format", ["semantic", "atomic"])
-def test_the_built_in_recipe_is_the_one_under_models(item_format):
-    shipped = Recipe.read(Path(__file__).parents[2] / "models" / f"{item_format}-small.toml")
-    assert shipped == BUILT_IN[item_format]
+@pytest.mark.parametrize("name", ["semantic-taught", "atomic-small"])
+def test_the_built_in_recipe_is_the_one_under_models(name):
+    shipped = Recipe.read(Path(__file__).parents[2] / "models" / f"{name}.toml")
+    assert shipped == BUILT_IN[shipped.item_format]

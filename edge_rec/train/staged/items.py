@@ -1,4 +1,4 @@
-"""What both stages share: a Llama whose tied table is computed, scored on a sample of its rows."""
+"""A Llama with one token an item, whose tied table is computed, and scored on a sample of rows."""
 
 import copy
 from collections.abc import Iterable
@@ -13,10 +13,8 @@ from transformers import LlamaConfig, LlamaModel
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.examples import IGNORED, Example, as_tensors
 
-_DRAWN = 1024
+_DRAWN = 1536
 """How many tokens a step scores besides those of its batch, however large the catalogue is."""
-RULED_OUT = -60.0
-"""The logit of an item that is out of the question."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,14 @@ class Vocabulary(nn.Module):
         self.register_buffer("is_item", torch.isin(torch.arange(size), tokens), persistent=False)
         self.register_buffer("shares", counts / counts.sum(), persistent=False)
 
-    def batch(self, examples: list[Example], rng: np.random.Generator | None) -> Batch:
-        """Without `rng`, every token is scored."""
+    def batch(
+        self, examples: list[Example], rng: np.random.Generator | None, also: Tensor | None = None
+    ) -> Batch:
+        """Without `rng`, every token is scored.
+
+        `also` are more tokens to score, for a teacher's answers. A label that came by chance stands
+        for the items like it that did not, but in a teacher's sample only the drawn items do.
+        """
         size, device = len(self.shares), self.shares.device
         tokens, labels = as_tensors(examples, device)
         items = self.is_item[tokens]
@@ -60,10 +64,15 @@ class Vocabulary(nn.Module):
         chance = min(_DRAWN / size, 1) if rng else 1
         picked = torch.from_numpy(rng.random(size) < chance if rng else np.ones(size, bool))
         picked = picked.to(device)
-        picked[tokens], picked[labels] = True, True
+        absent = torch.ones(size, device=device)
+        absent[tokens], absent[labels] = 0, 0
+        if also is not None:
+            absent[also] = 0
+        picked |= absent == 0
         ids, place = picked.nonzero()[:, 0], picked.cumsum(0) - 1
-        in_batch = items.sum() + len(tokens)
-        left_out = (1 - chance) * torch.exp(-self.shares[ids] * in_batch) * self.is_item[ids]
+        if also is None:
+            absent = torch.exp(-self.shares * (items.sum() + len(tokens)))
+        left_out = (1 - chance) * absent[ids] * self.is_item[ids]
 
         example, position = counted.nonzero(as_tuple=True)
         earlier = torch.arange(tokens.shape[1], device=device) <= position[:, None]
@@ -90,8 +99,9 @@ class ItemModel(nn.Module):
     def hidden(self, embedded: Tensor, batch: Batch) -> Tensor:
         return self.body(inputs_embeds=embedded, use_cache=False).last_hidden_state[batch.counted]
 
-    def logits(self, batch: Batch) -> Tensor:
-        table = self.rows(batch.ids)
+    def logits(self, batch: Batch, table: Tensor | None = None) -> Tensor:
+        """`table` is the batch's rows, if they are at hand."""
+        table = self.rows(batch.ids) if table is None else table
         hidden = self.hidden(functional.embedding(batch.tokens, table), batch)
         return torch.addmm(batch.offsets, hidden, table.T)
 

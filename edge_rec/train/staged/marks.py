@@ -1,13 +1,12 @@
-"""The second stage: a Llama that keeps seen items out of its top ranks by itself.
+"""The second stage for atomic items: a Llama that keeps seen ones out of its top ranks by itself.
 
 The ranker is widened by a mark for each item: a short vector, at first random and so nearly
 orthogonal to the other marks. New heads average the history's marks, and the last norm flips the
-sign, so that the tied head lowers just those items. Distillation from the ranker then moves the
-marks of rival items apart.
+sign, so that the tied head lowers just those items. Imitating the teacher then moves the marks of
+rival items apart, and writes its pairs into the table.
 """
 
 import math
-from typing import Self
 
 import torch
 from numpy.random import Generator
@@ -15,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import LlamaConfig
 
-from edge_rec.train.atomic.items import ItemModel
-from edge_rec.train.atomic.ranker import Ranker
 from edge_rec.train.examples import Example
+from edge_rec.train.staged.items import ItemModel
+from edge_rec.train.staged.ranker import Ranker
+from edge_rec.train.staged.teacher import Teacher
 
 _SIZE = 0.3
 """Of a mark's entries, as a share of the ranker's. Small, so that the norms hardly notice."""
@@ -30,13 +30,11 @@ _STORED = 0.02
 
 
 class Marked(ItemModel):
-    ranked: Tensor
-
     @torch.no_grad()
-    def __init__(self, config: LlamaConfig, ranker: Ranker, sample: list[Example]) -> None:
+    def __init__(self, config: LlamaConfig, teacher: Teacher, sample: list[Example]) -> None:
+        ranker, table = teacher.ranker, teacher.table
         super().__init__(config, config.hidden_size, ranker.vocabulary)
-        self._ranker = ranker.eval().requires_grad_(False)
-        self.register_buffer("ranked", table := ranker.table(), persistent=False)
+        self._teacher, self.ranked = teacher, nn.Parameter(table.clone())
         old = table.shape[1]
         new, typical = config.hidden_size - old, table.square().mean().sqrt().item()
         self._unit = typical * _SIZE / _STORED
@@ -58,28 +56,21 @@ class Marked(ItemModel):
         copying = self.body.get_parameter("layers.0.self_attn.o_proj.weight")
         copying[old:, old:] = torch.eye(new) * _HISTORY_WEIGHT * typical * diluted
         last = _last_size(ranker, sample) * diluted
-        self.body.norm.weight[old:] = -_PENALTY * last / (new * (typical * _SIZE) ** 2)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self._ranker.eval()
-        return self
+        penalty = _PENALTY if ranker.unseen_only else 0
+        self.body.norm.weight[old:] = -penalty * last / (new * (typical * _SIZE) ** 2)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return torch.cat([self.ranked[ids], functional.embedding(ids, self.marks) * self._unit], 1)
+        ranked, marks = (functional.embedding(ids, part) for part in (self.ranked, self.marks))
+        return torch.cat([ranked, marks * self._unit], 1)
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
-        given = self.vocabulary.batch(batch, rng)
-        with torch.no_grad():
-            wanted = self._ranker.ruled(self._ranker.logits(given), given).softmax(1)
-        # A seen item is always in the sample, so it stands for itself alone.
-        corrections = torch.zeros_like(wanted).scatter_(1, given.seen, given.offsets[given.seen])
-        return functional.cross_entropy(self.logits(given) - corrections, wanted)
+        given = self._teacher.batch(batch, rng)
+        return functional.cross_entropy(self.logits(given), self._teacher.chances(given))
 
     def check(self, batch: list[Example]) -> Tensor:
-        given = self.vocabulary.batch(batch, None)
-        labels = given.labels[given.counted]
-        return functional.cross_entropy(self.logits(given), labels, reduction="sum")
+        given = self._teacher.batch(batch, None)
+        wanted = self._teacher.chances(given)
+        return functional.cross_entropy(self.logits(given), wanted, reduction="sum")
 
 
 def _last_size(ranker: Ranker, sample: list[Example]) -> float:

@@ -15,10 +15,10 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train import loop
-from edge_rec.train.atomic import items
-from edge_rec.train.atomic.ranker import answers
 from edge_rec.train.examples import sequence_examples
-from edge_rec.train.recipe import BUILT_IN, Ranking
+from edge_rec.train.recipe import BUILT_IN, Ranking, Recipe
+from edge_rec.train.staged import items
+from edge_rec.train.staged.ranker import answers
 from edge_rec.train.train import Sitting, train
 from tests.support.datasets import write_dataset
 from tests.support.models import factor, to_gguf
@@ -67,6 +67,16 @@ def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_
     assert of_the_club > 0.95 and seen < 0.05  # Four in ten of the club's items are seen.
 
 
+@pytest.mark.parametrize(
+    "asked", [{}, {"template": "Had {history}. Next: ", "separator": ", ", "terminator": "."}]
+)
+def test_a_semantic_model_learns_the_clubs_from_its_teacher(once, tmp_path, asked):
+    recipe = Recipe(width=64, feed_forward=128, heads=2, epochs=3, dropout=0, ranker=RECIPE.ranker)
+    train(once, tmp_path / "c", request=SpecRequest(**asked), recipe=recipe, sitting=Sitting())
+    path = to_gguf(tmp_path / "c", once, tmp_path / "m.gguf", request=SpecRequest())
+    assert shares_of_top_three(path, once)[0] > 0.95
+
+
 def test_it_can_be_factored(trained, once, tmp_path):
     smaller = factor(trained, once, tmp_path / "c", keep=0.8, request=SpecRequest())
     path = to_gguf(smaller, once, tmp_path / "m.gguf", request=SpecRequest())
@@ -93,10 +103,18 @@ def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
     assert shares_of_top_three(path, again)[1] > 0.4  # A user has two items, so 2/3 at most.
 
 
-@pytest.mark.parametrize("stage", ["Training the ranker", "Marking seen items"])
-def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, stage):
+@pytest.mark.parametrize(
+    ("item_format", "stage"),
+    [
+        ("atomic", "Training the ranker"),
+        ("atomic", "Imitating the teacher"),
+        ("semantic", "Imitating the teacher"),
+    ],
+)
+def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_format, stage):
     few = replace(once, sequences=dict(list(once.sequences.items())[:6]))
     changes = {"epochs": 1, "dropout": 0.1, "ranker": Ranking(width=32, epochs=2)}
+    changes["item_format"] = item_format
     steps = []
 
     @contextmanager
@@ -159,9 +177,11 @@ def test_a_sample_of_the_items_stands_for_them_all(prompter, monkeypatch):
 @pytest.mark.parametrize(
     ("lines", "flags", "cause"),
     [
-        ("tied_head = true\n[ranker]\nwidth = 64", [], "for atomic items, not semantic"),
+        ("tied_head = true\n[ranker]\nwidth = 64", ["--item-format", "title"], "not titles"),
         ("[ranker]\nwidth = 64", ["--item-format", "atomic"], "tied_head"),
-        ("tied_head = true\n[ranker]\nwidth = 96", ["--item-format", "atomic"], "head's 64"),
+        ("tied_head = true\n[ranker]\nwidth = 256", ["--item-format", "atomic"], "under its width"),
+        ("[ranker]\nwidth = 48", [], "multiple of 32"),
+        ("tied_head = true\n[ranker]\nwidth = 96", ["--item-format", "atomic"], "multiple of 64"),
     ],
 )
 def test_a_ranker_that_does_not_fit_is_refused(cli, data, tmp_path, lines, flags, cause):
@@ -180,7 +200,9 @@ def test_sasrec_joins_a_study_and_its_pack(cli, trained, once, tmp_path):
     )
     cli("run", tmp_path / "s.toml", "--out", tmp_path / "o", "--pack", tmp_path / "pack")
     found = cli("run", tmp_path / "pack", "--out", tmp_path / "runs", "--json").json
-    assert "The sasrec baseline" in str(found["verdict"])
+    assert "The sasrec-unseen baseline" in str(found["verdict"])
     _, row = found["runs"]
     # Five of the club's items are unseen. With the seen ones left in, half would miss.
     assert (row["name"], row["users"]) == ("sasrec", 100) and row["metrics"]["HR@5"] > 0.9
+    kept = cli("score", tmp_path / "o/lists/sasrec.jsonl", "--data", data, "--json").json
+    assert kept["metrics"]["HR@5"] < 0.8 < kept["metrics"]["HR@10"]

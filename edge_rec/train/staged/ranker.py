@@ -13,18 +13,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import LlamaConfig
 
-from edge_rec.train.atomic.items import RULED_OUT, Batch, ItemModel, Vocabulary
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import Example, sequence_examples
 from edge_rec.train.lesson import Lesson
+from edge_rec.train.objectives import shortfall
+from edge_rec.train.staged.items import Batch, ItemModel, Vocabulary
 
+_RULED_OUT = -60.0
+"""The logit of an item that is out of the question."""
 _LEVELS = 3
 _INPUT_DROPOUT, _OUTPUT_DROPOUT = 2.0, 1.5
 """As multiples of the blocks' dropout. Nearly all the parameters are in the table."""
 _AHEAD = (1.0, 0.5, 0.3, 0.18)
 """The weights, as answers, of the next item and of those after it."""
-_REVERSED, _REVERSED_UNTIL = 0.5, 0.7
-"""The share of sequences that is read backwards at first, and when in the schedule none is."""
+_REVERSED = 0.4
+"""The share of sequences that is read backwards."""
 
 
 class Ranker(ItemModel):
@@ -44,7 +47,7 @@ class Ranker(ItemModel):
     ) -> None:
         """`codes` are in the catalogue's order, and empty for an item without any."""
         super().__init__(config, width, vocabulary)
-        self._dropout, self._unseen_only = dropout, unseen_only
+        self._dropout, self.unseen_only = dropout, unseen_only
         numbers: dict[tuple[int, str] | None, int] = {None: 0}
         levels = (([*enumerate(code)] + [None] * _LEVELS)[:_LEVELS] for code in codes)
         shared = [[numbers.setdefault(part, len(numbers)) for part in parts] for parts in levels]
@@ -58,8 +61,8 @@ class Ranker(ItemModel):
         shared = functional.embedding_bag(self.parts[ids], self.shared, mode="sum", padding_idx=0)
         return functional.embedding(ids, self.own) + shared
 
-    def ruled(self, logits: Tensor, batch: Batch) -> Tensor:
-        return logits.scatter_(1, batch.seen, RULED_OUT) if self._unseen_only else logits
+    def ruled(self, scores: Tensor, batch: Batch, least: float = _RULED_OUT) -> Tensor:
+        return scores.scatter_(1, batch.seen, least) if self.unseen_only else scores
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         given = self.vocabulary.batch(batch, rng)
@@ -70,18 +73,13 @@ class Ranker(ItemModel):
         embedded = drop(functional.embedding(given.tokens, table), at_input, rng)
         hidden = drop(self.hidden(embedded, given), at_output, rng)
         logits = self.ruled(torch.addmm(given.offsets, hidden, table.T), given)
-        return _losses(logits, *answers(given)).mean()
+        labels, weights = answers(given)
+        possible = logits.detach().gather(1, labels) != _RULED_OUT  # A rare repeat teaches nothing.
+        return -(logits.log_softmax(1).gather(1, labels) * weights * possible).sum(1).mean()
 
     def check(self, batch: list[Example]) -> Tensor:
         given = self.vocabulary.batch(batch, None)
-        logits, labels = self.ruled(self.logits(given), given), given.labels[given.counted, None]
-        return _losses(logits, labels, torch.ones_like(labels)).sum()
-
-
-def _losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """A rare repeat is ruled out, so there is nothing to learn from it."""
-    possible = logits.detach().gather(1, labels) != RULED_OUT
-    return -(logits.log_softmax(1).gather(1, labels) * weights * possible).sum(1)
+        return shortfall(self.ruled(self.logits(given), given), given.labels[given.counted])
 
 
 def answers(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -95,8 +93,14 @@ def answers(batch: Batch) -> tuple[Tensor, Tensor]:
     return batch.labels[example], weights / weights.sum(1, keepdim=True)
 
 
-def both_ways(lesson: Lesson, rng: random.Random, done: float) -> list[Example]:
-    """An epoch. What is bought together says much, in whichever order."""
-    share = _REVERSED * (1 - done / _REVERSED_UNTIL)
-    sequences = [items[::-1] if rng.random() < share else items for items in lesson.sequences]
-    return sequence_examples(lesson.prompter, sequences, rng)
+def both_ways(lesson: Lesson, backwards: int, rng: random.Random) -> list[Example]:
+    """An epoch. What is bought together says much, in whichever order.
+
+    A reversed sequence starts with the token `backwards`, so that the direction is learned too.
+    """
+    ways: tuple[list[list[int]], list[list[int]]] = [], []
+    for items in lesson.sequences:
+        ways[rng.random() < _REVERSED].append(items)
+    turned = sequence_examples(lesson.prompter, [items[::-1] for items in ways[1]], rng)
+    marked = [Example([backwards, *example.tokens[1:]], example.labels) for example in turned]
+    return sequence_examples(lesson.prompter, ways[0], rng) + marked

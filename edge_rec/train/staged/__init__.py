@@ -1,0 +1,1 @@
+"""Training in two stages: a teacher that ranks items, then a plain Llama that imitates it."""

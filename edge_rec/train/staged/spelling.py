@@ -1,0 +1,105 @@
+"""The second stage for semantic codes: the teacher's chances of items, as chances of tokens.
+
+After a prefix, a token has the summed chance of the items whose codes go on with it. So one answer
+teaches a whole distribution at each level, where the log itself gives one token.
+"""
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.train.examples import IGNORED, Example, as_tensors
+from edge_rec.train.objectives import NextToken
+from edge_rec.train.staged.teacher import Teacher
+
+_NONE = -1
+_LEAST = 1e-12
+"""The chance of an answer that the teacher rules out, so that its code is still spelled."""
+_FOCUS = 0.3
+"""A token counts by this power of its prefix's chance: lists are made of the likely prefixes."""
+
+
+class CodeTree:
+    def __init__(self, codes: list[list[int]], tokens: int, device: torch.device) -> None:
+        """`codes` are token ids, in the catalogue's order."""
+        self.codes, self._tokens = _padded(codes).to(device), tokens
+        self._family = self.codes[:, 0].unique(return_inverse=True)[1]
+        members = self._family.argsort(stable=True).split(self._family.bincount().tolist())
+        self._kin = nn.utils.rnn.pad_sequence(list(members), True, _NONE)
+
+    def chances(self, of_items: Tensor, answers: Tensor) -> Tensor:
+        """From (rows, items) to (rows, levels, tokens): each token's, after its answer's prefix.
+
+        A level sums to the chance of that prefix.
+        """
+        own, levels = self.codes[answers], self.codes.shape[1]
+        found = of_items.new_zeros(len(own), levels, self._tokens)
+        found[:, 0].scatter_add_(1, self.codes[:, 0].expand_as(of_items), of_items)
+        kin = self._kin[self._family[answers]]
+        chances = of_items.gather(1, kin.clamp(min=0)) * (kin != _NONE)
+        chances += _LEAST * (kin == answers[:, None])
+        for level in range(1, levels):
+            tokens = self.codes[kin, level]
+            found[:, level].scatter_add_(1, tokens.clamp(min=0), chances * (tokens != _NONE))
+            chances *= tokens == own[:, level, None]
+        return found
+
+
+class Spelling(NextToken):
+    def __init__(
+        self, model: PreTrainedModel, prompter: Prompter, teacher: Teacher, its_prompter: Prompter
+    ) -> None:
+        super().__init__(model)
+        self._pieces, self._teacher = prompter.pieces, teacher
+        self._start = its_prompter.pieces.opening
+        self._item_tokens = teacher.ranker.vocabulary.item_tokens
+        paths, ending = prompter.catalog.paths, len(prompter.pieces.terminator)
+        self._codes = [paths[n][: paths.lengths[n] - ending] for n in range(len(paths))]
+        self._tree = CodeTree(self._codes, model.config.vocab_size, model.device)
+
+    def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
+        tokens, labels = as_tensors(batch, self._model.device)
+        wanted = self.wanted(batch, labels)
+        return functional.cross_entropy(self._logits(tokens, labels), wanted[labels != IGNORED])
+
+    @torch.no_grad()
+    def wanted(self, batch: list[Example], labels: Tensor) -> Tensor:
+        """For each label, a distribution times its weight.
+
+        It is the teacher's within a code that has a history, and the label itself elsewhere.
+        """
+        device, tree = labels.device, self._tree
+        wanted = torch.zeros(*labels.shape, self._model.config.vocab_size, device=device)
+        wanted.scatter_(2, labels.clamp(min=0)[..., None], 1.0)
+        asked = self._teacher.batch([self._as_items(example) for example in batch], None)
+        places = [(n, *place) for n, e in enumerate(batch) for place in self._answers(e)]
+        example, answer, start = torch.tensor(places, device=device).T
+        taught = tree.chances(self._teacher.chances(asked)[:, self._item_tokens], answer)
+        prefixes = taught.sum(2, keepdim=True).clamp(min=_LEAST)
+        weights = prefixes.clamp(min=1e-6) ** _FOCUS
+        taught *= weights / weights.mean(0) / prefixes
+        row, level = (tree.codes[answer] != _NONE).nonzero(as_tuple=True)
+        wanted[example[row], start[row] + level - 1] = taught[row, level]
+        return wanted
+
+    def _as_items(self, example: Example) -> Example:
+        tokens = self._start + self._item_tokens[example.items].tolist()
+        return Example(tokens, tokens)
+
+    def _answers(self, example: Example) -> list[tuple[int, int]]:
+        """Each item but the first, and where its code starts."""
+        pieces, (*history, last) = self._pieces, example.items
+        found, start = [], len(pieces.opening)
+        for item in history:
+            found.append((item, start))
+            start += len(self._codes[item]) + len(pieces.separator)
+        end = len(example.tokens) - len(pieces.terminator)
+        return [*found[1:], (last, end - len(self._codes[last]))]
+
+
+def _padded(lists: list[list[int]]) -> Tensor:
+    rows = [torch.tensor(numbers, dtype=torch.long) for numbers in lists]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=_NONE)

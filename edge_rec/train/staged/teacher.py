@@ -1,0 +1,50 @@
+"""What the second stage imitates: the ranker's probabilities, raised by the history's pairs."""
+
+import torch
+from numpy.random import Generator
+from scipy import sparse
+from torch import Tensor
+
+from edge_rec.train.examples import Example
+from edge_rec.train.staged.items import Batch
+from edge_rec.train.staged.pairs import pair_shares
+from edge_rec.train.staged.ranker import Ranker
+
+_PAIRS = 1.2
+"""The weight of the last item's pairs, where the ranker has 1."""
+_FADING = 0.7
+"""Of that weight, with each step back in the history."""
+
+
+class Teacher:
+    def __init__(self, ranker: Ranker, sequences: list[list[int]]) -> None:
+        """`sequences` are the training part, in catalogue numbers."""
+        self.ranker = ranker.eval().requires_grad_(False)
+        self.table = ranker.table()
+        token = ranker.vocabulary.item_tokens.tolist()
+        self._pairs = pair_shares([[token[i] for i in s] for s in sequences], len(self.table))
+
+    def batch(self, examples: list[Example], rng: Generator | None) -> Batch:
+        """Its sample holds every item that pairs with one of the examples'."""
+        tokens = list({token for example in examples for token in example.tokens})
+        paired = torch.from_numpy(self._pairs[tokens].indices).long()
+        return self.ranker.vocabulary.batch(examples, rng, paired)
+
+    @torch.no_grad()
+    def chances(self, batch: Batch) -> Tensor:
+        """For each row, a probability for each of the batch's ids."""
+        ranker = self.ranker
+        chances = ranker.ruled(ranker.logits(batch, self.table[batch.ids]), batch).softmax(1)
+        history = batch.ids[batch.seen]
+        held = ranker.vocabulary.is_item[history] & batch.item_labels[batch.counted, None]
+        ages = held.sum(1, keepdim=True) - held.cumsum(1)
+        parts = _PAIRS * _FADING ** ages[held], held.nonzero()[:, 0], history[held]
+        weight, row, token = (part.cpu().numpy() for part in parts)
+        weights = sparse.csr_array((weight, (row, token)), (len(history), len(self.table)))
+        raised = (weights @ self._pairs).tocoo()
+        rows, tokens, shares = (
+            torch.from_numpy(part).to(chances.device) for part in (*raised.coords, raised.data)
+        )
+        chances[rows, torch.searchsorted(batch.ids, tokens)] += shares
+        chances = ranker.ruled(chances, batch, 0.0)
+        return chances.div_(chances.sum(1, keepdim=True))
