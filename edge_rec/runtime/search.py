@@ -65,6 +65,14 @@ class _Read(NamedTuple):
     """Its children's log-probabilities."""
 
 
+def _highest(scores: Scores, among: Ints, count: int) -> Ints:
+    """The best `count` of those places and any that tie, in their order: far less to sort."""
+    if len(among) <= count:
+        return among
+    costs = -scores[among]
+    return among[~(costs > np.partition(costs, count - 1)[count - 1])]
+
+
 def capacity_for(trie: Trie, prompt: int, serving: Serving) -> Capacity:
     """All that one search can need of an engine, after a prompt of at most `prompt` tokens."""
     widths = [min(max(serving.beams, serving.k), count) for count in trie.prefixes_by_depth]
@@ -116,15 +124,15 @@ class Search:
         ending, beyond = self._allowed.counts(prefixes.nodes)
         if ending.any():
             self._items += int(ending.sum())
-            self._best = self._best.merged(prefixes[ending > 0])[: self._serving.k]
+            ended = prefixes[_highest(prefixes.scores, ending.nonzero()[0], self._serving.k)]
+            self._best = self._best.merged(ended)[: self._serving.k]
             if len(self._best) == self._serving.k:
                 self._floor = self._best.scores[-1]
         floor = self._floor if self._serving.shortcuts else -np.inf
         live = ((beyond > 0) & (prefixes.scores > floor)).nonzero()[0]
         most = max(self._serving.beams, self._serving.k) + 1  # The last bounds all after it.
-        if self._serving.exact_tokens is None and len(live) > most:
-            scores = prefixes.scores[live]
-            live = live[scores >= np.partition(scores, -most)[-most]]
+        if self._serving.exact_tokens is None:
+            live = _highest(prefixes.scores, live, most)
         return prefixes[live[(-prefixes.scores[live]).argsort(kind="stable")]]
 
     def _set_aside(self, prefixes: _Prefixes) -> None:
