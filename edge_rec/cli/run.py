@@ -14,6 +14,7 @@ from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.raw.options import Preparation
+from edge_rec.prompts.spec import ItemFormat
 
 
 @with_log_flags
@@ -35,6 +36,10 @@ def command(
     minutes: Annotated[
         float | None, minutes_flag("For a log, the time to train. For a pack, each row's time.")
     ] = None,
+    item_format: Annotated[
+        ItemFormat | None,
+        Option(help="For a log, how an item is written.", show_default="semantic"),
+    ] = None,
     users: Users = None,
     threads: Threads = None,
     workers: Workers = None,
@@ -52,15 +57,15 @@ def command(
         raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
     source = source.parent if source.name == MANIFEST else source
     if source.is_dir():
-        if pack or preparation != Preparation():
+        if pack or item_format or preparation != Preparation():
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
         execution = Execution(None, threads, 0, workers or 1, 1, scheduler, minutes)
         out = out or Path("out") / f"{source.resolve().name}-runs"
         comparison = run_pack(source, out, watch, users, execution)
     else:
         if source.suffix.lower() != ".toml":
-            study = study_of_log(source, preparation, minutes, users, threads)
-        elif minutes or users or threads or preparation != Preparation():
+            study = study_of_log(source, preparation, item_format, minutes, users, threads)
+        elif item_format or minutes or users or threads or preparation != Preparation():
             raise UserError(
                 f"Those flags are for a raw log or a pack. A study sets them in its file, {source}."
             )

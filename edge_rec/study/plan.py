@@ -92,17 +92,18 @@ def read_study(path: Path) -> Study:
 def study_of_log(
     log: Path,
     preparation: Preparation,
+    item_format: ItemFormat | None,
     minutes: float | None,
     users: int | None,
     threads: int | None,
 ) -> Study:
-    """The usual study: a small model over semantic codes, quantized and factored."""
+    """The usual study: a small model, over semantic codes by default, quantized and factored."""
     settings = StudyFile(
         log=log,
         prepare=preparation,
         threads=threads,
         model=ModelTable(minutes=minutes),
-        prompt=PromptTable(item_format="semantic"),
+        prompt=PromptTable(item_format=item_format or "semantic"),
         protocol=Protocol(users=users),
     )
     return _study(settings, Path())

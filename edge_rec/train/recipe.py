@@ -67,9 +67,7 @@ class Recipe(Schedule):
                 "For atomic items, [ranker] needs tied_head = true, and as many kv_heads as heads."
             )
         if self.ranker.width % (head := grown.width // grown.heads):
-            raise UserError(
-                f"The recipe's ranker.width must be a multiple of {head}."
-            )
+            raise UserError(f"The recipe's ranker.width must be a multiple of {head}.")
         if grown is self and self.ranker.width >= self.width:
             raise UserError("For atomic items, the recipe's ranker.width must be under its width.")
 

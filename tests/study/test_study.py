@@ -149,3 +149,13 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     assert again.json["runs"] == runs and "took" not in again.err
     (tmp_path / "s.toml").write_text('log = "orders.csv"\n[prepare]\nmin_cuont = 5')
     assert cli("run", tmp_path / "s.toml").refused("Did you mean 'min_count'")
+
+
+def test_a_raw_log_may_have_one_token_an_item(cli, dataset, study, tmp_path):
+    rows = (f"{user},{item}" for user, items in dataset.sequences.items() for item in items)
+    (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
+    flags = ("--item-format", "atomic", "--out", tmp_path / "out")
+    found = cli("run", tmp_path / "orders.csv", "--users", 5, *flags, "--json").json
+    assert found["runs"][0]["prompt"]["item_format"] == "atomic" and not found["failed"]
+    assert found["runs"][0]["provenance"]["training"]["ranker"]["epochs"] == 8
+    assert cli("run", study(), *flags).refused("A study sets them in its file")

@@ -16,6 +16,7 @@ from edge_rec.data.split import held_out
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
+from edge_rec.train.objectives import shortfall
 from edge_rec.train.recipe import BUILT_IN, Ranking, Recipe
 from edge_rec.train.staged import items
 from edge_rec.train.staged.ranker import answers
@@ -140,6 +141,12 @@ def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_fo
             run("broken", ranker=None)
         assert run("broken") == unbroken
     assert len(set(steps)) == len(steps)
+
+
+def test_an_epoch_is_judged_by_its_ranks_and_a_diverged_one_never_wins():
+    logits, labels = torch.tensor([[3.0, 1, 2], [3, 1, 2]]), torch.tensor([0, 1])
+    assert shortfall(logits, labels).item() == pytest.approx(0 + 1 - 1 / np.log2(1 + 3))
+    assert shortfall(logits * torch.nan, labels).isnan()
 
 
 @pytest.fixture
