@@ -1,6 +1,6 @@
 """Draw the pictures in docs/ from finished studies.
 
-python eval/pictures.py out docs/pictures
+python eval/pictures.py out docs/pictures [--only beside-the-paper]
 """
 
 import json
@@ -26,6 +26,13 @@ COLOURS = {
     "distill": "#0072B2",
     "narrow": "#009E73",
 }
+RIVALS = ("SASRec", "TIGER", "LC-Rec, 7B", "OD-LLM, 7B at keep 0.5")
+PUBLISHED = {
+    "Instruments": (0.0690, 0.0803, 0.0923, 0.0923),
+    "Games": (0.0481, 0.0501, 0.0757, 0.0748),
+    "Arts": (0.0592, 0.0703, 0.0902, 0.1084),
+}
+"""The rivals' NDCG@10, as published in arXiv:2601.09306."""
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "edge-rec",
@@ -107,12 +114,40 @@ def against_size(out: Path) -> Figure:
     return figure
 
 
-def main(out: Path, pictures: Path) -> None:
+def beside_the_paper(out: Path) -> Figure:
+    figure = Figure(figsize=(8.5, 2.7), layout="constrained")
+    for axes, (title, published) in zip(
+        figure.subplots(1, 3, sharex=True, sharey=True), PUBLISHED.items(), strict=True
+    ):
+        name = title.lower()
+        runs = {
+            "SASRec (ours)": out / name / "runs/sasrec",
+            "semantic codes, 2.3M": out / f"{name}-codes/kept",
+            "one token an item, 2M to 4M": out / name / "runs/dense-q8_0",
+        }
+        measured = {
+            model: json.loads((run / "summary.json").read_text())["metrics"]["NDCG@10"]
+            for model, run in runs.items()
+        }
+        for label, figures, colour in (
+            ("published", dict(zip(RIVALS, published, strict=True)), "#BBBBBB"),
+            ("measured", measured, "#0072B2"),
+        ):
+            bars = axes.barh(list(figures), list(figures.values()), color=colour, label=label)
+            axes.bar_label(bars, fmt="%.4f", padding=2)
+        axes.set(title=title, xlabel="NDCG@10, seen items kept", xlim=(0, 0.135))
+    figure.axes[0].invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), frameon=False, loc="lower left")
+    return figure
+
+
+def main(out: Path, pictures: Path, only: list[str] | None = None) -> None:
     pictures.mkdir(exist_ok=True)
     nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with matplotlib.rc_context(STYLE):
-        for name, picture in (("three-studies", three_studies), ("against-size", against_size)):
-            picture(out).savefig(pictures / f"{name}.svg", metadata=nothing)
+        for picture in (beside_the_paper, three_studies, against_size):
+            if (name := picture.__name__.replace("_", "-")) in (only or [name]):
+                picture(out).savefig(pictures / f"{name}.svg", metadata=nothing)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from edge_rec.train.scratch import item_prompter
 
 log = logging.getLogger(__name__)
 
-_WIDTH, _HEADS, _BLOCKS, _DROPOUT, _MINUTES = 64, 2, 2, 0.5, 24
+_WIDTH, _HEADS, _BLOCKS, _DROPOUT, _MINUTES = 64, 2, 2, 0.05, 24
 _SCHEDULE = Schedule(epochs=6, batch_tokens=1024, dropout=0)
 _USERS_AT_ONCE = 256
 LISTS = {False: "sasrec.jsonl", True: "sasrec-unseen.jsonl"}
