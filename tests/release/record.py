@@ -1,0 +1,80 @@
+"""Records a release: small files of every stored format, and its flags and JSON keys.
+
+    python -m tests.release.record tests/release/COMMIT
+
+Run it once, with that release installed. What it wrote is never edited or made again.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.release.surface import COMMANDS, flags, key_paths
+from tests.support.datasets import tiny_dataset
+
+SMALL = "layers = 1\nwidth = 32\nfeed_forward = 32\nheads = 2\nbatch_tokens = 128\ndropout = 0\n"
+SETTINGS = {
+    "title.toml": f"{SMALL}epochs = 20\nvocabulary = 300",
+    "semantic.toml": f"{SMALL}epochs = 20",
+    "atomic.toml": 'item_format = "atomic"\nlayers = 1\nwidth = 32\nfeed_forward = 32\nheads = 2\n'
+    "tied_head = true\nepochs = 3\n[ranker]\nwidth = 16\nepochs = 3",
+    "variants.toml": '[[variant]]\nquant = "f32"\n'
+    '[[variant]]\nmethod = "od-llm"\ncalibration = 16\nrank_multiple = 4\nquant = "f32"',
+    "study.toml": 'log = "log.csv"\nvariants = "variants.toml"\nthreads = 1\nrounds = 6\n'
+    'baselines = ["markov", "sasrec"]\n[prepare]\nitems = "items.csv"\nmin_count = 2\n'
+    '[model]\nrecipe = "atomic.toml"\n[protocol]\nusers = 8',
+}
+FACTORS = "--calibration 16 --rank-multiple 4"
+CHECKPOINTS = {
+    "title": "train --recipe title.toml --item-format title",
+    "semantic": "train --recipe semantic.toml --item-format semantic",
+    "atomic": "train --recipe atomic.toml",
+    "factored": f"compress checkpoints/atomic --keep-tables 0.6 {FACTORS}",
+}
+
+
+def edge_rec(line):
+    command = [sys.executable, "-m", "edge_rec", *line.split(), "--json"]
+    return json.loads(subprocess.check_output(command))
+
+
+def write_inputs():
+    dataset = tiny_dataset(items=20, users=40)
+    rows = [
+        f"{user},{item},{1_700_000_000 + 60 * n}"
+        for user, items in dataset.sequences.items()
+        for n, item in enumerate(items)
+    ]
+    Path("log.csv").write_text("\n".join(["user,item,timestamp", *rows, ""]))
+    titles = [f"{item},{title}" for item, title in dataset.titles.items()]
+    Path("items.csv").write_text("\n".join(["item,title", *titles, ""]))
+    for name, text in SETTINGS.items():
+        Path(name).write_text(f"format_version = 1\n{text}\n")
+
+
+def record():
+    write_inputs()
+    edge_rec("prepare log.csv --items items.csv --min-count 2 --out dataset")
+    for name, line in CHECKPOINTS.items():
+        edge_rec(f"{line} --data dataset --out checkpoints/{name}")
+        edge_rec(f"convert checkpoints/{name} --data dataset --quant f32 --out gguf/{name}.gguf")
+        edge_rec(f"eval gguf/{name}.gguf --data dataset --users 8 --threads 1 --out runs/{name}")
+    edge_rec("eval markov --data dataset --out runs/markov")
+    edge_rec("score runs/markov/users.jsonl --data dataset --out runs/scored")
+    edge_rec("time runs/atomic runs/factored --data dataset --rounds 6")
+    edge_rec("run study.toml --out study")
+    edge_rec("run study.toml --out study --pack pack")
+    Path("study/report.html").unlink()
+
+    keys = {name: sorted(key_paths(edge_rec(line))) for name, line in COMMANDS.items()}
+    shutil.rmtree("new")
+    Path("surface.json").write_text(json.dumps({"flags": flags(), "keys": keys}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True)
+    os.chdir(sys.argv[1])
+    record()
