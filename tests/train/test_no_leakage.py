@@ -1,0 +1,57 @@
+"""With held-out targets changed at random, nothing that is learned may change."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from edge_rec.data.split import held_out
+from edge_rec.prompts.spec import SpecRequest
+from edge_rec.train import loop
+from edge_rec.train.recipe import BUILT_IN, Ranking
+from edge_rec.train.sasrec import write_sasrec_lists
+from edge_rec.train.train import Sitting, train
+from tests.support.datasets import tiny_dataset
+from tests.support.models import factor
+
+DATASET = tiny_dataset(users=24)
+
+
+@pytest.fixture(params=["test", "test and validation"])
+def datasets(request, monkeypatch):
+    """The validation target may choose the epoch, so where it changes the last epoch is kept."""
+    count, rng = len(request.param.split(" and ")), random.Random(0)
+    if count == 2:
+        monkeypatch.setattr(loop.Trainer, "_validation_loss", lambda self, _: -self._at.epochs)
+    changed = {
+        user: (*items[:-count], *rng.choices(DATASET.items, k=count))
+        for user, items in DATASET.sequences.items()
+    }
+    return {"original": DATASET, "changed": replace(DATASET, sequences=changed)}
+
+
+def weights_of(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    assert files
+    return [file.read_bytes() for file in files]
+
+
+@pytest.mark.parametrize("item_format", ["atomic", "semantic"])
+def test_the_two_stages_and_distillation_see_no_target(datasets, tmp_path, item_format):
+    shorter = {"epochs": 2, "layers": 1, "ranker": Ranking(width=32, epochs=2)}
+    recipe, prompt = BUILT_IN[item_format].model_copy(update=shorter), SpecRequest()
+    for name, dataset in datasets.items():
+        train(dataset, tmp_path / name, request=prompt, recipe=recipe, sitting=Sitting())
+        small = tmp_path / f"{name}-small"
+        factor(tmp_path / name, dataset, small, prompt, method="distill", minutes=99)
+    for ending in ("", "-small"):
+        original, changed = (weights_of(tmp_path / f"{name}{ending}") for name in datasets)
+        assert original == changed
+
+
+def test_sasrec_sees_no_target(datasets, tmp_path):
+    cases = held_out(DATASET, "valid")
+    for name, dataset in datasets.items():
+        write_sasrec_lists(dataset, cases, tmp_path / name, history=None, k=10, seed=0)
+    original, changed = ((tmp_path / name / "sasrec.jsonl").read_text() for name in datasets)
+    assert original == changed
