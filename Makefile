@@ -17,7 +17,7 @@ lint: setup
 
 arm: setup
 	sh scripts/arm.sh
-	.venv/bin/python eval/arm_check.py
+	.venv/bin/python benchmarks/arm_check.py
 
 installs:
 	PYTHON="$(PYTHON)" sh scripts/check_installs.sh

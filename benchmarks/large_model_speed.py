@@ -1,7 +1,7 @@
 """One request to a model of LLaMA-7B's shape at q4_0, dense and at keep 0.5.
 
-    python eval/peer_speed.py out/peer    # its prompt and catalogue are used
-    python eval/large_model_speed.py out/peer
+    python benchmarks/peer_speed.py out/peer    # its prompt and catalogue are used
+    python benchmarks/large_model_speed.py out/peer
 
 The weights are random. It needs 6 GB of disk, and as much memory.
 """
@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from contest import Contender, in_turns, matmuls_alone, print_ratio
 from gguf import GGUFWriter
+from interleaving import Contender, in_turns, matmuls_alone, print_ratio
 from numpy.typing import NDArray
 from transformers import LlamaConfig
 

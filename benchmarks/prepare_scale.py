@@ -1,6 +1,6 @@
 """How do the time and memory of `prepare` grow with a log's rows?
 
-    python eval/prepare_scale.py out/scale --rows 1250000 --rows 5000000
+    python benchmarks/prepare_scale.py out/scale --rows 1250000 --rows 5000000
 
 The logs are synthetic: ids as long as Amazon's, 10 rows a user, and a long tail of items.
 """

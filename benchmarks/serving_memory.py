@@ -1,6 +1,6 @@
 """Does the memory of `recommend --stdin` stay flat over many requests?
 
-    python eval/serving_memory.py FILE.gguf --requests 100000
+    python benchmarks/serving_memory.py FILE.gguf --requests 100000
 
 Histories are random, of 0 to 25 items. One line in 50 is bad, and one in 50 names an unknown item.
 """

@@ -1,6 +1,6 @@
 """How often do the intervals of `compare` hold the true difference?
 
-    python eval/interval_coverage.py REFERENCE_RUN RUN...
+    python benchmarks/interval_coverage.py REFERENCE_RUN RUN...
 
 The runs' users stand for a whole population, whose differences are then known. Samples of
 several sizes are drawn from it with replacement, and compared as `compare` would.

@@ -1,6 +1,6 @@
 """Does the memory of `eval` grow with the users that it has done?
 
-    python eval/run_memory.py FILE.gguf --data games --out out/run
+    python benchmarks/run_memory.py FILE.gguf --data games --out out/run
 
 Every argument goes to `edge-rec eval`. The run folder must be new. Linux only.
 """

@@ -1,6 +1,6 @@
 """Does the peak memory of `compress` and `convert` grow with the number of blocks?
 
-    python eval/streaming_memory.py out/streaming --blocks 2 --blocks 4
+    python benchmarks/streaming_memory.py out/streaming --blocks 2 --blocks 4
 
 Each model has random weights, and LLaMA-7B's width and vocabulary. It needs 1.5 GB of disk a block.
 """

@@ -1,6 +1,6 @@
 """How much faster is a request than transformers' beam search?
 
-    python eval/peer_speed.py out/peer
+    python benchmarks/peer_speed.py out/peer
 
 The model is SmolLM2-135M with Instruments' codes added, under a template of LC-Rec's size. The
 codes' rows are random, which changes what it recommends and not how long that takes.
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import typer
-from contest import (
+from interleaving import (
     Contender,
     History,
     Paths,

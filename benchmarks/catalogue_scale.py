@@ -1,6 +1,6 @@
 """Start-up, memory and latency with the titles of Games, and with ten times as many.
 
-    python eval/catalogue_scale.py out/catalogue
+    python benchmarks/catalogue_scale.py out/catalogue
 
 The added titles are synthetic: the start of one real title and the end of another.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import typer
-from contest import in_turns, print_ratio
+from interleaving import in_turns, print_ratio
 from measuring import measure
 
 from edge_rec.data.dataset import Dataset

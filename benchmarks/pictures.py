@@ -1,6 +1,6 @@
 """Draw the pictures in docs/ from finished studies.
 
-python eval/pictures.py out docs/pictures [--only beside-the-paper]
+python benchmarks/pictures.py out docs/pictures [--only beside-the-paper]
 """
 
 import json

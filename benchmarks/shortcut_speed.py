@@ -1,6 +1,6 @@
 """How much do search's shortcuts save on titles?
 
-    python eval/shortcut_speed.py out/shortcuts
+    python benchmarks/shortcut_speed.py out/shortcuts
 
 The plain beam reads the template's opening anew, takes one token a beam in each pass, and follows
 every beam to its end. Both run SmolLM2-135M, untuned, on the titles of Games.
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import typer
-from contest import check_alike, in_turns, print_ratio, share_outside_ggml, top_paths
+from interleaving import check_alike, in_turns, print_ratio, share_outside_ggml, top_paths
 from measuring import measure
 
 from edge_rec.data.sources import load_dataset
