@@ -18,11 +18,11 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import write_copy
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.ggml_layout import read_layout
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.engines.ggml_layout import read_layout
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.search.searcher import Searcher
 
 
 def enlarged(dataset: Dataset, times: int) -> Dataset:

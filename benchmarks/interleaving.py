@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from edge_rec.core.machine import default_threads, describe
-from edge_rec.runtime.ggml_graph import Shape
-from edge_rec.runtime.native import F32, array_at, ggml, new_context
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.bindings.ggml import F32, array_at, ggml, new_context
+from edge_rec.runtime.engines.ggml_graph import Shape
+from edge_rec.runtime.search.searcher import Searcher
 
 History = Sequence[str]
 Contender = Callable[[History], object]

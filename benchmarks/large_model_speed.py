@@ -25,10 +25,10 @@ from edge_rec.convert.quantize import quantize
 from edge_rec.convert.writer import write_gguf
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.search.searcher import Searcher
 
 CONFIG = LlamaConfig()  # The defaults are LLaMA-7B's.
 WIDTH, CHANNELS = CONFIG.hidden_size, CONFIG.intermediate_size

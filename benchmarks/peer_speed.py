@@ -37,10 +37,10 @@ from edge_rec.data.split import held_out
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec, SpecRequest
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.search.searcher import Searcher
 
 TEMPLATE = (
     "Here is a task for a shop's assistant, who answers with the code of one item and nothing "

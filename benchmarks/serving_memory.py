@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import typer
 
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 
 
 def request(number: int, ids: Sequence[str], rng: random.Random) -> str:

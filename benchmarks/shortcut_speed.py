@@ -15,10 +15,10 @@ from measuring import measure
 
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.search.searcher import Searcher
 
 
 def plain_and_tuned(folder: Path, quant: str) -> list[Searcher]:

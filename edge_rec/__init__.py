@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 
 if TYPE_CHECKING:
     from edge_rec.runtime.recommender import Recommendations, Recommender
-    from edge_rec.runtime.searcher import Recommendation
+    from edge_rec.runtime.search.searcher import Recommendation
 
 __all__ = ["Recommendation", "Recommendations", "Recommender", "UserError"]
 __version__ = "0.1.0"

@@ -15,7 +15,7 @@ install() {
 }
 
 llama_works() {
-    .venv/bin/python -c 'from edge_rec.runtime.native import ggml; ggml()' 2>/dev/null
+    .venv/bin/python -c 'from edge_rec.runtime.bindings.ggml import ggml; ggml()' 2>/dev/null
 }
 
 compile_llama() {

@@ -17,10 +17,10 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import sample_order, training_examples
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import Trie
-from edge_rec.runtime.engine import Capacity
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.walks import path_scores
+from edge_rec.runtime.engines.base import Capacity
+from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.search.tasks import path_scores
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
 from edge_rec.convert.quantize import Gram
-from edge_rec.runtime.bundle import Bundle
+from edge_rec.runtime.files.bundle import Bundle
 
 
 @dataclass(frozen=True)

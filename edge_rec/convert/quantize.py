@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from edge_rec.convert.mixes import Kind, stored_bytes
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.native import ggml
+from edge_rec.runtime.bindings.ggml import ggml
 
 Matrix = NDArray[np.float32]
 Gram = NDArray[np.float64]

@@ -21,7 +21,7 @@ from edge_rec.convert.trim import trimmed
 from edge_rec.core import progress
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
-from edge_rec.runtime.bundle import Bundle
+from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from edge_rec.core.sensors import SINCE_BOOT, THROTTLED, UNDER_VOLTAGE
-from edge_rec.runtime.native import REBUILD, REINSTALL
+from edge_rec.runtime.bindings.ggml import REBUILD, REINSTALL
 
 
 class Finding(NamedTuple):

@@ -10,8 +10,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.sensors import read_sensors
 from edge_rec.doctor.advice import findings
 from edge_rec.doctor.self_test import self_test
-from edge_rec.runtime.llama_model import llama
-from edge_rec.runtime.native import cpu_features
+from edge_rec.runtime.bindings.ggml import cpu_features
+from edge_rec.runtime.bindings.llama import llama
 from edge_rec.runtime.options import EngineName
 
 _EXTRAS = {"build": "torch", "cluster": "distributed"}

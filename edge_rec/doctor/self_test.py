@@ -13,9 +13,9 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.doctor.reference import VOCABULARY, log_probabilities, write_model
-from edge_rec.runtime.engine import START, Capacity, chain
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.engines.base import START, Capacity, chain
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
 
 TOLERANCES = {"f32": 1e-4, "f16": 0.02, "q8_0": 0.15, "q4_0": 0.15}

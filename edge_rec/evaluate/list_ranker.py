@@ -8,10 +8,10 @@ from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.rankers import Histories
 from edge_rec.prompts.matching import KINDS, Matcher
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.listing import ListWriter
-from edge_rec.runtime.native import cpu_features
+from edge_rec.runtime.bindings.ggml import cpu_features
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
+from edge_rec.runtime.search.free_text import ListWriter
 
 
 class ListRanker:

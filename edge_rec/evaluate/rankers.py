@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.native import cpu_features
+from edge_rec.runtime.bindings.ggml import cpu_features
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Ranking, Request, Searcher
+from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
 
 Histories = Sequence[Sequence[str]]
 

@@ -17,9 +17,9 @@ from edge_rec.evaluate.list_ranker import ListRanker
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.evaluate.rankers import Ranker, SearchRanker
 from edge_rec.prompts.spec import SpecRequest
-from edge_rec.runtime.bundle import has_bundle
-from edge_rec.runtime.footprint import least_memory
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.engines.footprint import least_memory
+from edge_rec.runtime.files.bundle import has_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.prompting import bundle_for, list_prompter
 

@@ -8,9 +8,9 @@ from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import BOUGHT, SpecRequest
-from edge_rec.runtime.bundle import Bundle, has_bundle, read_bundle
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.tokenizer import FileTokenizer
+from edge_rec.runtime.files.bundle import Bundle, has_bundle, read_bundle
+from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.tokenizer import FileTokenizer
 
 FIRST_NUMBER = "1. "
 _LIST_REQUEST = (

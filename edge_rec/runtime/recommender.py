@@ -12,10 +12,10 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.lookup import Lookup
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, Serving
-from edge_rec.runtime.searcher import Recommendation, Request, Searcher
+from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
 
 Names = Iterable[str | int]
 

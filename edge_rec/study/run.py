@@ -13,7 +13,7 @@ from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluate.protocol import Execution
 from edge_rec.report.compare import Comparison
-from edge_rec.runtime.native import ggml
+from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.failures import Failures
 from edge_rec.study.ledger import Ledger
 from edge_rec.study.lineup import SASREC_LISTS, Contestant, Lineup, run_lineup

@@ -14,7 +14,7 @@ from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.narrow import most_needed, restricted
 from edge_rec.compress.ranks import parameters, share_budget
 from edge_rec.convert.options import Conversion
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.gguf_file import read_gguf
 from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf
 from tests.support.oracles import (
     ENGINES,

@@ -8,9 +8,9 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.llama_model import llama
-from edge_rec.runtime.tokenizer import FileTokenizer
+from edge_rec.runtime.bindings.llama import llama
+from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.files.tokenizer import FileTokenizer
 from tests.support.datasets import write_dataset
 from tests.support.models import (
     CODES,

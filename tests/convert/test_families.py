@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.gguf_file import read_gguf
 from tests.support.models import (
     bpe_tokenizer,
     factor,

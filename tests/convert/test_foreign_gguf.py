@@ -6,7 +6,7 @@ import pytest
 from gguf import GGUFReader, GGUFWriter
 
 from edge_rec.evaluate.runs import read_run
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.files.gguf_file import read_gguf
 from tests.support.models import (
     CHATML,
     bpe_tokenizer,

@@ -12,8 +12,8 @@ from edge_rec.convert.inputs import LayerInputs
 from edge_rec.convert.mixes import Kind
 from edge_rec.convert.options import Conversion
 from edge_rec.convert.quantize import gptq, quantize
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.tokenizer import FileTokenizer
+from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.files.tokenizer import FileTokenizer
 from tests.support.models import CODES, TITLES, random_checkpoint, sentencepiece_tokenizer, to_gguf
 from tests.support.oracles import (
     ENGINES,

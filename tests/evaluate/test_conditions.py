@@ -9,7 +9,7 @@ from edge_rec.core import sensors
 from edge_rec.evaluate import crew
 from edge_rec.evaluate.conditions import Watch, drift, flags_of
 from edge_rec.evaluate.worker import Usage, Worker
-from edge_rec.runtime.llama_model import llama
+from edge_rec.runtime.bindings.llama import llama
 
 CALM = Usage(10**8, 0, 0)
 

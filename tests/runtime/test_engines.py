@@ -8,10 +8,10 @@ from gguf import GGUFReader, GGUFWriter, quants
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.engine import BATCH, START, Capacity
+from edge_rec.runtime.bindings.llama import llama
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import read_gguf
-from edge_rec.runtime.llama_model import llama
+from edge_rec.runtime.engines.base import BATCH, START, Capacity
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
 from tests.support.models import finish, to_gguf
 from tests.support.oracles import (

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from edge_rec import Recommender
-from edge_rec.runtime.engine import Outputs
-from edge_rec.runtime.searcher import Request
+from edge_rec.runtime.engines.base import Outputs
+from edge_rec.runtime.search.searcher import Request
 from tests.support.datasets import tiny_dataset
 from tests.support.models import CODES, random_checkpoint, to_gguf
 from tests.support.oracles import (

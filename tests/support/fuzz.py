@@ -16,7 +16,7 @@ from gguf import GGUFReader
 from edge_rec.cli.main import main
 from edge_rec.convert import requantize  # noqa: F401
 from edge_rec.runtime import recommender  # noqa: F401
-from edge_rec.runtime.llama_model import llama
+from edge_rec.runtime.bindings.llama import llama
 
 PATIENCE = 60
 EXTREMES = [0, 1, 2, 3, 31, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1]

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from edge_rec.runtime.bundle import read_bundle
-from edge_rec.runtime.engine import START, Capacity, chain
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import read_gguf
+from edge_rec.runtime.engines.base import START, Capacity, chain
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.searcher import Searcher
+from edge_rec.runtime.search.searcher import Searcher
 
 ENGINES = ("llama", "ggml")
 TOKENS = [0, 40, 41, 300, 7, 99, 41, 41, 250, 13, 88, 120, 5, 310, 66, 40, 200, 17, 3, 150]

@@ -9,9 +9,9 @@ from itertools import takewhile
 import numpy as np
 
 from edge_rec.core.families import LINEAR_GROUPS
-from edge_rec.runtime.ggml_layout import Layout
-from edge_rec.runtime.gguf_file import GgufFile, StoredTensor
-from edge_rec.runtime.native import F32, Pointer, ggml, new_context
+from edge_rec.runtime.bindings.ggml import F32, Pointer, ggml, new_context
+from edge_rec.runtime.engines.ggml_layout import Layout
+from edge_rec.runtime.files.gguf_file import GgufFile, StoredTensor
 
 _GROUP_OF = {name: n for n, group in enumerate(LINEAR_GROUPS) for name in group.values()}
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engine import Capacity, Scores, chain
+from edge_rec.runtime.engines.base import Capacity, Scores, chain
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.walks import Prompted, Step, Walk
+from edge_rec.runtime.search.tasks import Prompted, Step, Walk
 
 _FULL_STEP = 24
 """Forced tokens fill a step up to this size. Any more are too often of beams that then drop out."""

@@ -6,8 +6,8 @@ from typing import Self
 
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.chat import ChatFormat
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.llama_model import llama, load_model
+from edge_rec.runtime.bindings.llama import llama, load_model
+from edge_rec.runtime.files.gguf_file import GgufFile
 
 _LONGEST_PIECE = 1024
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.runtime.ggml_layout import Layout
-from edge_rec.runtime.ggml_memory import Cache, Weights
-from edge_rec.runtime.native import F16, F32, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.bindings.ggml import F16, F32, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.engines.ggml_layout import Layout
+from edge_rec.runtime.engines.ggml_memory import Cache, Weights
 
 _NODES_PER_BLOCK = 80
 _ROPE_PAIRS, _ROPE_HALVES = 0, 2

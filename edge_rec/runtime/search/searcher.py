@@ -9,12 +9,12 @@ import numpy as np
 
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engine import START, Capacity
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.engines.base import START, Capacity
+from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.search import Found, Search, capacity_for
-from edge_rec.runtime.walks import Prompted, Walk, path_score, read_prompt, together
+from edge_rec.runtime.search.beam import Found, Search, capacity_for
+from edge_rec.runtime.search.tasks import Prompted, Walk, path_score, read_prompt, together
 
 
 @dataclass(frozen=True)

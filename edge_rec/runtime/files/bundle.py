@@ -11,7 +11,7 @@ from edge_rec.core.reading import check_version
 from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.prompter import Pieces, Prompter
 from edge_rec.prompts.spec import PromptSpec
-from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.files.gguf_file import GgufFile
 
 FORMAT_VERSION = 1
 _VERSION = "edge_rec.format_version"

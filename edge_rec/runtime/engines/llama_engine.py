@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.engine import BATCH, START, Capacity, Engine, Outputs
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.llama_model import llama, load_model
-from edge_rec.runtime.native import F32, array_at, first_error
+from edge_rec.runtime.bindings.ggml import F32, array_at, first_error
+from edge_rec.runtime.bindings.llama import llama, load_model
+from edge_rec.runtime.engines.base import BATCH, START, Capacity, Engine, Outputs
+from edge_rec.runtime.files.gguf_file import GgufFile
 
 MOST_BRANCHES = 256
 _REPACKED = {2, 12, 20}

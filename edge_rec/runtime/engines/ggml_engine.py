@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.runtime.engine import START, Capacity, Engine, Outputs
-from edge_rec.runtime.ggml_graph import Graph, Shape
-from edge_rec.runtime.ggml_layout import read_layout
-from edge_rec.runtime.ggml_memory import Cache, Weights
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.native import Pointer, first_error, ggml
+from edge_rec.runtime.bindings.ggml import Pointer, first_error, ggml
+from edge_rec.runtime.engines.base import START, Capacity, Engine, Outputs
+from edge_rec.runtime.engines.ggml_graph import Graph, Shape
+from edge_rec.runtime.engines.ggml_layout import read_layout
+from edge_rec.runtime.engines.ggml_memory import Cache, Weights
+from edge_rec.runtime.files.gguf_file import GgufFile
 
 _CELL_STEP = 32
 """Attention spans a multiple of this, which suits the SIMD kernels and lets graphs be reused."""

@@ -2,12 +2,12 @@
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
-from edge_rec.runtime.engine import Capacity, Engine
-from edge_rec.runtime.ggml_engine import GgmlEngine
-from edge_rec.runtime.ggml_layout import read_layout
-from edge_rec.runtime.gguf_file import GgufFile
-from edge_rec.runtime.llama_engine import MOST_BRANCHES, LlamaEngine
-from edge_rec.runtime.native import F16, F32
+from edge_rec.runtime.bindings.ggml import F16, F32
+from edge_rec.runtime.engines.base import Capacity, Engine
+from edge_rec.runtime.engines.ggml_engine import GgmlEngine
+from edge_rec.runtime.engines.ggml_layout import read_layout
+from edge_rec.runtime.engines.llama_engine import MOST_BRANCHES, LlamaEngine
+from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import Serving
 
 

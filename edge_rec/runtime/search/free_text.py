@@ -8,13 +8,13 @@ from edge_rec.prompts.encoding import continuing
 from edge_rec.prompts.list_text import entries
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT, Allowed, Trie
-from edge_rec.runtime.engine import Capacity
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.engines.base import Capacity
+from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.tokenizer import FileTokenizer
 from edge_rec.runtime.options import Serving
 from edge_rec.runtime.prompting import FIRST_NUMBER
-from edge_rec.runtime.tokenizer import FileTokenizer
-from edge_rec.runtime.walks import path_scores
+from edge_rec.runtime.search.tasks import path_scores
 
 
 class ListWriter:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.native import FileParams, Pointer, array_at, first_error, ggml
+from edge_rec.runtime.bindings.ggml import FileParams, Pointer, array_at, first_error, ggml
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.trie import ROOT, Trie
-from edge_rec.runtime.engine import Engine, Scores, chain
+from edge_rec.runtime.engines.base import Engine, Scores, chain
 
 _SCORED_AT_ONCE = 16
 """Keeps `path_score` from holding more logits than a beam does, which would raise peak memory."""

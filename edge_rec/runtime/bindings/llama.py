@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.native import REBUILD, collect_errors, first_error, ggml
+from edge_rec.runtime.bindings.ggml import REBUILD, collect_errors, first_error, ggml
 
 
 @cache

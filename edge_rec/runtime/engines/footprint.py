@@ -1,6 +1,6 @@
 """How much memory serving a file takes at the least, told without loading it."""
 
-from edge_rec.runtime.gguf_file import GgufFile
+from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import Serving
 
 _PYTHON_AND_NUMPY = 40 * 10**6

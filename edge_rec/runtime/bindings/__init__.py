@@ -1,0 +1,1 @@
+"""The ggml and llama.cpp libraries that llama-cpp-python installs."""
