@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from edge_rec.core.sensors import SINCE_BOOT, THROTTLED, UNDER_VOLTAGE, Reading, read_sensors
-from edge_rec.evaluate.worker import Usage
+from edge_rec.evaluate.workers.process import Usage
 
 UNAVAILABLE = "unavailable"
 _SECONDS_BETWEEN_READINGS = 2.0

@@ -18,16 +18,16 @@ from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluate.cluster import cluster_crew
 from edge_rec.evaluate.conditions import Watch, drift, flags_of
-from edge_rec.evaluate.crew import Crew, local_crew
 from edge_rec.evaluate.journal import open_journal
 from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.models import Subject, check_fits, subject_for
 from edge_rec.evaluate.protocol import Execution, Protocol
 from edge_rec.evaluate.runs import SUMMARY, Context, summarise
-from edge_rec.evaluate.subjects import Subject, check_fits, subject_for
-from edge_rec.evaluate.tally import Tally
-from edge_rec.evaluate.worker import Job, Reply
+from edge_rec.evaluate.totals import Tally
+from edge_rec.evaluate.workers.dask_pool import cluster_crew
+from edge_rec.evaluate.workers.pool import Crew, local_crew
+from edge_rec.evaluate.workers.process import Job, Reply
 from edge_rec.prompts.spec import SpecRequest
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from edge_rec.core.writing import locked, new_folder, write_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, training_counts
 from edge_rec.evaluate.metrics import K, Rank, ndcg, rank_of
-from edge_rec.evaluate.tally import Tally
+from edge_rec.evaluate.totals import Tally
 
 FORMAT_VERSION = 1
 SUMMARY, USERS = "summary.json", "users.jsonl"

@@ -12,7 +12,7 @@ from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.evaluate.runs import USERS, Context, Line, new_run, summarise, write_run
-from edge_rec.evaluate.tally import Tally
+from edge_rec.evaluate.totals import Tally
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
 

@@ -18,11 +18,11 @@ from edge_rec.core.writing import locked, replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import Watch, drift, flags_of
+from edge_rec.evaluate.models import Subject, check_fits, subject_for
 from edge_rec.evaluate.protocol import ROUNDS, Execution, Protocol
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
-from edge_rec.evaluate.subjects import Subject, check_fits, subject_for
-from edge_rec.evaluate.tally import percentiles
-from edge_rec.evaluate.worker import Job, Worker
+from edge_rec.evaluate.totals import percentiles
+from edge_rec.evaluate.workers.process import Job, Worker
 from edge_rec.prompts.spec import SpecRequest
 
 _MOST_USERS_A_TURN = 5

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from edge_rec.evaluate import cluster
+from edge_rec.evaluate.workers import dask_pool
 from tests.support.processes import lists_of, start, wait_for, wait_for_lines
 
 distributed = pytest.importorskip("distributed")
@@ -62,7 +62,7 @@ def test_two_workers_of_which_one_is_killed_give_the_local_lists(long_run, dask,
 
 
 def test_a_scheduler_that_is_not_there_is_named(cli, long_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(dask_pool, "_SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from edge_rec.core import sensors
-from edge_rec.evaluate import crew
 from edge_rec.evaluate.conditions import Watch, drift, flags_of
-from edge_rec.evaluate.worker import Usage, Worker
+from edge_rec.evaluate.workers import pool
+from edge_rec.evaluate.workers.process import Usage, Worker
 from edge_rec.runtime.bindings.llama import llama
 
 CALM = Usage(10**8, 0, 0)
@@ -100,7 +100,7 @@ def test_a_run_whose_cpu_slows_down_half_way_is_flagged(
             reply.lines[0]["latency_ms"] = 50.0 if self.answered > 40 else 5.0
             return reply
 
-    monkeypatch.setattr(crew, "Worker", Slowing)
+    monkeypatch.setattr(pool, "Worker", Slowing)
     arguments = ("eval", codes_gguf, "--data", data, "--out", tmp_path)
     assert "was drifting" in " ".join(cli(*arguments).out.split())
     assert cli(*arguments, "--json").json["conditions"]["drift"] == pytest.approx(10, rel=0.4)

@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.baselines import CountRanker
 from edge_rec.evaluate.runs import read_run
-from edge_rec.evaluate.worker import Job, Worker
+from edge_rec.evaluate.workers.process import Job, Worker
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, to_gguf
 from tests.support.oracles import brute_force, load_with_transformers, prompter_of

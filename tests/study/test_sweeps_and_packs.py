@@ -10,7 +10,7 @@ import torch
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.lcrec import read_folder, write_copy
 from edge_rec.data.shop import generate_shop
-from edge_rec.evaluate.worker import Worker
+from edge_rec.evaluate.workers.process import Worker
 from edge_rec.study.variants import USUAL_VARIANTS, VariantRecipe
 from tests.support.models import factor
 from tests.support.processes import lists_of, start, wait_for_lines

@@ -2,7 +2,7 @@
 
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.evaluate.runs import summarise, write_run
-from edge_rec.evaluate.tally import Tally
+from edge_rec.evaluate.totals import Tally
 
 TOP = [str(item) for item in range(1, 11)]
 

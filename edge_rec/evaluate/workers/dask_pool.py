@@ -17,9 +17,9 @@ from typing import Any
 from edge_rec import __version__
 from edge_rec.core.errors import UserError, require_extra
 from edge_rec.core.reading import file_digest
-from edge_rec.evaluate.crew import Crew
-from edge_rec.evaluate.subjects import Subject
-from edge_rec.evaluate.worker import Job, Reply, Worker
+from edge_rec.evaluate.models import Subject
+from edge_rec.evaluate.workers.pool import Crew
+from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from edge_rec.evaluate.subjects import Subject
-from edge_rec.evaluate.worker import Job, Reply, Worker
+from edge_rec.evaluate.models import Subject
+from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
 _SECONDS_A_JOB = 0.3
 
