@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.evaluate.runs import Run, read_run
-from edge_rec.report.lists import likeness
+from edge_rec.report.overlap import likeness
 
 ARM = Path("out/arm")
 STUDY = Path(__file__).with_name("arm.toml")

@@ -24,7 +24,7 @@ from interleaving import (
     top_paths,
 )
 
-from edge_rec.checkpoint.card import Card
+from edge_rec.checkpoint.metadata import Card
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
 from edge_rec.compress.options import Compression

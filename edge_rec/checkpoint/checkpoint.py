@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from edge_rec.checkpoint.card import Card
 from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, FactoredLinear
+from edge_rec.checkpoint.metadata import Card
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.families import FAMILIES, Family

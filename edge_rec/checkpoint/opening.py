@@ -7,9 +7,9 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint import adapter
-from edge_rec.checkpoint.card import Card
 from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
 from edge_rec.checkpoint.locate import locate
+from edge_rec.checkpoint.metadata import Card
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.core.errors import UserError

@@ -6,8 +6,8 @@ from typing import Annotated
 from rich.console import Group, RenderableType
 from typer import Option
 
-from edge_rec.cli.board import watch
 from edge_rec.cli.options import Json
+from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import comparison_view, items_view
 from edge_rec.cli.terminal import plain, show
 
@@ -18,8 +18,8 @@ def command(
 ) -> None:
     """Run a whole study, offline, on a small synthetic store."""
     from edge_rec.study.demonstration import STUDY, example_of
-    from edge_rec.study.plan import read_study
     from edge_rec.study.run import run_study
+    from edge_rec.study.study_file import read_study
 
     comparison = run_study(read_study(STUDY), out, watch)
     example = example_of(comparison, out)

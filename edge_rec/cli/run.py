@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edge_rec.cli.board import watch
 from edge_rec.cli.log_options import with_log_flags
 from edge_rec.cli.options import Json, Scheduler, Threads, Users, Workers, minutes_flag
+from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
@@ -50,8 +50,8 @@ def command(
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
     from edge_rec.evaluate.protocol import Execution
     from edge_rec.study.pack import MANIFEST
-    from edge_rec.study.plan import read_study, study_of_log
     from edge_rec.study.run import pack_study, run_pack, run_study
+    from edge_rec.study.study_file import read_study, study_of_log
 
     if not source.exists():
         raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.factored import FactoredLinear
-from edge_rec.checkpoint.memo import Memo
+from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.lowrank import align, balance, decompose, truncate, whitening
 from edge_rec.core.families import LINEAR_GROUPS

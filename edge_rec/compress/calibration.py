@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.memo import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import Memo, Tensors
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.data.dataset import Dataset

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from edge_rec.checkpoint.card import FILE, Card, new_checkpoint
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.memo import Memo
+from edge_rec.checkpoint.metadata import FILE, Card, new_checkpoint
 from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
+from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.checkpoint.weights import Weights, weight_files
+from edge_rec.compress.blockwise import ClosedForm, linear_shapes
 from edge_rec.compress.calibration import calibration_samples
-from edge_rec.compress.closed_form import ClosedForm, linear_shapes
 from edge_rec.compress.distill import distill
 from edge_rec.compress.options import Compression
 from edge_rec.compress.ranks import parameters
@@ -26,7 +26,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train.examples import Example
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
 from edge_rec.checkpoint.resume import save_tensors
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.loop import Trainer
 from edge_rec.train.objectives import Imitation
 from edge_rec.train.recipe import Schedule

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.memo import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import Memo, Tensors
 from edge_rec.compress.blocks import set_factors, weight_of
 from edge_rec.compress.calibration import FIRST_OF_GROUP, Activations
 from edge_rec.compress.lowrank import decompose, truncate, whitening

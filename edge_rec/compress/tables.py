@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
-from edge_rec.checkpoint.memo import Tensors
+from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.lowrank import balance, truncate, whitening
 from edge_rec.core.errors import UserError

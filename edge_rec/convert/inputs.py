@@ -3,7 +3,7 @@
 import torch
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.memo import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import Memo, Tensors
 from edge_rec.compress.calibration import FIRST_OF_GROUP, Activations
 from edge_rec.convert.quantize import Gram
 from edge_rec.train.examples import Example

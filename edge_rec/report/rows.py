@@ -5,7 +5,7 @@ from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run
-from edge_rec.report.lists import coverage, likeness
+from edge_rec.report.overlap import coverage, likeness
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
 from edge_rec.report.speeds import speed_against
 from edge_rec.report.table import Row

@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.memo import Memo
 from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
 from edge_rec.core.reading import digest, user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.metrics import K
+from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
-from edge_rec.study.ledger import Ledger
-from edge_rec.study.lineup import SASREC_LISTS
-from edge_rec.study.plan import Study
+from edge_rec.study.step_cache import Ledger
+from edge_rec.study.study_file import Study
 from edge_rec.study.variants import Variant
 from edge_rec.train.recipe import Recipe, Tuning
 from edge_rec.train.sasrec import LISTS, write_sasrec_lists

@@ -14,8 +14,8 @@ from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import is_dataset_file, read_folder, write_copy
 from edge_rec.evaluate.protocol import Protocol
 from edge_rec.runtime.options import EngineName
+from edge_rec.study.eval_plan import Contestant, Lineup
 from edge_rec.study.failures import Failures
-from edge_rec.study.lineup import Contestant, Lineup
 
 MANIFEST = "pack.json"
 FORMAT_VERSION = 1

@@ -14,12 +14,12 @@ from edge_rec.data.sources import load_dataset
 from edge_rec.evaluate.protocol import Execution
 from edge_rec.report.compare import Comparison
 from edge_rec.runtime.bindings.ggml import ggml
+from edge_rec.study.eval_plan import SASREC_LISTS, Contestant, Lineup, run_lineup
 from edge_rec.study.failures import Failures
-from edge_rec.study.ledger import Ledger
-from edge_rec.study.lineup import SASREC_LISTS, Contestant, Lineup, run_lineup
 from edge_rec.study.pack import read_pack, write_pack
-from edge_rec.study.plan import Study
-from edge_rec.study.standing import Tracker, Watcher
+from edge_rec.study.progress import Tracker, Watcher
+from edge_rec.study.step_cache import Ledger
+from edge_rec.study.study_file import Study
 
 log = logging.getLogger(__name__)
 

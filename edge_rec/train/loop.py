@@ -17,7 +17,7 @@ from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.train.dropout import Dropout
 from edge_rec.train.examples import Example, batches
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.muon import Muon
 from edge_rec.train.objectives import Objective
 from edge_rec.train.recipe import Schedule

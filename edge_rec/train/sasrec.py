@@ -20,7 +20,7 @@ from edge_rec.data.split import Case
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import IGNORED, Example, as_tensors
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.loop import Trainer
 from edge_rec.train.objectives import shortfall
 from edge_rec.train.recipe import Schedule

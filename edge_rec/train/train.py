@@ -11,8 +11,8 @@ import torch
 from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from edge_rec.checkpoint.card import Card, new_checkpoint
 from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.metadata import Card, new_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
@@ -22,14 +22,14 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.spec import ItemFormat, PromptSpec, SpecRequest
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.loop import Position, Trainer
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import Device
 from edge_rec.train.pretrained import add_lora, load_for_tuning
 from edge_rec.train.recipe import BUILT_IN, Recipe, Tuning
 from edge_rec.train.scratch import new_config, new_tokenizer
-from edge_rec.train.staged.stages import teach_in_stages
+from edge_rec.train.teacher.stages import teach_in_stages
 
 log = logging.getLogger(__name__)
 

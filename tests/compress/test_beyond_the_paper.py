@@ -9,9 +9,9 @@ import torch
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.prompting import prompter_for
-from edge_rec.compress import anchored
 from edge_rec.compress.calibration import calibration_samples
-from edge_rec.compress.narrow import most_needed, restricted
+from edge_rec.compress.methods import anchored
+from edge_rec.compress.methods.narrow import most_needed, restricted
 from edge_rec.compress.ranks import parameters, share_budget
 from edge_rec.convert.options import Conversion
 from edge_rec.runtime.files.gguf_file import read_gguf

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_rec.study.plan import read_study
+from edge_rec.study.study_file import read_study
 
 ROOT = Path(__file__).parents[2]
 VARIANTS = """
@@ -103,7 +103,7 @@ def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatc
         recipe = study.recipe.model_copy(update={"minutes": 0.1})
         return type(study)(study.folder, settings, recipe, study.variants, study.on_llama)
 
-    monkeypatch.setattr("edge_rec.study.plan.read_study", shortened)
+    monkeypatch.setattr("edge_rec.study.study_file.read_study", shortened)
     shown = cli("demo", "--out", tmp_path).out
     assert shown.startswith("shop (synthetic): 20 users")
     example = cli("demo", "--out", tmp_path, "--json").json["example"]

@@ -15,11 +15,11 @@ from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train.examples import IGNORED, as_tensors, sequence_examples
 from edge_rec.train.recipe import BUILT_IN, Recipe
 from edge_rec.train.scratch import item_prompter, new_config, new_tokenizer
-from edge_rec.train.staged import items
-from edge_rec.train.staged.pairs import pair_shares
-from edge_rec.train.staged.ranker import Ranker
-from edge_rec.train.staged.spelling import Spelling
-from edge_rec.train.staged.teacher import Teacher
+from edge_rec.train.teacher import sampled_softmax
+from edge_rec.train.teacher.code_distillation import Spelling
+from edge_rec.train.teacher.pairs import pair_shares
+from edge_rec.train.teacher.ranker import Ranker
+from edge_rec.train.teacher.teacher import Teacher
 
 SEQUENCES = [[0, 1, 2, 3], [0, 1, 4], [0, 1, 5, 2], [5, 2, 6, 7], [5, 2]]
 # Items 1 and 2 share a code, and 6 has a level more.
@@ -37,7 +37,7 @@ def taught():
     prompter, tokenizer = item_prompter(DATASET, None)
     config = new_config(BUILT_IN["atomic"], tokenizer)
     config.initializer_range = 0.2  # So that the chances depend much on the history.
-    vocabulary = items.Vocabulary(prompter, config.vocab_size)
+    vocabulary = sampled_softmax.Vocabulary(prompter, config.vocab_size)
     ranker = Ranker(
         config, 32, vocabulary, list(DATASET.codes.values()), dropout=0, unseen_only=True
     )
@@ -77,7 +77,7 @@ def test_the_teacher_adds_the_pairs_of_the_history_to_the_ranker(taught):
 
 def test_a_sample_holds_the_pairs_and_stands_for_the_rest(taught, monkeypatch):
     teacher, prompter = taught
-    monkeypatch.setattr(items, "_DRAWN", len(teacher.table) / 4)
+    monkeypatch.setattr(sampled_softmax, "_DRAWN", len(teacher.table) / 4)
     examples, rng = (
         sequence_examples(prompter, [[5, 7]], random.Random(0)),
         np.random.default_rng(0),

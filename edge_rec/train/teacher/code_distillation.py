@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.examples import IGNORED, Example, as_tensors
 from edge_rec.train.objectives import NextToken
-from edge_rec.train.staged.teacher import Teacher
+from edge_rec.train.teacher.teacher import Teacher
 
 _NONE = -1
 _LEAST = 1e-12

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.compress.anchored import refits
 from edge_rec.compress.blocks import set_weight
 from edge_rec.compress.calibration import Activations
+from edge_rec.compress.methods.anchored import refits
 from edge_rec.core.errors import UserError
 
 _ROUNDS = 12

@@ -9,16 +9,16 @@ from functools import partial
 from transformers import LlamaConfig, PreTrainedModel
 
 from edge_rec.train.examples import Example, batches, sequence_examples
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.loop import Position, Trainer, mean_check
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.recipe import RANKER_BLOCKS, Ranking, Schedule
 from edge_rec.train.scratch import item_prompter, new_config
-from edge_rec.train.staged.items import Vocabulary, share_repeated
-from edge_rec.train.staged.marks import Marked
-from edge_rec.train.staged.ranker import Ranker, both_ways
-from edge_rec.train.staged.spelling import Spelling
-from edge_rec.train.staged.teacher import Teacher
+from edge_rec.train.teacher.code_distillation import Spelling
+from edge_rec.train.teacher.ranker import Ranker, both_ways
+from edge_rec.train.teacher.sampled_softmax import Vocabulary, share_repeated
+from edge_rec.train.teacher.seen_penalty import Marked
+from edge_rec.train.teacher.teacher import Teacher
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from torch.nn import functional
 from transformers import LlamaConfig
 
 from edge_rec.train.examples import Example
-from edge_rec.train.staged.items import ItemModel
-from edge_rec.train.staged.ranker import Ranker
-from edge_rec.train.staged.teacher import Teacher
+from edge_rec.train.teacher.ranker import Ranker
+from edge_rec.train.teacher.sampled_softmax import ItemModel
+from edge_rec.train.teacher.teacher import Teacher
 
 _SIZE = 0.3
 """Of a mark's entries, as a share of the ranker's. Small, so that the norms hardly notice."""

@@ -10,7 +10,7 @@ from edge_rec.cli.terminal import BACKDROP, plain
 from edge_rec.report.table import table_of
 
 if TYPE_CHECKING:
-    from edge_rec.study.standing import Standing
+    from edge_rec.study.progress import Standing
 
 _SHOWN = ("HR@10", "NDCG@10", "file", "memory", "p50 ms", "p95 ms")
 _MOST_ROWS = 12

@@ -15,9 +15,9 @@ from transformers import LlamaConfig
 
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import Example, sequence_examples
-from edge_rec.train.lesson import Lesson
+from edge_rec.train.job import Lesson
 from edge_rec.train.objectives import shortfall
-from edge_rec.train.staged.items import Batch, ItemModel, Vocabulary
+from edge_rec.train.teacher.sampled_softmax import Batch, ItemModel, Vocabulary
 
 _RULED_OUT = -60.0
 """The logit of an item that is out of the question."""

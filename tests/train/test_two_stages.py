@@ -18,8 +18,8 @@ from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.objectives import shortfall
 from edge_rec.train.recipe import BUILT_IN, Ranking, Recipe
-from edge_rec.train.staged import items
-from edge_rec.train.staged.ranker import answers
+from edge_rec.train.teacher import sampled_softmax
+from edge_rec.train.teacher.ranker import answers
 from edge_rec.train.train import Sitting, train
 from tests.support.datasets import write_dataset
 from tests.support.models import factor, to_gguf
@@ -156,7 +156,7 @@ def prompter(trained, once):
 
 def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
     examples = sequence_examples(prompter, [[5, 6, 7, 8], [1, 2]], random.Random(0))
-    vocabulary = items.Vocabulary(prompter, 400)
+    vocabulary = sampled_softmax.Vocabulary(prompter, 400)
     batch, item = vocabulary.batch(examples, None), vocabulary.item_tokens.tolist()
     found = [
         {item.index(t): w for t, w in zip(*row, strict=True) if w}
@@ -169,8 +169,8 @@ def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
 
 
 def test_a_sample_of_the_items_stands_for_them_all(prompter, monkeypatch):
-    monkeypatch.setattr(items, "_DRAWN", 80)
-    vocabulary, rng = items.Vocabulary(prompter, 400), np.random.default_rng(0)
+    monkeypatch.setattr(sampled_softmax, "_DRAWN", 80)
+    vocabulary, rng = sampled_softmax.Vocabulary(prompter, 400), np.random.default_rng(0)
     popularity = prompter.catalog.popularity / prompter.catalog.popularity.sum()
     counted = []
     for _ in range(300):

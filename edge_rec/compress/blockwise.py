@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
-from edge_rec.checkpoint.memo import Memo
 from edge_rec.checkpoint.resume import Resume, save_tensors
-from edge_rec.compress.anchored import anchor_block
+from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.compress.blocks import factor_block
 from edge_rec.compress.calibration import Activations
-from edge_rec.compress.narrow import narrow_block, narrowed_config
+from edge_rec.compress.methods.anchored import anchor_block
+from edge_rec.compress.methods.narrow import narrow_block, narrowed_config
 from edge_rec.compress.options import Compression
 from edge_rec.compress.ranks import Shapes, choose_ranks, least_ranks, parameters, share_budget
 from edge_rec.compress.sensitivity import losses_by_rank
