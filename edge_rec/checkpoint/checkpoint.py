@@ -14,9 +14,14 @@ from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, Factor
 from edge_rec.checkpoint.metadata import Card
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
+from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES, Family
 from edge_rec.core.reading import digest, file_digest, user_path
 from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.encoding import build_prompter, natural_spec
+from edge_rec.prompts.items import check_catalog
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.spec import SpecRequest
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -132,3 +137,21 @@ class Checkpoint:
             model.config.tie_word_embeddings = True
             model.lm_head.weight = model.model.embed_tokens.weight
         return model
+
+
+def prompter_for(checkpoint: Checkpoint, dataset: Dataset, request: SpecRequest) -> Prompter:
+    """The checkpoint's own spec if it has one, which `request` and `dataset` must then match."""
+    card, config = checkpoint.card, checkpoint.config
+    if card.spec and card.catalog:
+        request.check(card.spec, checkpoint.name)
+        check_catalog(dataset, card.spec, card.catalog, checkpoint.name)
+    dataset = checkpoint.with_own_codes(dataset)
+    spec = card.spec or natural_spec(request, dataset, checkpoint.tokenizer)
+    prompter = build_prompter(spec, dataset, checkpoint.tokenizer, config.max_position_embeddings)
+    if checkpoint.context < prompter.longest_sequence:
+        raise UserError(
+            f"{checkpoint.name} has a sliding window of {checkpoint.context} tokens, and a prompt "
+            f"with its answer can take {prompter.longest_sequence}. The engines attend to every "
+            "token, which would be another model. Lower --history."
+        )
+    return replace(prompter, context=checkpoint.context)

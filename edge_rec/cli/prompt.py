@@ -28,9 +28,9 @@ def command(
     json: Json = False,
 ) -> None:
     """Show the prompt that `eval` gives a model for one user, and the right answer."""
+    from edge_rec.runtime.files.bundle import bundle_for
     from edge_rec.runtime.files.gguf_file import read_gguf
     from edge_rec.runtime.files.tokenizer import FileTokenizer
-    from edge_rec.runtime.prompting import bundle_for
 
     file, dataset = read_gguf(model), load_dataset(data, index)
     prompter = bundle_for(file, dataset, request).prompter

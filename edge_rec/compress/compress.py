@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
 from edge_rec.checkpoint.metadata import FILE, Card, new_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.checkpoint.weights import Weights, weight_files

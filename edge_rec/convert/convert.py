@@ -6,8 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter
 
-from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
 from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.architecture import check_supported, plan_tensors, write_settings

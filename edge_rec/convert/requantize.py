@@ -16,8 +16,8 @@ from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.spec import SpecRequest
+from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
-from edge_rec.runtime.prompting import bundle_for
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,14 @@ from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
-from edge_rec.evaluate.list_ranker import ListRanker
 from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.rankers import Ranker, SearchRanker
+from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.runtime.engines.footprint import least_memory
-from edge_rec.runtime.files.bundle import has_bundle
+from edge_rec.runtime.files.bundle import bundle_for, has_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.prompting import bundle_for, list_prompter
+from edge_rec.runtime.search.free_text import list_prompter
 
 log = logging.getLogger(__name__)
 

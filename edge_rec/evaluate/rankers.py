@@ -1,14 +1,17 @@
-"""What evaluation needs of a recommender, and a language model under search as one."""
+"""What evaluation needs of a recommender, and a language model as one."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from edge_rec.evaluate.metrics import K
+from edge_rec.prompts.matching import KINDS, Matcher
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import Serving
+from edge_rec.runtime.search.free_text import ListWriter
 from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
 
 Histories = Sequence[Sequence[str]]
@@ -58,3 +61,45 @@ class SearchRanker:
 
     def describe(self) -> dict[str, Any]:
         return {"engine": self._searcher.engine.name, "cpu_features": cpu_features()}
+
+
+class ListRanker:
+    """It takes one user at a time."""
+
+    def __init__(
+        self, prompter: Prompter, serving: Serving, tokens: int, held: bool, path: Path
+    ) -> None:
+        self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
+        self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
+        self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
+
+    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+        [history] = histories
+        seen = self._catalog.numbers(history)
+        self._prompt = self._prompter.prompt(seen)
+        if self._held:
+            excluded = seen if exclude_seen else ()
+            numbers, self._text = self._writer.write_held(self._prompt.tokens, excluded)
+            self._items = [self._catalog.ids[number] for number in numbers]
+            self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
+        else:
+            self._text = self._writer.write(self._prompt.tokens)
+            matched = self._matcher.match(self._text, K, history if exclude_seen else ())
+            self._items, self._counts = matched.items, matched.counts
+        return [self._items]
+
+    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+        numbers = self._catalog.numbers([*self._items, *targets])
+        *scores, target_score = self._writer.first_line_scores(self._prompt.tokens, numbers)
+        details = {
+            "scores": scores,
+            "target_score": target_score,
+            "text": self._text,
+            "parse": self._counts,
+            "prompt_tokens": len(self._prompt.tokens),
+            "dropped_items": self._prompt.dropped,
+        }
+        return [details]
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": self._writer.engine.name, "cpu_features": cpu_features()}

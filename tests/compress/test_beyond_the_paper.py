@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.methods import anchored
 from edge_rec.compress.methods.narrow import most_needed, restricted

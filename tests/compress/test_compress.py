@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.lowrank import DAMPING
 from edge_rec.core import progress

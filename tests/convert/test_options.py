@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, quants
 
+from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.checkpoint.tensor_cache import Memo
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.inputs import LayerInputs

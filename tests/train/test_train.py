@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.core import progress
 from edge_rec.data.split import held_out
 from edge_rec.prompts.spec import SpecRequest

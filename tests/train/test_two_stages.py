@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.prompting import prompter_for
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest

@@ -8,10 +8,14 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import check_version
+from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.catalog import Catalog, TokenLists
+from edge_rec.prompts.encoding import build_prompter, natural_spec
+from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import PromptSpec
+from edge_rec.prompts.spec import PromptSpec, SpecRequest
 from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.tokenizer import FileTokenizer
 
 FORMAT_VERSION = 1
 _VERSION = "edge_rec.format_version"
@@ -106,3 +110,17 @@ def _token_lists(
     ):
         raise file.damaged("its catalogue's tokens do not fit its items or its model")
     return lists
+
+
+def bundle_for(file: GgufFile, dataset: Dataset, request: SpecRequest) -> Bundle:
+    """The file's own, which `request` and `dataset` must match, or else one made from them."""
+    if has_bundle(file):
+        bundle = read_bundle(file)
+        request.check(bundle.prompter.spec, file.path)
+        check_catalog(dataset, bundle.prompter.spec, bundle.fingerprint, file.path)
+        return bundle
+    context = file.get(f"{file.get('general.architecture', str)}.context_length", int)
+    with FileTokenizer(file) as tokenizer:
+        spec = natural_spec(request, dataset, tokenizer)
+        prompter = build_prompter(spec, dataset, tokenizer, context)
+    return Bundle(prompter, fingerprint(dataset, spec), {"source": file.path.name})

@@ -1,20 +1,30 @@
 """Having a model write its whole top-K list as text, one greedy token after another."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from edge_rec.prompts.encoding import continuing
-from edge_rec.prompts.list_text import entries
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.encoding import build_prompter, continuing
+from edge_rec.prompts.matching import entries
 from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.spec import BOUGHT
 from edge_rec.prompts.trie import ROOT, Allowed, Trie
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import Capacity
+from edge_rec.runtime.files.bundle import Bundle
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 from edge_rec.runtime.options import Serving
-from edge_rec.runtime.prompting import FIRST_NUMBER
 from edge_rec.runtime.search.tasks import path_scores
+
+FIRST_NUMBER = "1. "
+_LIST_REQUEST = (
+    f"{BOUGHT}\nRecommend the %d items that they are most likely to buy next, best first. "
+    "Answer with a numbered list of titles and nothing else."
+)
 
 
 class ListWriter:
@@ -85,3 +95,26 @@ class ListWriter:
 
     def _text(self, tokens: list[int]) -> str:
         return self._start + self._tokenizer.decode(tokens)
+
+
+def list_prompter(
+    file: GgufFile, bundle: Bundle, dataset: Dataset, template: str | None, k: int, tokens: int
+) -> Prompter:
+    """A prompter that asks for a whole list of up to `tokens` tokens, a title on each line.
+
+    A chat model is asked for a numbered list, and given its first number. Any other model
+    just carries on with its history.
+    """
+    spec, context = bundle.prompter.spec, bundle.prompter.context
+    if spec.item_format != "title":
+        raise UserError(f"A list is written in titles, and {file.path} writes codes.")
+    if bundle.provenance.get("trimmed_from"):
+        raise UserError(f"{file.path} has a trimmed vocabulary, which cannot write free text.")
+    if tokens >= context:
+        raise UserError(f"--list-tokens {tokens} does not fit the model's context of {context}.")
+    with FileTokenizer(file) as tokenizer:
+        if template is None:
+            chat = None if "training" in bundle.provenance else tokenizer.chat
+            template = chat.wrap(_LIST_REQUEST % k) + FIRST_NUMBER if chat else spec.template
+        spec = replace(spec, template=template, terminator="\n")
+        return build_prompter(spec, dataset, tokenizer, context - tokens)
