@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
-from edge_rec.core.writing import clear_drafts, locked, new_file, replace_json
+from edge_rec.core.writing import clear_drafts, new_file, replace_json
 from edge_rec.data.split import Case
 from edge_rec.evaluate.runs import FORMAT_VERSION, SUMMARY, TIMING, UNFINISHED, USERS, Line
 

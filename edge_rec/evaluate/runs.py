@@ -10,8 +10,9 @@ from typing import Any
 
 from edge_rec import __version__
 from edge_rec.core.errors import UserError
+from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, read_json_lines, read_json_object
-from edge_rec.core.writing import locked, new_folder, write_json
+from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, training_counts
 from edge_rec.evaluate.metrics import K, Rank, ndcg, rank_of

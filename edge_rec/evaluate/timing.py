@@ -14,7 +14,8 @@ from typing import Any
 
 from edge_rec.core import machine, progress
 from edge_rec.core.errors import UserError
-from edge_rec.core.writing import locked, replace_json
+from edge_rec.core.locking import locked
+from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import Watch, drift, flags_of

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import require_build_extra
+from edge_rec.core.locking import locked
 from edge_rec.core.reading import file_digest
-from edge_rec.core.writing import locked
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
