@@ -6,7 +6,7 @@ import pytest
 
 from edge_rec.cli.main import main
 from edge_rec.train.recipe import Recipe
-from edge_rec.train.train import Sitting, train
+from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf
 
@@ -61,13 +61,15 @@ def small_recipe():
 
 @pytest.fixture(scope="session")
 def trained_on_codes(dataset, small_recipe, shared):
-    train(dataset, shared / "on-codes", request=CODES, recipe=small_recipe, sitting=Sitting())
+    train(dataset, shared / "on-codes", request=CODES, recipe=small_recipe, options=TrainOptions())
     return shared / "on-codes"
 
 
 @pytest.fixture(scope="session")
 def trained_on_titles(dataset, small_recipe, shared):
-    train(dataset, shared / "on-titles", request=TITLES, recipe=small_recipe, sitting=Sitting())
+    train(
+        dataset, shared / "on-titles", request=TITLES, recipe=small_recipe, options=TrainOptions()
+    )
     return shared / "on-titles"
 
 

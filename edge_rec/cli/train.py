@@ -40,21 +40,21 @@ def command(
     require_build_extra("`train`")
     if lora and not base:
         raise UserError("--lora adapts a pretrained model. Name one with --base.")
-    from edge_rec.train.recipe import Recipe, Tuning
+    from edge_rec.train.recipe import FineTuneRecipe, Recipe
 
     shape = Recipe.read(recipe) if recipe and not base else None
-    tuning = Tuning.read(recipe) if recipe and base else Tuning()
+    tuning = FineTuneRecipe.read(recipe) if recipe and base else FineTuneRecipe()
     dataset = load_dataset(data, index)
     from edge_rec.checkpoint.opening import open_checkpoint
-    from edge_rec.train.train import Sitting, fine_tune, train
+    from edge_rec.train.train import TrainOptions, fine_tune, train
 
-    sitting = Sitting(minutes, seed, device, started)
+    options = TrainOptions(minutes, seed, device, started)
     if base:
         tuning = tuning.model_copy(update={"lora_rank": lora or tuning.lora_rank})
         opened = open_checkpoint(base)
-        result = fine_tune(opened, dataset, out, request=request, tuning=tuning, sitting=sitting)
+        result = fine_tune(opened, dataset, out, request=request, tuning=tuning, options=options)
     else:
-        result = train(dataset, out, request=request, recipe=shape, sitting=sitting)
+        result = train(dataset, out, request=request, recipe=shape, options=options)
     text = (
         f"Wrote {out}: {result['parameters']:,} parameters, trained on {dataset.label} for "
         f"{result['epochs']:g} epochs. Kept epoch {result['chosen_epoch']:g}, where the "

@@ -25,7 +25,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train.examples import Example
-from edge_rec.train.job import Lesson
+from edge_rec.train.job import TrainingJob
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,8 @@ def compress(
         if minutes and (deadline > time.monotonic() or state.saved):
             weights = Weights(weight_files(start))
             student = replace(checkpoint, config=plan.config, weights=weights, card=card)
-            lesson = Lesson(prompter, dataset, options.seed, deadline, state)
-            compression["training"] = distill(student, checkpoint, lesson, folder)
+            job = TrainingJob(prompter, dataset, options.seed, deadline, state)
+            compression["training"] = distill(student, checkpoint, job, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
         else:
             for file in start.iterdir():

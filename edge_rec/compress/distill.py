@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
 from edge_rec.checkpoint.resume import save_tensors
-from edge_rec.train.job import Lesson
+from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer
 from edge_rec.train.objectives import Imitation
 from edge_rec.train.recipe import Schedule
@@ -25,7 +25,7 @@ _LARGE_MODEL = 3 * 10**7
 
 
 def distill(
-    student: Checkpoint, teacher: Checkpoint, lesson: Lesson, folder: Path
+    student: Checkpoint, teacher: Checkpoint, job: TrainingJob, folder: Path
 ) -> dict[str, Any]:
     """Write the trained student. Both are whole in memory, and see the training part alone."""
     model = student.model()
@@ -33,9 +33,9 @@ def distill(
         table.weight.requires_grad_(TABLES in student.card.ranks)
     large = model.num_parameters() > _LARGE_MODEL
     imitation = Imitation(model, teacher.model(), 0 if large else _STATE_WEIGHT)
-    trainer = Trainer(model, imitation, _schedule(model, large), polishing=True)
+    trainer = Trainer(model, imitation, _schedule(model, large), keep_initial_if_best=True)
     # Not the calibration samples, which the closed form fits too well to be beaten on.
-    end = trainer.fit(lesson, validation=lesson.epoch(random.Random(0))[:_CHECKS])
+    end = trainer.fit(job, validation=job.epoch(random.Random(0))[:_CHECKS])
 
     state, name = model.state_dict(), "factored-rest" if student.card.ranks else "model"
     tensors = {key: state[key] for key in student.shapes}

@@ -130,7 +130,7 @@ class Journal:
                 data = data[file.write(data) :]
             if time.monotonic() >= self._flush_due:
                 os.fsync(file.fileno())
-                self._mark(conditions())
+                self._train_atomic_student(conditions())
                 self._flush_due = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
 
     def finish(self, summary: dict[str, Any]) -> None:
@@ -153,12 +153,12 @@ class Journal:
         if self._replacing:
             self._keep_a_copy()
         if self._kept_bytes:
-            self._mark(conditions)
+            self._train_atomic_student(conditions)
         if (self._folder / USERS).exists():
             os.truncate(self._folder / USERS, self._kept_bytes)
             with (self._folder / USERS).open("rb") as file:
                 os.fsync(file.fileno())
-        self._mark(conditions)
+        self._train_atomic_student(conditions)
         for name in (SUMMARY, TIMING):
             (self._folder / name).unlink(missing_ok=True)
         self._file = FileIO(self._folder / USERS, "a")
@@ -172,7 +172,7 @@ class Journal:
                     shutil.copyfile(self._folder / name, draft)
         log.info("Replacing a run %s. It is kept in %s.", self._replacing, previous)
 
-    def _mark(self, conditions: dict[str, Any]) -> None:
+    def _train_atomic_student(self, conditions: dict[str, Any]) -> None:
         state = {"format_version": FORMAT_VERSION, "identity": self._identity}
         replace_json(self._folder / UNFINISHED, state | {"conditions": conditions})
 

@@ -21,9 +21,9 @@ from edge_rec.study.failures import Failures
 from edge_rec.study.step_cache import Ledger
 from edge_rec.study.study_file import Study
 from edge_rec.study.variants import Variant
-from edge_rec.train.recipe import Recipe, Tuning
+from edge_rec.train.recipe import FineTuneRecipe, Recipe
 from edge_rec.train.sasrec import LISTS, write_sasrec_lists
-from edge_rec.train.train import Sitting, fine_tune, train
+from edge_rec.train.train import TrainOptions, fine_tune, train
 
 
 def build_variants(
@@ -96,16 +96,16 @@ def _dense_checkpoint(
     model, recipe, request = study.settings.model, study.recipe, study.request
     if model.checkpoint:
         return _source(study, model.checkpoint), None
-    sitting = Sitting(model.minutes, study.settings.seed, model.device)
-    inputs = [data, recipe and recipe.model_dump(), sitting.minutes, sitting.seed]
+    options = TrainOptions(model.minutes, study.settings.seed, model.device)
+    inputs = [data, recipe and recipe.model_dump(), options.minutes, options.seed]
     if model.base:
         base = open_checkpoint(_source(study, model.base))
         inputs.append(base.digest)
-        tuning = recipe if isinstance(recipe, Tuning) else Tuning()
-        step = partial(fine_tune, base, dataset, request=request, tuning=tuning, sitting=sitting)
+        tuning = recipe if isinstance(recipe, FineTuneRecipe) else FineTuneRecipe()
+        step = partial(fine_tune, base, dataset, request=request, tuning=tuning, options=options)
     else:
         shape = recipe if isinstance(recipe, Recipe) else None
-        step = partial(train, dataset, request=request, recipe=shape, sitting=sitting)
+        step = partial(train, dataset, request=request, recipe=shape, options=options)
     path, made = ledger.make("checkpoints/dense", inputs, step)
     return str(path), made
 

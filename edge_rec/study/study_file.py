@@ -14,7 +14,7 @@ from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, Protocol
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device
-from edge_rec.train.recipe import Recipe, Tuning
+from edge_rec.train.recipe import FineTuneRecipe, Recipe
 
 
 class ModelTable(Settings):
@@ -75,7 +75,7 @@ class Study:
     folder: Path
     """Where the file's relative paths start."""
     settings: StudyFile
-    recipe: Recipe | Tuning | None
+    recipe: Recipe | FineTuneRecipe | None
     variants: list[Variant]
     on_llama: list[str]
 
@@ -117,7 +117,7 @@ def _is_dense(variant: Variant) -> bool:
 def _study(settings: StudyFile, path: Path) -> Study:
     folder = path.parent
     tables = VariantRecipe.read(folder / settings.variants) if settings.variants else USUAL_VARIANTS
-    kind = Tuning if settings.model.base else Recipe
+    kind = FineTuneRecipe if settings.model.base else Recipe
     recipe = kind.read(folder / settings.model.recipe) if settings.model.recipe else None
     variants = tables.variants(settings.seed)
     dense = [variant.name for variant in variants if _is_dense(variant)]

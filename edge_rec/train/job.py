@@ -18,7 +18,7 @@ _FEWEST_STEPS = 48
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingJob:
     prompter: Prompter
     dataset: Dataset
     seed: int
@@ -53,7 +53,7 @@ class Lesson:
         most = sum(map(len, self.sequences)) * self.prompter.longest_path // _FEWEST_STEPS + 1
         return schedule.model_copy(update={"batch_tokens": min(schedule.batch_tokens, most)})
 
-    def part(self, name: str, share: float) -> "Lesson":
+    def part(self, name: str, share: float) -> "TrainingJob":
         """For a first stage, which has a state of its own and a share of the time that is left."""
         deadline = self.deadline - (1 - share) * (self.deadline - time.monotonic())
         return replace(self, deadline=deadline, resume=self.resume.part(name))

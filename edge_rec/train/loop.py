@@ -17,7 +17,7 @@ from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.train.dropout import Dropout
 from edge_rec.train.examples import Example, batches
-from edge_rec.train.job import Lesson
+from edge_rec.train.job import TrainingJob
 from edge_rec.train.muon import Muon
 from edge_rec.train.objectives import Objective
 from edge_rec.train.recipe import Schedule
@@ -32,7 +32,7 @@ _MOST_FOR_VALIDATION = 0.05
 
 
 @dataclass
-class Position:
+class TrainingState:
     """How far training has come. Two runs at the same position carry on alike."""
 
     epoch: int = 0
@@ -67,8 +67,8 @@ def _optimizers(learning: dict[str, nn.Parameter], schedule: Schedule) -> list[O
 
 
 @torch.no_grad()
-def mean_check(objective: Objective, checks: list[list[Example]]) -> float:
-    return sum(objective.check(batch).item() for batch in checks) / sum(map(len, checks))
+def mean_loss(objective: Objective, checks: list[list[Example]]) -> float:
+    return sum(objective.validation_loss(batch).item() for batch in checks) / sum(map(len, checks))
 
 
 class Trainer:
@@ -79,23 +79,23 @@ class Trainer:
         schedule: Schedule,
         title: str = "Training",
         *,
-        polishing: bool = False,
+        keep_initial_if_best: bool = False,
     ) -> None:
-        """A model that is `polishing` has its own start to beat, and uses all its time."""
+        """With `keep_initial_if_best`, the start competes too, and all the time is used."""
         self._model, self._objective, self._schedule = model, objective, schedule
-        self._title, self._polishing = title, polishing
-        self._grace = 0.0 if polishing else _CLOCK_GRACE
+        self._title, self._keep_initial_if_best = title, keep_initial_if_best
+        self._grace = 0.0 if keep_initial_if_best else _CLOCK_GRACE
         self._learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizers = _optimizers(self._learning, schedule)
         self._best: dict[str, Tensor] = {}
-        self._at = Position()
+        self._at = TrainingState()
 
     def fit(
         self,
-        lesson: Lesson,
+        job: TrainingJob,
         epoch: Callable[[random.Random], list[Example]] | None = None,
         validation: list[Example] | None = None,
-    ) -> Position:
+    ) -> TrainingState:
         """Train until the epochs end or the deadline nears, and keep the best epoch.
 
         `epoch` and `validation` take the place of the lesson's own.
@@ -103,13 +103,13 @@ class Trainer:
         The schedule follows the clock once the epochs fall behind it, so a run that is short of
         time still ends at a low learning rate. One that is not gives the same weights every time.
         """
-        seed, deadline, resume = lesson.seed, lesson.deadline, lesson.resume
-        epoch, validation = epoch or lesson.epoch, validation or lesson.validation
+        seed, deadline, resume = job.seed, job.deadline, job.resume
+        epoch, validation = epoch or job.epoch, validation or job.validation
         schedule = self._schedule
         checks = batches(validation, schedule.batch_tokens, random.Random(seed))
         if not self._restore(resume):
             self._size_validation(checks, deadline)
-            if self._polishing:
+            if self._keep_initial_if_best:
                 self._keep_if_best(checks[: self._at.checks])
         at, checks = self._at, checks[: self._at.checks]
         saved = time.monotonic()
@@ -162,7 +162,7 @@ class Trainer:
 
     def _validation_loss(self, checks: list[list[Example]]) -> float:
         self._model.eval()
-        return mean_check(self._objective, checks)
+        return mean_loss(self._objective, checks)
 
     def _size_validation(self, checks: list[list[Example]], deadline: float) -> None:
         """Time a few batches, to know how many fit and how long to leave for the last round."""
@@ -195,7 +195,7 @@ class Trainer:
             group, _, name = key.partition("/")
             groups.setdefault(group, {})[name] = tensor
         self._model.load_state_dict(groups.pop("now"), strict=False)
-        self._best, self._at = groups.pop("best", {}), Position(**stored[1])
+        self._best, self._at = groups.pop("best", {}), TrainingState(**stored[1])
         moments = {self._learning[name]: state for name, state in groups.items()}
         for optimizer in self._optimizers:
             own = [p for group in optimizer.param_groups for p in group["params"]]

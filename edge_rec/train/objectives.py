@@ -20,7 +20,7 @@ class Objective(Protocol):
         All chance comes from `rng`, so that a run can resume.
         """
 
-    def check(self, batch: list[Example]) -> Tensor:
+    def validation_loss(self, batch: list[Example]) -> Tensor:
         """The sum over a batch of validation examples."""
 
 
@@ -33,7 +33,7 @@ class NextToken:
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         return self._losses(batch).mean()
 
-    def check(self, batch: list[Example]) -> Tensor:
+    def validation_loss(self, batch: list[Example]) -> Tensor:
         return self._losses(batch).sum()
 
     def _losses(self, batch: list[Example]) -> Tensor:
@@ -65,7 +65,7 @@ class Imitation:
         losses, state_error = self._losses(batch)
         return losses.mean() + self._state_weight * max(0, 1 - done / _STATES_UNTIL) * state_error
 
-    def check(self, batch: list[Example]) -> Tensor:
+    def validation_loss(self, batch: list[Example]) -> Tensor:
         return self._losses(batch)[0].sum()
 
     def _losses(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
@@ -78,7 +78,7 @@ class Imitation:
         return losses, functional.mse_loss(found, wanted) / wanted.square().mean()
 
 
-def shortfall(logits: Tensor, labels: Tensor) -> Tensor:
+def ndcg_error(logits: Tensor, labels: Tensor) -> Tensor:
     """The sum of 1 - NDCG. Over items, the likelihood is best long before the list's top is."""
     own = logits.gather(1, labels[:, None])
     gains = 1 / torch.log2(1 + (logits >= own).sum(1))

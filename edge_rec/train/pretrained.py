@@ -8,10 +8,10 @@ from transformers import PreTrainedModel
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEARS
-from edge_rec.train.recipe import Tuning
+from edge_rec.train.recipe import FineTuneRecipe
 
 
-def load_for_tuning(base: Checkpoint, tuning: Tuning, codes: list[str]) -> PreTrainedModel:
+def load_for_tuning(base: Checkpoint, tuning: FineTuneRecipe, codes: list[str]) -> PreTrainedModel:
     """The base model, with any `codes` that it lacks added to it and to its tokenizer."""
     if base.card.ranks:
         raise UserError(f"{base.name} is factored. Fine-tune the dense model, then compress it.")

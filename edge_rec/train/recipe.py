@@ -23,7 +23,7 @@ class Schedule(Settings):
     dropout: float = Field(default=0.15, ge=0, lt=1)
 
 
-class Ranking(Schedule):
+class RankerRecipe(Schedule):
     """The first stage, which makes a teacher."""
 
     width: int = Field(default=96, ge=2)
@@ -45,7 +45,7 @@ class Recipe(Schedule):
     tied_head: bool = False
     context: int = Field(default=1024, ge=8)
     vocabulary: int = Field(default=4096, ge=LEAST_VOCABULARY)
-    ranker: Ranking | None = None
+    ranker: RankerRecipe | None = None
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -72,7 +72,7 @@ class Recipe(Schedule):
             raise UserError("For atomic items, the recipe's ranker.width must be under its width.")
 
 
-class Tuning(Schedule):
+class FineTuneRecipe(Schedule):
     """The fine-tuning of a pretrained model."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -92,7 +92,12 @@ RANKER_BLOCKS = Recipe(layers=2, width=32, heads=1, feed_forward=192, tied_head=
 
 BUILT_IN: dict[ItemFormat, Recipe] = {
     "semantic": Recipe(
-        item_format="semantic", minutes=45, ranker=Ranking(), epochs=4, batch_tokens=2048, dropout=0
+        item_format="semantic",
+        minutes=45,
+        ranker=RankerRecipe(),
+        epochs=4,
+        batch_tokens=2048,
+        dropout=0,
     ),
     "title": Recipe(dropout=0.1),
     "atomic": Recipe(
@@ -101,7 +106,7 @@ BUILT_IN: dict[ItemFormat, Recipe] = {
         feed_forward=192,
         heads=5,
         tied_head=True,
-        ranker=Ranking(),
+        ranker=RankerRecipe(),
         minutes=45,
         epochs=6,
         batch_tokens=1024,

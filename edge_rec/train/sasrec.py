@@ -20,9 +20,9 @@ from edge_rec.data.split import Case
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import IGNORED, Example, as_tensors
-from edge_rec.train.job import Lesson
+from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer
-from edge_rec.train.objectives import shortfall
+from edge_rec.train.objectives import ndcg_error
 from edge_rec.train.recipe import Schedule
 from edge_rec.train.scratch import item_prompter
 
@@ -64,8 +64,8 @@ class SASRec(nn.Module):
         torch.manual_seed(rng.integers(2**32))  # The blocks' dropout draws from torch.
         return functional.cross_entropy(*self._answers(batch, rng))
 
-    def check(self, batch: list[Example]) -> Tensor:
-        return shortfall(*self._answers(batch, None))
+    def validation_loss(self, batch: list[Example]) -> Tensor:
+        return ndcg_error(*self._answers(batch, None))
 
     def _answers(self, batch: list[Example], rng: Generator | None) -> tuple[Tensor, Tensor]:
         """The logits, and their labels."""
@@ -84,9 +84,9 @@ def write_sasrec_lists(
     prompter, tokenizer = item_prompter(dataset, history)
     model = SASRec(len(tokenizer), prompter.context)
     resume = Resume(out, [dataset.sequences_digest, dataset.items, asdict(prompter.spec), seed])
-    lesson = Lesson(prompter, dataset, seed, time.monotonic() + 60 * _MINUTES, resume)
-    schedule = lesson.sized(_SCHEDULE)
-    end = Trainer(model, model, schedule, "Training SASRec").fit(lesson)
+    job = TrainingJob(prompter, dataset, seed, time.monotonic() + 60 * _MINUTES, resume)
+    schedule = job.sized(_SCHEDULE)
+    end = Trainer(model, model, schedule, "Training SASRec").fit(job)
     if end.epochs < schedule.epochs:
         log.warning("SASRec had time for only %.1f of its %d epochs.", end.epochs, schedule.epochs)
     for exclude_seen, name in LISTS.items():

@@ -22,14 +22,14 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.spec import ItemFormat, PromptSpec, SpecRequest
-from edge_rec.train.job import Lesson
-from edge_rec.train.loop import Position, Trainer
+from edge_rec.train.job import TrainingJob
+from edge_rec.train.loop import Trainer, TrainingState
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import Device
 from edge_rec.train.pretrained import add_lora, load_for_tuning
-from edge_rec.train.recipe import BUILT_IN, Recipe, Tuning
+from edge_rec.train.recipe import BUILT_IN, FineTuneRecipe, Recipe
 from edge_rec.train.scratch import new_config, new_tokenizer
-from edge_rec.train.teacher.stages import teach_in_stages
+from edge_rec.train.teacher.stages import train_in_stages
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _SECONDS_TO_END = 2.0
 
 
 @dataclass(frozen=True)
-class Sitting:
+class TrainOptions:
     """The terms of one call, which are no part of a recipe."""
 
     minutes: float | None = None
@@ -48,21 +48,26 @@ class Sitting:
 
 
 @dataclass(frozen=True)
-class _Pupil:
+class Student:
     model: PreTrainedModel
     tokenizer: CheckpointTokenizer
     spec: PromptSpec
-    schedule: Recipe | Tuning
+    schedule: Recipe | FineTuneRecipe
     source: str
     source_digest: str | None = None
     finish: Callable[[], object] = lambda: None
 
 
 def train(
-    dataset: Dataset, out: Path, *, request: SpecRequest, recipe: Recipe | None, sitting: Sitting
+    dataset: Dataset,
+    out: Path,
+    *,
+    request: SpecRequest,
+    recipe: Recipe | None,
+    options: TrainOptions,
 ) -> dict[str, Any]:
     """Train a small Llama from scratch."""
-    started = _begin(sitting)
+    started = _begin(options)
     natural: ItemFormat = "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
     spec = request.completed((recipe and recipe.item_format) or natural)
     recipe = recipe or BUILT_IN[spec.item_format]
@@ -72,12 +77,12 @@ def train(
 
         embedder = embedder_for(dataset)
         log.info("%s has no semantic codes, so they are made, from %s.", dataset.label, embedder)
-        dataset = replace(dataset, codes=make_codes(dataset, embedder, sitting.seed))
+        dataset = replace(dataset, codes=make_codes(dataset, embedder, options.seed))
         spec = replace(spec, own_codes=True)
     tokenizer = new_tokenizer(spec, dataset, recipe.vocabulary)
     model = LlamaForCausalLM(new_config(recipe, tokenizer))
-    pupil = _Pupil(model, CheckpointTokenizer(tokenizer), spec, recipe, "trained from scratch")
-    return _teach(pupil, dataset, out, sitting, started)
+    student = Student(model, CheckpointTokenizer(tokenizer), spec, recipe, "trained from scratch")
+    return _fit_and_save(student, dataset, out, options, started)
 
 
 def fine_tune(
@@ -86,11 +91,11 @@ def fine_tune(
     out: Path,
     *,
     request: SpecRequest,
-    tuning: Tuning,
-    sitting: Sitting,
+    tuning: FineTuneRecipe,
+    options: TrainOptions,
 ) -> dict[str, Any]:
     """Fine-tune a pretrained model, fully or by LoRA. Adapters are merged into what is saved."""
-    started = _begin(sitting)
+    started = _begin(options)
     if out.resolve() == base.folder.resolve():
         raise UserError(f"--out is the base model itself, which would be lost: {out}.")
     if base.card.spec:
@@ -104,41 +109,46 @@ def fine_tune(
     rank = tuning.lora_rank
     finish = add_lora(model, rank, learn_tables=bool(codes)) if rank else lambda: None
     source = base.provenance["source"]
-    pupil = _Pupil(model, base.tokenizer, spec, tuning, source, base.digest, finish)
-    return _teach(pupil, dataset, out, sitting, started)
+    student = Student(model, base.tokenizer, spec, tuning, source, base.digest, finish)
+    return _fit_and_save(student, dataset, out, options, started)
 
 
-def _begin(sitting: Sitting) -> float:
+def _begin(options: TrainOptions) -> float:
     available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if not available[sitting.device]:
-        raise UserError(f"torch finds no {sitting.device} device here. Use --device cpu.")
-    torch.manual_seed(sitting.seed)
+    if not available[options.device]:
+        raise UserError(f"torch finds no {options.device} device here. Use --device cpu.")
+    torch.manual_seed(options.seed)
     torch.set_num_threads(default_threads())
     transformers_logging.disable_progress_bar()
-    return sitting.started or time.monotonic()
+    return options.started or time.monotonic()
 
 
-def _teach(
-    pupil: _Pupil, dataset: Dataset, out: Path, sitting: Sitting, started: float
+def _fit_and_save(
+    student: Student, dataset: Dataset, out: Path, options: TrainOptions, started: float
 ) -> dict[str, Any]:
-    model, spec, seed = pupil.model, pupil.spec, sitting.seed
-    prompter = build_prompter(spec, dataset, pupil.tokenizer, model.config.max_position_embeddings)
-    minutes = sitting.minutes or pupil.schedule.minutes
-    recipe, catalog = pupil.schedule.model_dump() | {"minutes": minutes}, fingerprint(dataset, spec)
-    inputs = [pupil.source_digest, dataset.sequences_digest, catalog, asdict(spec), seed]
+    model, spec, seed = student.model, student.spec, options.seed
+    prompter = build_prompter(
+        spec, dataset, student.tokenizer, model.config.max_position_embeddings
+    )
+    minutes = options.minutes or student.schedule.minutes
+    recipe, catalog = (
+        student.schedule.model_dump() | {"minutes": minutes},
+        fingerprint(dataset, spec),
+    )
+    inputs = [student.source_digest, dataset.sequences_digest, catalog, asdict(spec), seed]
     inputs.append(digest(dict(dataset.codes)) if spec.item_format != "title" else None)
     inputs.append(recipe | {"minutes": None})  # A resumed run may be given more time, or less.
     resume = Resume(out, inputs)
     saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
-        lesson = Lesson(prompter, dataset, seed, started + 60 * minutes - saving, resume)
-        model.to(sitting.device)
-        if isinstance(schedule := pupil.schedule, Recipe) and schedule.ranker:
-            first, end = teach_in_stages(model, lesson, schedule.ranker, schedule)
+        job = TrainingJob(prompter, dataset, seed, started + 60 * minutes - saving, resume)
+        model.to(options.device)
+        if isinstance(schedule := student.schedule, Recipe) and schedule.ranker:
+            first, end = train_in_stages(model, job, schedule.ranker, schedule)
         else:
-            first, end = None, Trainer(model, NextToken(model), schedule).fit(lesson)
-        pupil.finish()
+            first, end = None, Trainer(model, NextToken(model), schedule).fit(job)
+        student.finish()
         training = _epochs(end) | {
             "ranker": first and _epochs(first),
             "validation_loss": end.validation_loss,
@@ -148,13 +158,13 @@ def _teach(
             "recipe": recipe,
         }
         model.save_pretrained(folder)
-        pupil.tokenizer.inner.save_pretrained(folder)
-        origin = {"source": pupil.source, "sequences": dataset.sequences_digest}
+        student.tokenizer.inner.save_pretrained(folder)
+        origin = {"source": student.source, "sequences": dataset.sequences_digest}
         codes = dataset.codes if spec.own_codes else {}
         Card(spec, catalog, {}, origin | {"training": training}, codes).write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}
 
 
-def _epochs(end: Position) -> dict[str, Any]:
+def _epochs(end: TrainingState) -> dict[str, Any]:
     return {"epochs": round(end.epochs, 3), "chosen_epoch": round(end.chosen_epoch, 3)}

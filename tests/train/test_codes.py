@@ -17,7 +17,7 @@ from edge_rec.train.codes import make_codes, residual_clusters
 from edge_rec.train.embeddings import cooccurrence_vectors
 from edge_rec.train.options import COOCCURRENCE, DEFAULT_EMBEDDER
 from edge_rec.train.recipe import Recipe
-from edge_rec.train.train import Sitting, train
+from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, bpe_tokenizer, unless_downloadable
 
@@ -71,7 +71,7 @@ def test_no_target_reaches_codes_calibration_popularity_or_training(seed, tmp_pa
             tmp_path / str(number),
             request=CODES,
             recipe=recipe,
-            sitting=Sitting(seed=seed),
+            options=TrainOptions(seed=seed),
         )
         weights = (tmp_path / str(number) / "model.safetensors").read_bytes()
         samples = calibration_samples(prompter, dataset, 16, seed)

@@ -16,7 +16,7 @@ from edge_rec.train.examples import IGNORED, as_tensors, sequence_examples
 from edge_rec.train.recipe import BUILT_IN, Recipe
 from edge_rec.train.scratch import item_prompter, new_config, new_tokenizer
 from edge_rec.train.teacher import sampled_softmax
-from edge_rec.train.teacher.code_distillation import Spelling
+from edge_rec.train.teacher.code_distillation import CodeDistillation
 from edge_rec.train.teacher.pairs import pair_shares
 from edge_rec.train.teacher.ranker import Ranker
 from edge_rec.train.teacher.teacher import Teacher
@@ -37,25 +37,23 @@ def taught():
     prompter, tokenizer = item_prompter(DATASET, None)
     config = new_config(BUILT_IN["atomic"], tokenizer)
     config.initializer_range = 0.2  # So that the chances depend much on the history.
-    vocabulary = sampled_softmax.Vocabulary(prompter, config.vocab_size)
-    ranker = Ranker(
-        config, 32, vocabulary, list(DATASET.codes.values()), dropout=0, unseen_only=True
-    )
+    softmax = sampled_softmax.SampledSoftmax(prompter, config.vocab_size)
+    ranker = Ranker(config, 32, softmax, list(DATASET.codes.values()), dropout=0, unseen_only=True)
     return Teacher(ranker, SEQUENCES), prompter
 
 
 @torch.no_grad()
-def chances_after(history, teacher, prompter):
+def probabilities_after(history, teacher, prompter):
     """Of every token, with the ranker run on this history alone."""
     tokens, table = prompter.prompt(history).tokens, teacher.table
     state = teacher.ranker.body(inputs_embeds=table[tokens][None]).last_hidden_state[0, -1]
     logits = table @ state
     logits[tokens] = -torch.inf
-    chances, shares = logits.softmax(0), pair_shares(SEQUENCES, len(CODES)).toarray()
+    probabilities, shares = logits.softmax(0), pair_shares(SEQUENCES, len(CODES)).toarray()
     for age, item in enumerate(reversed(history)):
         for other in set(range(len(CODES))) - set(history):
-            chances[prompter.catalog.paths[other]] += 1.2 * 0.7**age * shares[item, other]
-    return chances / chances.sum()
+            probabilities[prompter.catalog.paths[other]] += 1.2 * 0.7**age * shares[item, other]
+    return probabilities / probabilities.sum()
 
 
 def test_a_pair_counts_from_its_second_time():
@@ -71,8 +69,8 @@ def test_the_teacher_adds_the_pairs_of_the_history_to_the_ranker(taught):
     teacher, prompter = taught
     asked = [[5, 0, 3, 1], [1, 4]]
     batch = teacher.batch(sequence_examples(prompter, asked, random.Random(0)), None)
-    wanted = [chances_after(s[:n], *taught) for s in asked for n in range(1, len(s))]
-    assert torch.allclose(teacher.chances(batch), torch.stack(wanted), atol=1e-5)
+    wanted = [probabilities_after(s[:n], *taught) for s in asked for n in range(1, len(s))]
+    assert torch.allclose(teacher.probabilities(batch), torch.stack(wanted), atol=1e-5)
 
 
 def test_a_sample_holds_the_pairs_and_stands_for_the_rest(taught, monkeypatch):
@@ -86,7 +84,7 @@ def test_a_sample_holds_the_pairs_and_stands_for_the_rest(taught, monkeypatch):
     for row in weights:
         batch = teacher.batch(examples, rng)
         row[batch.ids] = batch.offsets.exp()
-    weights = weights[:, teacher.ranker.vocabulary.item_tokens]
+    weights = weights[:, teacher.ranker.softmax.item_tokens]
     assert (weights[:, [2, 5, 7]] == 1).all()
     assert (weights[:, 3] == 0).any() and weights.mean(0).tolist() == pytest.approx(
         [1] * 8, abs=0.3
@@ -104,7 +102,7 @@ def test_a_token_has_the_chance_of_the_items_whose_codes_go_on_with_it(taught, a
     codes = [tokenizer.convert_tokens_to_ids(list(code)) for code in DATASET.codes.values()]
     batch = sequence_examples(prompter, [[0, 6, 1, 5, 7], [3, 2]] * 4, random.Random(0))
     labels = as_tensors(batch)[1]
-    found = Spelling(model, prompter, *taught).wanted(batch, labels)
+    found = CodeDistillation(model, prompter, *taught).soft_targets(batch, labels)
 
     for example, told, rows in zip(batch, labels.tolist(), found, strict=True):
         places = [
@@ -115,10 +113,15 @@ def test_a_token_has_the_chance_of_the_items_whose_codes_go_on_with_it(taught, a
             if any(label in code for code in codes):
                 n, level = places.pop(0)
                 if n:
-                    chances, wanted = chances_after(example.items[:n], *taught), Counter()
+                    probabilities, wanted = (
+                        probabilities_after(example.items[:n], *taught),
+                        Counter(),
+                    )
                     for other, code in enumerate(codes):
                         if code[:level] == codes[example.items[n]][:level]:
-                            wanted[code[level]] += chances[taught[1].catalog.paths[other]].item()
+                            wanted[code[level]] += probabilities[
+                                taught[1].catalog.paths[other]
+                            ].item()
             if label != IGNORED:
                 shares = [wanted[token] / wanted.total() for token in range(len(row))]
                 assert (row / row.sum()).tolist() == pytest.approx(shares, abs=1e-4)

@@ -17,7 +17,7 @@ from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.muon import orthogonalise
 from edge_rec.train.recipe import BUILT_IN, Recipe
-from edge_rec.train.train import Sitting, train
+from edge_rec.train.train import TrainOptions, train
 from tests.support.models import CODES, TITLES, random_checkpoint, to_gguf
 from tests.support.oracles import brute_force, load_with_transformers, serve
 
@@ -60,7 +60,9 @@ def test_the_saved_epoch_has_the_validation_loss_reported(trained_on_codes, data
 def test_the_seed_decides_the_weights(dataset, small_recipe, tmp_path):
     recipe = small_recipe.model_copy(update={"epochs": 1, "dropout": 0.1})
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        train(dataset, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting(seed=seed))
+        train(
+            dataset, tmp_path / name, request=CODES, recipe=recipe, options=TrainOptions(seed=seed)
+        )
     assert same(weights(tmp_path / "a"), weights(tmp_path / "b"))
     assert not same(weights(tmp_path / "a"), weights(tmp_path / "c"))
 
@@ -99,7 +101,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
         yield update
 
     def run(name):
-        train(dataset, tmp_path / name, request=CODES, recipe=recipe, sitting=Sitting())
+        train(dataset, tmp_path / name, request=CODES, recipe=recipe, options=TrainOptions())
 
     with progress.shown_on(stopping_half_way):
         with pytest.raises(KeyboardInterrupt):

@@ -16,18 +16,18 @@ from edge_rec.data.split import held_out
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
-from edge_rec.train.objectives import shortfall
-from edge_rec.train.recipe import BUILT_IN, Ranking, Recipe
+from edge_rec.train.objectives import ndcg_error
+from edge_rec.train.recipe import BUILT_IN, RankerRecipe, Recipe
 from edge_rec.train.teacher import sampled_softmax
 from edge_rec.train.teacher.ranker import answers
-from edge_rec.train.train import Sitting, train
+from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import write_dataset
 from tests.support.models import factor, to_gguf
 from tests.support.oracles import load_with_transformers, serve
 
 RECIPE = BUILT_IN["atomic"].model_copy(
     update={"layers": 1, "width": 96, "heads": 3, "feed_forward": 64, "epochs": 4}
-    | {"ranker": Ranking(width=32, epochs=4)}
+    | {"ranker": RankerRecipe(width=32, epochs=4)}
 )
 
 
@@ -46,7 +46,7 @@ def once():
 
 @pytest.fixture(scope="module")
 def trained(once, shared):
-    train(once, shared / "atomic", request=SpecRequest(), recipe=RECIPE, sitting=Sitting())
+    train(once, shared / "atomic", request=SpecRequest(), recipe=RECIPE, options=TrainOptions())
     return shared / "atomic"
 
 
@@ -73,7 +73,7 @@ def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_
 )
 def test_a_semantic_model_learns_the_clubs_from_its_teacher(once, tmp_path, asked):
     recipe = Recipe(width=64, feed_forward=128, heads=2, epochs=3, dropout=0, ranker=RECIPE.ranker)
-    train(once, tmp_path / "c", request=SpecRequest(**asked), recipe=recipe, sitting=Sitting())
+    train(once, tmp_path / "c", request=SpecRequest(**asked), recipe=recipe, options=TrainOptions())
     path = to_gguf(tmp_path / "c", once, tmp_path / "m.gguf", request=SpecRequest())
     assert shares_of_top_three(path, once)[0] > 0.95
 
@@ -99,7 +99,7 @@ def test_transformers_finds_the_validation_loss_that_training_did(trained, once)
 def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
     again = clubs(lambda rng, club: rng.sample(club, 2) * 3)
     request = SpecRequest(template="Bought: {history}, ", separator=", ")
-    train(again, tmp_path / "c", request=request, recipe=RECIPE, sitting=Sitting())
+    train(again, tmp_path / "c", request=request, recipe=RECIPE, options=TrainOptions())
     path = to_gguf(tmp_path / "c", again, tmp_path / "m.gguf", request=SpecRequest())
     assert shares_of_top_three(path, again)[1] > 0.4  # A user has two items, so 2/3 at most.
 
@@ -114,7 +114,7 @@ def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
 )
 def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_format, stage):
     few = replace(once, sequences=dict(list(once.sequences.items())[:6]))
-    changes = {"epochs": 1, "dropout": 0.1, "ranker": Ranking(width=32, epochs=2)}
+    changes = {"epochs": 1, "dropout": 0.1, "ranker": RankerRecipe(width=32, epochs=2)}
     changes["item_format"] = item_format
     steps = []
 
@@ -129,7 +129,7 @@ def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_fo
 
     def run(name, **asked):
         recipe = RECIPE.model_copy(update=changes | asked)
-        train(few, tmp_path / name, request=SpecRequest(), recipe=recipe, sitting=Sitting())
+        train(few, tmp_path / name, request=SpecRequest(), recipe=recipe, options=TrainOptions())
         return file_digest(tmp_path / name / "model.safetensors")
 
     unbroken = run("unbroken")
@@ -145,8 +145,8 @@ def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_fo
 
 def test_an_epoch_is_judged_by_its_ranks_and_a_diverged_one_never_wins():
     logits, labels = torch.tensor([[3.0, 1, 2], [3, 1, 2]]), torch.tensor([0, 1])
-    assert shortfall(logits, labels).item() == pytest.approx(0 + 1 - 1 / np.log2(1 + 3))
-    assert shortfall(logits * torch.nan, labels).isnan()
+    assert ndcg_error(logits, labels).item() == pytest.approx(0 + 1 - 1 / np.log2(1 + 3))
+    assert ndcg_error(logits * torch.nan, labels).isnan()
 
 
 @pytest.fixture
@@ -156,8 +156,8 @@ def prompter(trained, once):
 
 def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
     examples = sequence_examples(prompter, [[5, 6, 7, 8], [1, 2]], random.Random(0))
-    vocabulary = sampled_softmax.Vocabulary(prompter, 400)
-    batch, item = vocabulary.batch(examples, None), vocabulary.item_tokens.tolist()
+    softmax = sampled_softmax.SampledSoftmax(prompter, 400)
+    batch, item = softmax.batch(examples, None), softmax.item_tokens.tolist()
     found = [
         {item.index(t): w for t, w in zip(*row, strict=True) if w}
         for row in zip(*(part.tolist() for part in answers(batch)), strict=True)
@@ -170,14 +170,14 @@ def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
 
 def test_a_sample_of_the_items_stands_for_them_all(prompter, monkeypatch):
     monkeypatch.setattr(sampled_softmax, "_DRAWN", 80)
-    vocabulary, rng = sampled_softmax.Vocabulary(prompter, 400), np.random.default_rng(0)
+    softmax, rng = sampled_softmax.SampledSoftmax(prompter, 400), np.random.default_rng(0)
     popularity = prompter.catalog.popularity / prompter.catalog.popularity.sum()
     counted = []
     for _ in range(300):
         drawn = rng.choice(80, (4, 4), p=popularity).tolist()
-        batch = vocabulary.batch(sequence_examples(prompter, drawn, random.Random(0)), rng)
+        batch = softmax.batch(sequence_examples(prompter, drawn, random.Random(0)), rng)
         assert len(batch.ids) < 150
-        counted.append(torch.exp(batch.offsets)[vocabulary.is_item[batch.ids]].sum())
+        counted.append(torch.exp(batch.offsets)[softmax.is_item[batch.ids]].sum())
     assert np.mean(counted) == pytest.approx(80, rel=0.05)
 
 

@@ -26,11 +26,11 @@ class CodeTree:
     def __init__(self, codes: list[list[int]], tokens: int, device: torch.device) -> None:
         """`codes` are token ids, in the catalogue's order."""
         self.codes, self._tokens = _padded(codes).to(device), tokens
-        self._family = self.codes[:, 0].unique(return_inverse=True)[1]
-        members = self._family.argsort(stable=True).split(self._family.bincount().tolist())
-        self._kin = nn.utils.rnn.pad_sequence(list(members), True, _NONE)
+        self._first_code = self.codes[:, 0].unique(return_inverse=True)[1]
+        members = self._first_code.argsort(stable=True).split(self._first_code.bincount().tolist())
+        self._siblings = nn.utils.rnn.pad_sequence(list(members), True, _NONE)
 
-    def chances(self, of_items: Tensor, answers: Tensor) -> Tensor:
+    def probabilities(self, of_items: Tensor, answers: Tensor) -> Tensor:
         """From (rows, items) to (rows, levels, tokens): each token's, after its answer's prefix.
 
         A level sums to the chance of that prefix.
@@ -38,52 +38,60 @@ class CodeTree:
         own, levels = self.codes[answers], self.codes.shape[1]
         found = of_items.new_zeros(len(own), levels, self._tokens)
         found[:, 0].scatter_add_(1, self.codes[:, 0].expand_as(of_items), of_items)
-        kin = self._kin[self._family[answers]]
-        chances = of_items.gather(1, kin.clamp(min=0)) * (kin != _NONE)
-        chances += _LEAST * (kin == answers[:, None])
+        siblings = self._siblings[self._first_code[answers]]
+        probabilities = of_items.gather(1, siblings.clamp(min=0)) * (siblings != _NONE)
+        probabilities += _LEAST * (siblings == answers[:, None])
         for level in range(1, levels):
-            tokens = self.codes[kin, level]
-            found[:, level].scatter_add_(1, tokens.clamp(min=0), chances * (tokens != _NONE))
-            chances *= tokens == own[:, level, None]
+            tokens = self.codes[siblings, level]
+            found[:, level].scatter_add_(1, tokens.clamp(min=0), probabilities * (tokens != _NONE))
+            probabilities *= tokens == own[:, level, None]
         return found
 
 
-class Spelling(NextToken):
+class CodeDistillation(NextToken):
     def __init__(
-        self, model: PreTrainedModel, prompter: Prompter, teacher: Teacher, its_prompter: Prompter
+        self,
+        model: PreTrainedModel,
+        prompter: Prompter,
+        teacher: Teacher,
+        teacher_prompter: Prompter,
     ) -> None:
         super().__init__(model)
         self._pieces, self._teacher = prompter.pieces, teacher
-        self._start = its_prompter.pieces.opening
-        self._item_tokens = teacher.ranker.vocabulary.item_tokens
+        self._start = teacher_prompter.pieces.opening
+        self._item_tokens = teacher.ranker.softmax.item_tokens
         paths, ending = prompter.catalog.paths, len(prompter.pieces.terminator)
         self._codes = [paths[n][: paths.lengths[n] - ending] for n in range(len(paths))]
         self._tree = CodeTree(self._codes, model.config.vocab_size, model.device)
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         tokens, labels = as_tensors(batch, self._model.device)
-        wanted = self.wanted(batch, labels)
-        return functional.cross_entropy(self._logits(tokens, labels), wanted[labels != IGNORED])
+        soft_targets = self.soft_targets(batch, labels)
+        return functional.cross_entropy(
+            self._logits(tokens, labels), soft_targets[labels != IGNORED]
+        )
 
     @torch.no_grad()
-    def wanted(self, batch: list[Example], labels: Tensor) -> Tensor:
+    def soft_targets(self, batch: list[Example], labels: Tensor) -> Tensor:
         """For each label, a distribution times its weight.
 
         It is the teacher's within a code that has a history, and the label itself elsewhere.
         """
         device, tree = labels.device, self._tree
-        wanted = torch.zeros(*labels.shape, self._model.config.vocab_size, device=device)
-        wanted.scatter_(2, labels.clamp(min=0)[..., None], 1.0)
+        soft_targets = torch.zeros(*labels.shape, self._model.config.vocab_size, device=device)
+        soft_targets.scatter_(2, labels.clamp(min=0)[..., None], 1.0)
         asked = self._teacher.batch([self._as_items(example) for example in batch], None)
         places = [(n, *place) for n, e in enumerate(batch) for place in self._answers(e)]
         example, answer, start = torch.tensor(places, device=device).T
-        taught = tree.chances(self._teacher.chances(asked)[:, self._item_tokens], answer)
+        taught = tree.probabilities(
+            self._teacher.probabilities(asked)[:, self._item_tokens], answer
+        )
         prefixes = taught.sum(2, keepdim=True).clamp(min=_LEAST)
         weights = prefixes.clamp(min=1e-6) ** _FOCUS
         taught *= weights / weights.mean(0) / prefixes
         row, level = (tree.codes[answer] != _NONE).nonzero(as_tuple=True)
-        wanted[example[row], start[row] + level - 1] = taught[row, level]
-        return wanted
+        soft_targets[example[row], start[row] + level - 1] = taught[row, level]
+        return soft_targets
 
     def _as_items(self, example: Example) -> Example:
         tokens = self._start + self._item_tokens[example.items].tolist()

@@ -15,11 +15,11 @@ from transformers import LlamaConfig
 
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import Example, sequence_examples
-from edge_rec.train.job import Lesson
-from edge_rec.train.objectives import shortfall
-from edge_rec.train.teacher.sampled_softmax import Batch, ItemModel, Vocabulary
+from edge_rec.train.job import TrainingJob
+from edge_rec.train.objectives import ndcg_error
+from edge_rec.train.teacher.sampled_softmax import Batch, ItemModel, SampledSoftmax
 
-_RULED_OUT = -60.0
+_MASKED = -60.0
 """The logit of an item that is out of the question."""
 _LEVELS = 3
 _INPUT_DROPOUT, _OUTPUT_DROPOUT = 2.0, 1.5
@@ -39,20 +39,20 @@ class Ranker(ItemModel):
         self,
         config: LlamaConfig,
         width: int,
-        vocabulary: Vocabulary,
+        softmax: SampledSoftmax,
         codes: Sequence[Sequence[str]],
         *,
         dropout: float,
         unseen_only: bool,
     ) -> None:
         """`codes` are in the catalogue's order, and empty for an item without any."""
-        super().__init__(config, width, vocabulary)
+        super().__init__(config, width, softmax)
         self._dropout, self.unseen_only = dropout, unseen_only
         numbers: dict[tuple[int, str] | None, int] = {None: 0}
         levels = (([*enumerate(code)] + [None] * _LEVELS)[:_LEVELS] for code in codes)
         shared = [[numbers.setdefault(part, len(numbers)) for part in parts] for parts in levels]
         parts = torch.zeros(config.vocab_size, _LEVELS, dtype=torch.long)
-        parts[vocabulary.item_tokens] = torch.tensor(shared)
+        parts[softmax.item_tokens] = torch.tensor(shared)
         self.register_buffer("parts", parts, persistent=False)
         self.own = nn.Parameter(config.initializer_range * torch.randn(config.vocab_size, width))
         self.shared = nn.Parameter(config.initializer_range * torch.randn(len(numbers), width))
@@ -61,25 +61,25 @@ class Ranker(ItemModel):
         shared = functional.embedding_bag(self.parts[ids], self.shared, mode="sum", padding_idx=0)
         return functional.embedding(ids, self.own) + shared
 
-    def ruled(self, scores: Tensor, batch: Batch, least: float = _RULED_OUT) -> Tensor:
+    def mask_seen(self, scores: Tensor, batch: Batch, least: float = _MASKED) -> Tensor:
         return scores.scatter_(1, batch.seen, least) if self.unseen_only else scores
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
-        given = self.vocabulary.batch(batch, rng)
+        given = self.softmax.batch(batch, rng)
         table = self.rows(given.ids)
         at_input, at_output = (
             min(self._dropout * n, 0.9) for n in (_INPUT_DROPOUT, _OUTPUT_DROPOUT)
         )
         embedded = drop(functional.embedding(given.tokens, table), at_input, rng)
         hidden = drop(self.hidden(embedded, given), at_output, rng)
-        logits = self.ruled(torch.addmm(given.offsets, hidden, table.T), given)
+        logits = self.mask_seen(torch.addmm(given.offsets, hidden, table.T), given)
         labels, weights = answers(given)
-        possible = logits.detach().gather(1, labels) != _RULED_OUT  # A rare repeat teaches nothing.
+        possible = logits.detach().gather(1, labels) != _MASKED  # A rare repeat teaches nothing.
         return -(logits.log_softmax(1).gather(1, labels) * weights * possible).sum(1).mean()
 
-    def check(self, batch: list[Example]) -> Tensor:
-        given = self.vocabulary.batch(batch, None)
-        return shortfall(self.ruled(self.logits(given), given), given.labels[given.counted])
+    def validation_loss(self, batch: list[Example]) -> Tensor:
+        given = self.softmax.batch(batch, None)
+        return ndcg_error(self.mask_seen(self.logits(given), given), given.labels[given.counted])
 
 
 def answers(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -93,14 +93,14 @@ def answers(batch: Batch) -> tuple[Tensor, Tensor]:
     return batch.labels[example], weights / weights.sum(1, keepdim=True)
 
 
-def both_ways(lesson: Lesson, backwards: int, rng: random.Random) -> list[Example]:
+def bidirectional_epoch(job: TrainingJob, backwards: int, rng: random.Random) -> list[Example]:
     """An epoch. What is bought together says much, in whichever order.
 
     A reversed sequence starts with the token `backwards`, so that the direction is learned too.
     """
     ways: tuple[list[list[int]], list[list[int]]] = [], []
-    for items in lesson.sequences:
+    for items in job.sequences:
         ways[rng.random() < _REVERSED].append(items)
-    turned = sequence_examples(lesson.prompter, [items[::-1] for items in ways[1]], rng)
+    turned = sequence_examples(job.prompter, [items[::-1] for items in ways[1]], rng)
     marked = [Example([backwards, *example.tokens[1:]], example.labels) for example in turned]
-    return sequence_examples(lesson.prompter, ways[0], rng) + marked
+    return sequence_examples(job.prompter, ways[0], rng) + marked

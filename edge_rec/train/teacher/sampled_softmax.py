@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaModel
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.examples import IGNORED, Example, as_tensors
 
-_DRAWN = 1536
+_NEGATIVES = 1536
 """How many tokens a step scores besides those of its batch, however large the catalogue is."""
 
 
@@ -32,7 +32,7 @@ class Batch:
     """For each row, the items of its history, filled up with the token that starts a prompt."""
 
 
-class Vocabulary(nn.Module):
+class SampledSoftmax(nn.Module):
     """A module, so that it follows its model to a device."""
 
     item_tokens: Tensor
@@ -61,7 +61,7 @@ class Vocabulary(nn.Module):
         tokens, labels = as_tensors(examples, device)
         items = self.is_item[tokens]
         counted, labels = (labels != IGNORED) & (items.cumsum(1) > 0), labels.clamp(min=0)
-        chance = min(_DRAWN / size, 1) if rng else 1
+        chance = min(_NEGATIVES / size, 1) if rng else 1
         picked = torch.from_numpy(rng.random(size) < chance if rng else np.ones(size, bool))
         picked = picked.to(device)
         absent = torch.ones(size, device=device)
@@ -83,13 +83,13 @@ class Vocabulary(nn.Module):
 
 
 class ItemModel(nn.Module):
-    def __init__(self, config: LlamaConfig, width: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, config: LlamaConfig, width: int, softmax: SampledSoftmax) -> None:
         """The blocks are those of `config`, with as many of its heads as `width` holds."""
         super().__init__()
         config = copy.deepcopy(config)
         config.hidden_size = width
         config.num_attention_heads = config.num_key_value_heads = width // config.head_dim
-        self.body, self.vocabulary = LlamaModel(config), vocabulary
+        self.body, self.softmax = LlamaModel(config), softmax
         del self.body.embed_tokens
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class ItemModel(nn.Module):
 
     @torch.no_grad()
     def table(self) -> Tensor:
-        shares = self.vocabulary.shares
+        shares = self.softmax.shares
         return self.rows(torch.arange(len(shares), device=shares.device))
 
     def folded(self) -> dict[str, Tensor]:

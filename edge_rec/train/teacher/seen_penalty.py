@@ -29,17 +29,17 @@ _STORED = 0.02
 """The size at which a mark's entries are stored, which sets how fast they learn."""
 
 
-class Marked(ItemModel):
+class SeenPenaltyModel(ItemModel):
     @torch.no_grad()
     def __init__(self, config: LlamaConfig, teacher: Teacher, sample: list[Example]) -> None:
         ranker, table = teacher.ranker, teacher.table
-        super().__init__(config, config.hidden_size, ranker.vocabulary)
+        super().__init__(config, config.hidden_size, ranker.softmax)
         self._teacher, self.ranked = teacher, nn.Parameter(table.clone())
         old = table.shape[1]
         new, typical = config.hidden_size - old, table.square().mean().sqrt().item()
         self._unit = typical * _SIZE / _STORED
         marks = functional.normalize(torch.randn(len(table), new)) * math.sqrt(new) * _STORED
-        self.marks = nn.Parameter(marks * ranker.vocabulary.is_item[:, None].cpu())
+        self.marks = nn.Parameter(marks * ranker.softmax.is_item[:, None].cpu())
 
         diluted = math.sqrt(old / config.hidden_size)  # What the new entries do to a norm's RMS.
         for name, learned in ranker.body.named_parameters():
@@ -65,17 +65,17 @@ class Marked(ItemModel):
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         given = self._teacher.batch(batch, rng)
-        return functional.cross_entropy(self.logits(given), self._teacher.chances(given))
+        return functional.cross_entropy(self.logits(given), self._teacher.probabilities(given))
 
-    def check(self, batch: list[Example]) -> Tensor:
+    def validation_loss(self, batch: list[Example]) -> Tensor:
         given = self._teacher.batch(batch, None)
-        wanted = self._teacher.chances(given)
+        wanted = self._teacher.probabilities(given)
         return functional.cross_entropy(self.logits(given), wanted, reduction="sum")
 
 
 def _last_size(ranker: Ranker, sample: list[Example]) -> float:
     """The typical RMS of what enters the ranker's last norm."""
-    batch, entered = ranker.vocabulary.batch(sample, None), list[Tensor]()
+    batch, entered = ranker.softmax.batch(sample, None), list[Tensor]()
     with ranker.body.norm.register_forward_pre_hook(lambda _, inputs: entered.append(inputs[0])):
         ranker.hidden(ranker.rows(batch.ids)[batch.tokens], batch)
     return entered[0][batch.counted].square().mean(1).sqrt().median().item()

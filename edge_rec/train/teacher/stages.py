@@ -9,15 +9,15 @@ from functools import partial
 from transformers import LlamaConfig, PreTrainedModel
 
 from edge_rec.train.examples import Example, batches, sequence_examples
-from edge_rec.train.job import Lesson
-from edge_rec.train.loop import Position, Trainer, mean_check
+from edge_rec.train.job import TrainingJob
+from edge_rec.train.loop import Trainer, TrainingState, mean_loss
 from edge_rec.train.objectives import NextToken
-from edge_rec.train.recipe import RANKER_BLOCKS, Ranking, Schedule
+from edge_rec.train.recipe import RANKER_BLOCKS, RankerRecipe, Schedule
 from edge_rec.train.scratch import item_prompter, new_config
-from edge_rec.train.teacher.code_distillation import Spelling
-from edge_rec.train.teacher.ranker import Ranker, both_ways
-from edge_rec.train.teacher.sampled_softmax import Vocabulary, share_repeated
-from edge_rec.train.teacher.seen_penalty import Marked
+from edge_rec.train.teacher.code_distillation import CodeDistillation
+from edge_rec.train.teacher.ranker import Ranker, bidirectional_epoch
+from edge_rec.train.teacher.sampled_softmax import SampledSoftmax, share_repeated
+from edge_rec.train.teacher.seen_penalty import SeenPenaltyModel
 from edge_rec.train.teacher.teacher import Teacher
 
 log = logging.getLogger(__name__)
@@ -25,71 +25,75 @@ log = logging.getLogger(__name__)
 _MOST_REPEATED = 0.01
 _FIRST_SHARE = 0.4
 """The most of the time that the ranker may take."""
-_STIRRED = 0.4
+_SHUFFLED_SHARE = 0.4
 """The share of sequences that the second stage reads in a random order, to see new histories."""
 _SAMPLE = 64
 _SECOND = "Imitating the teacher"
 
 
-def teach_in_stages(
-    model: PreTrainedModel, lesson: Lesson, ranking: Ranking, schedule: Schedule
-) -> tuple[Position, Position]:
+def train_in_stages(
+    model: PreTrainedModel, job: TrainingJob, ranking: RankerRecipe, schedule: Schedule
+) -> tuple[TrainingState, TrainingState]:
     """Fill `model` with what the stages learn, and say where each of them ended."""
-    allowed, spec = lesson.deadline - time.monotonic(), lesson.prompter.spec
-    first, config = lesson.part("ranker", _FIRST_SHARE), model.config
+    allowed, spec = job.deadline - time.monotonic(), job.prompter.spec
+    first, config = job.part("ranker", _FIRST_SHARE), model.config
     if spec.item_format == "semantic":
-        coded = replace(lesson.dataset, titles={})  # An item with only a title is in no list.
+        coded = replace(job.dataset, titles={})  # An item with only a title is in no list.
         prompter, tokenizer = item_prompter(coded, spec.history)
         first, config = replace(first, prompter=prompter), new_config(RANKER_BLOCKS, tokenizer)
     teacher, before = _make_teacher(first, config, ranking, model)
 
     # The ranker's time counts, even if it was spent before a stop.
-    deadline = min(lesson.deadline, time.monotonic() + allowed - before.seconds)
+    deadline = min(job.deadline, time.monotonic() + allowed - before.seconds)
     # An atomic model is validated once more at the end, which takes about as long as twice before.
-    lesson = replace(lesson, deadline=deadline - 2 * before.check_seconds)
+    job = replace(job, deadline=deadline - 2 * before.check_seconds)
     if spec.item_format == "semantic":
-        spelling = Spelling(model, lesson.prompter, teacher, first.prompter)
-        trainer = Trainer(model, spelling, lesson.sized(schedule), _SECOND)
-        end = trainer.fit(lesson, partial(_stirred, lesson, 0))
+        objective = CodeDistillation(model, job.prompter, teacher, first.prompter)
+        trainer = Trainer(model, objective, job.sized(schedule), _SECOND)
+        end = trainer.fit(job, partial(shuffled_epoch, job, 0))
     else:
-        end = _mark(model, lesson, teacher, lesson.sized(schedule))
+        end = _train_atomic_student(model, job, teacher, job.sized(schedule))
     return before, end
 
 
 def _make_teacher(
-    lesson: Lesson, config: LlamaConfig, ranking: Ranking, model: PreTrainedModel
-) -> tuple[Teacher, Position]:
-    prompter = lesson.prompter
-    repeated = share_repeated(lesson.sequences, prompter.spec.history)
+    job: TrainingJob, config: LlamaConfig, ranking: RankerRecipe, model: PreTrainedModel
+) -> tuple[Teacher, TrainingState]:
+    prompter = job.prompter
+    repeated = share_repeated(job.sequences, prompter.spec.history)
     if repeated > _MOST_REPEATED:
         log.info("%.0f%% of the items are repeats, so seen ones rank as any other.", 100 * repeated)
     ranker = Ranker(
         config,
         ranking.width,
-        Vocabulary(prompter, config.vocab_size),
-        [lesson.dataset.codes.get(item, ()) for item in prompter.catalog.ids],
+        SampledSoftmax(prompter, config.vocab_size),
+        [job.dataset.codes.get(item, ()) for item in prompter.catalog.ids],
         dropout=ranking.dropout,
         unseen_only=repeated <= _MOST_REPEATED,
     ).to(model.device)
-    trainer = Trainer(ranker, ranker, lesson.sized(ranking), "Training the ranker")
-    end = trainer.fit(lesson, partial(both_ways, lesson, config.eos_token_id))
-    trainer.save(lesson.resume)
-    return Teacher(ranker, lesson.sequences), end
+    trainer = Trainer(ranker, ranker, job.sized(ranking), "Training the ranker")
+    end = trainer.fit(job, partial(bidirectional_epoch, job, config.eos_token_id))
+    trainer.save(job.resume)
+    return Teacher(ranker, job.sequences), end
 
 
-def _mark(model: PreTrainedModel, lesson: Lesson, teacher: Teacher, schedule: Schedule) -> Position:
-    sample = lesson.epoch(random.Random(lesson.seed))[:_SAMPLE]
-    marked = Marked(model.config, teacher, sample).to(model.device)
+def _train_atomic_student(
+    model: PreTrainedModel, job: TrainingJob, teacher: Teacher, schedule: Schedule
+) -> TrainingState:
+    sample = job.epoch(random.Random(job.seed))[:_SAMPLE]
+    student = SeenPenaltyModel(model.config, teacher, sample).to(model.device)
     # The teacher gives the answers, so the last item is a history's end too.
-    epoch = partial(_stirred, lesson, 1)
-    end = Trainer(marked, marked, schedule, _SECOND).fit(lesson, epoch)
-    model.model.load_state_dict(marked.folded())
-    checks = batches(lesson.validation, schedule.batch_tokens, random.Random(lesson.seed))
-    told = mean_check(NextToken(model.eval()), checks[: end.checks])
+    epoch = partial(shuffled_epoch, job, 1)
+    end = Trainer(student, student, schedule, _SECOND).fit(job, epoch)
+    model.model.load_state_dict(student.folded())
+    checks = batches(job.validation, schedule.batch_tokens, random.Random(job.seed))
+    told = mean_loss(NextToken(model.eval()), checks[: end.checks])
     return replace(end, validation_loss=told)
 
 
-def _stirred(lesson: Lesson, ends: int, rng: random.Random) -> list[Example]:
+def shuffled_epoch(job: TrainingJob, ends: int, rng: random.Random) -> list[Example]:
     """An epoch, with each sequence's last item `ends` more times."""
-    sequences = [rng.sample(s, len(s)) if rng.random() < _STIRRED else s for s in lesson.sequences]
-    return sequence_examples(lesson.prompter, [s + s[-1:] * ends for s in sequences], rng)
+    sequences = [
+        rng.sample(s, len(s)) if rng.random() < _SHUFFLED_SHARE else s for s in job.sequences
+    ]
+    return sequence_examples(job.prompter, [s + s[-1:] * ends for s in sequences], rng)

@@ -21,30 +21,33 @@ class Teacher:
         """`sequences` are the training part, in catalogue numbers."""
         self.ranker = ranker.eval().requires_grad_(False)
         self.table = ranker.table()
-        token = ranker.vocabulary.item_tokens.tolist()
+        token = ranker.softmax.item_tokens.tolist()
         self._pairs = pair_shares([[token[i] for i in s] for s in sequences], len(self.table))
 
     def batch(self, examples: list[Example], rng: Generator | None) -> Batch:
         """Its sample holds every item that pairs with one of the examples'."""
         tokens = list({token for example in examples for token in example.tokens})
         paired = torch.from_numpy(self._pairs[tokens].indices).long()
-        return self.ranker.vocabulary.batch(examples, rng, paired)
+        return self.ranker.softmax.batch(examples, rng, paired)
 
     @torch.no_grad()
-    def chances(self, batch: Batch) -> Tensor:
+    def probabilities(self, batch: Batch) -> Tensor:
         """For each row, a probability for each of the batch's ids."""
         ranker = self.ranker
-        chances = ranker.ruled(ranker.logits(batch, self.table[batch.ids]), batch).softmax(1)
+        probabilities = ranker.mask_seen(
+            ranker.logits(batch, self.table[batch.ids]), batch
+        ).softmax(1)
         history = batch.ids[batch.seen]
-        held = ranker.vocabulary.is_item[history] & batch.item_labels[batch.counted, None]
+        held = ranker.softmax.is_item[history] & batch.item_labels[batch.counted, None]
         ages = held.sum(1, keepdim=True) - held.cumsum(1)
         parts = _PAIRS * _FADING ** ages[held], held.nonzero()[:, 0], history[held]
         weight, row, token = (part.cpu().numpy() for part in parts)
         weights = sparse.csr_array((weight, (row, token)), (len(history), len(self.table)))
         raised = (weights @ self._pairs).tocoo()
         rows, tokens, shares = (
-            torch.from_numpy(part).to(chances.device) for part in (*raised.coords, raised.data)
+            torch.from_numpy(part).to(probabilities.device)
+            for part in (*raised.coords, raised.data)
         )
-        chances[rows, torch.searchsorted(batch.ids, tokens)] += shares
-        chances = ranker.ruled(chances, batch, 0.0)
-        return chances.div_(chances.sum(1, keepdim=True))
+        probabilities[rows, torch.searchsorted(batch.ids, tokens)] += shares
+        probabilities = ranker.mask_seen(probabilities, batch, 0.0)
+        return probabilities.div_(probabilities.sum(1, keepdim=True))
