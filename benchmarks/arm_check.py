@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.evaluate.runs import Run, read_run
-from edge_rec.report.overlap import likeness
+from edge_rec.report.overlap import list_agreement
 
 ARM = Path("out/arm")
 STUDY = Path(__file__).with_name("arm.toml")
@@ -59,7 +59,7 @@ def main() -> None:
         faults += ("DOTPROD" in facts["cpu_features"]) != has_dot_product
         for name, run in runs_on(board, python).items():
             apart = largest_difference(native[name], run)
-            overlap = likeness(native[name], run)["overlap"]
+            overlap = list_agreement(native[name], run)["overlap"]
             good = (
                 apart <= TOLERANCES[run.summary["provenance"]["quant"]] and overlap >= LEAST_OVERLAP
             )

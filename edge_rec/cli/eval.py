@@ -54,9 +54,9 @@ def command(
 ) -> None:
     """Measure a model's ranking quality, latency and memory on this machine."""
     from edge_rec.evaluate.evaluate import evaluate
-    from edge_rec.evaluate.protocol import Execution, Protocol
+    from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
 
-    protocol = Protocol(
+    protocol = EvalProtocol(
         split=split,
         users=users,
         seed=seed,
@@ -67,7 +67,9 @@ def command(
         list_template=list_template,
         list_tokens=list_tokens,
     )
-    execution = Execution(engine, threads, gpu_layers, workers or 1, batch, scheduler, minutes)
+    execution = ExecutionOptions(
+        engine, threads, gpu_layers, workers or 1, batch, scheduler, minutes
+    )
     dataset = load_dataset(data, index)
     summary = evaluate(model, dataset, out, protocol=protocol, request=request, execution=execution)
     show(summary, json, partial(run_view, summary))

@@ -48,7 +48,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
-    from edge_rec.evaluate.protocol import Execution
+    from edge_rec.evaluate.protocol import ExecutionOptions
     from edge_rec.study.pack import MANIFEST
     from edge_rec.study.run import pack_study, run_pack, run_study
     from edge_rec.study.study_file import read_study, study_of_log
@@ -59,7 +59,7 @@ def command(
     if source.is_dir():
         if pack or item_format or preparation != Preparation():
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
-        execution = Execution(None, threads, 0, workers or 1, 1, scheduler, minutes)
+        execution = ExecutionOptions(None, threads, 0, workers or 1, 1, scheduler, minutes)
         out = out or Path("out") / f"{source.resolve().name}-runs"
         comparison = run_pack(source, out, watch, users, execution)
     else:

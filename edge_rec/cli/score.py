@@ -25,8 +25,10 @@ def command(
     json: Json = False,
 ) -> None:
     """Score top-K lists that another system made."""
-    from edge_rec.evaluate.protocol import Protocol
+    from edge_rec.evaluate.protocol import EvalProtocol
     from edge_rec.evaluate.score import score
 
-    summary = score(lists, load_dataset(data), out, Protocol(split=split, users=users, seed=seed))
+    summary = score(
+        lists, load_dataset(data), out, EvalProtocol(split=split, users=users, seed=seed)
+    )
     show(summary, json, partial(run_view, summary))

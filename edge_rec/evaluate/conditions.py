@@ -19,7 +19,7 @@ _HARMLESS_SWAP = 8 * 2**20
 _DRIFT, _STANDARD_ERRORS, _FEWEST_IN_PART = 1.2, 4, 8
 
 
-class Watch:
+class ConditionMonitor:
     """It looks between requests, never during one. `earlier` is a stopped sitting's report."""
 
     def __init__(self, earlier: dict[str, Any] | None = None) -> None:

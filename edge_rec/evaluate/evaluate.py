@@ -18,15 +18,15 @@ from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluate.conditions import Watch, drift, flags_of
+from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.journal import open_journal
 from edge_rec.evaluate.metrics import K
-from edge_rec.evaluate.models import Subject, check_fits, subject_for
-from edge_rec.evaluate.protocol import Execution, Protocol
-from edge_rec.evaluate.runs import SUMMARY, Context, summarise
-from edge_rec.evaluate.totals import Tally
-from edge_rec.evaluate.workers.dask_pool import cluster_crew
-from edge_rec.evaluate.workers.pool import Crew, local_crew
+from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
+from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.runs import SUMMARY, LineAnnotator, summarise
+from edge_rec.evaluate.totals import RunTotals
+from edge_rec.evaluate.workers.dask_pool import dask_pool
+from edge_rec.evaluate.workers.pool import WorkerPool, local_pool
 from edge_rec.evaluate.workers.process import Job, Reply
 from edge_rec.prompts.spec import SpecRequest
 
@@ -40,9 +40,9 @@ def evaluate(
     dataset: Dataset,
     out: Path,
     *,
-    protocol: Protocol,
+    protocol: EvalProtocol,
     request: SpecRequest,
-    execution: Execution,
+    execution: ExecutionOptions,
     replace_unfinished: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a GGUF file, `popularity` or `markov`, or carry on with that where it stopped.
@@ -50,13 +50,13 @@ def evaluate(
     Writes the run and returns its summary.
     """
     deadline = time.monotonic() + 60 * (execution.minutes or math.inf)
-    subject = subject_for(model, dataset, protocol, request, execution.serving(protocol))
+    evaluated = evaluated_model(model, dataset, protocol, request, execution.serving(protocol))
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
-    identity = identity_of(subject, dataset, protocol, execution)
-    model_path = subject.path and os.path.relpath(subject.path.resolve(), out.resolve())
-    tally, context = Tally(), Context(dataset)
+    identity = identity_of(evaluated, dataset, protocol, execution)
+    model_path = evaluated.path and os.path.relpath(evaluated.path.resolve(), out.resolve())
+    totals, annotator = RunTotals(), LineAnnotator(dataset)
     with open_journal(out, identity, replace_unfinished) as journal:
-        if known := journal.replay(cases, execution.batch, tally.add):
+        if known := journal.replay(cases, execution.batch, totals.add):
             if journal.finished:
                 log.info("Up to date: %s. To measure it afresh, delete it.", out)
                 if journal.finished["model_path"] != model_path:
@@ -66,29 +66,29 @@ def evaluate(
         whole = Job(cases[known:], protocol.exclude_seen, execution.batch)
         key = digest([identity, str(out.resolve()), platform.node()])
         with (
-            _crew(subject, execution, whole._replace(cases=cases[:1]), key) as crew,
+            _open_pool(evaluated, execution, whole._replace(cases=cases[:1]), key) as pool,
             progress.task(f"Evaluating {out.resolve().name}", len(whole.cases), "users") as update,
         ):
-            watch, began = Watch(journal.earlier if known else None), time.monotonic()
-            for lines, usage in _replies(crew, whole, deadline):
+            monitor, began = ConditionMonitor(journal.earlier if known else None), time.monotonic()
+            for lines, usage in _replies(pool, whole, deadline):
                 for line in lines:
-                    context.add(line, cases[tally.users], tally.users)
-                    tally.add(line)
-                watch.note(usage)
-                journal.append(lines, watch.report)
-                update(tally.users - known, f"NDCG@{K} {tally.gain / tally.users:.4f}")
-            rate = (tally.users - known) / (time.monotonic() - began)
-            watch.note(usage, last=True)
+                    annotator.add(line, cases[totals.users], totals.users)
+                    totals.add(line)
+                monitor.note(usage)
+                journal.append(lines, monitor.report)
+                update(totals.users - known, f"NDCG@{K} {totals.gain / totals.users:.4f}")
+            rate = (totals.users - known) / (time.monotonic() - began)
+            monitor.note(usage, last=True)
 
         # A sample that the clock cut short is the very one that --users would have drawn.
         stated = protocol.model_dump() | (
-            {"users": tally.users} if tally.users < len(cases) else {}
+            {"users": totals.users} if totals.users < len(cases) else {}
         )
-        timed = execution.single_request and subject.path is not None
-        conditions = watch.report() | {"drift": drift(tally.costs()) if timed else None}
-        summary = summarise(Path(model).name, dataset, stated, tally) | {
-            **subject.facts,
-            **crew.description,
+        timed = execution.single_request and evaluated.path is not None
+        conditions = monitor.report() | {"drift": drift(totals.costs()) if timed else None}
+        summary = summarise(Path(model).name, dataset, stated, totals) | {
+            **evaluated.facts,
+            **pool.description,
             "users_asked": len(cases),
             "users_per_second": rate,
             "single_request": execution.single_request,
@@ -107,15 +107,15 @@ def evaluate(
 
 
 def identity_of(
-    subject: Subject, dataset: Dataset, protocol: Protocol, execution: Execution
+    evaluated: EvaluatedModel, dataset: Dataset, protocol: EvalProtocol, execution: ExecutionOptions
 ) -> dict[str, Any]:
     """All that a run's lines depend on. The number of users is not: a larger sample extends it."""
-    facts = subject.facts
+    facts = evaluated.facts
     versions: dict[str, str | None] = {"edge-rec": __version__}
-    if subject.path:
+    if evaluated.path:
         versions |= {name: machine.version_of(name) for name in ("llama-cpp-python", "numpy")}
     return {
-        "model": facts.get("model_sha256", subject.name),
+        "model": facts.get("model_sha256", evaluated.name),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
         "prompt": facts.get("prompt"),
         **protocol.model_dump(exclude={"users"}),
@@ -129,24 +129,24 @@ def identity_of(
     }
 
 
-def _crew(
-    subject: Subject, execution: Execution, warm_up: Job, key: str
-) -> AbstractContextManager[Crew]:
+def _open_pool(
+    evaluated: EvaluatedModel, execution: ExecutionOptions, warm_up: Job, key: str
+) -> AbstractContextManager[WorkerPool]:
     if execution.scheduler:
-        return cluster_crew(subject, execution.scheduler, warm_up, key)
-    check_fits(subject, execution.workers)
-    return local_crew(subject, execution.workers, warm_up)
+        return dask_pool(evaluated, execution.scheduler, warm_up, key)
+    check_fits(evaluated, execution.workers)
+    return local_pool(evaluated, execution.workers, warm_up)
 
 
-def _replies(crew: Crew, whole: Job, deadline: float) -> Iterator[Reply]:
+def _replies(pool: WorkerPool, whole: Job, deadline: float) -> Iterator[Reply]:
     """To the parts of a job, in order: the first, and those that the deadline has room for."""
     cases = whole.cases
     under_way: deque[Callable[[], Reply]] = deque()
-    first, batches, room = 0, 1, crew.room()
+    first, batches, room = 0, 1, pool.room()
     while True:
         while len(under_way) < room and first < len(cases):
             part = cases[first : first + batches * whole.batch]
-            under_way.append(crew.submit(whole._replace(cases=part)))
+            under_way.append(pool.submit(whole._replace(cases=part)))
             first += len(part)
         if not under_way:
             return
@@ -156,8 +156,8 @@ def _replies(crew: Crew, whole: Job, deadline: float) -> Iterator[Reply]:
         if time.monotonic() + seconds > deadline:
             return
         each = seconds / math.ceil(len(reply.lines) / whole.batch)
-        batches = max(1, min(int(crew.job_seconds / max(each, 1e-6)), _LARGEST_JOB // whole.batch))
-        room = crew.room()
+        batches = max(1, min(int(pool.job_seconds / max(each, 1e-6)), _LARGEST_JOB // whole.batch))
+        room = pool.room()
 
 
 def _warn(summary: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
-from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.protocol import EvalProtocol
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
 from edge_rec.prompts.spec import SpecRequest
 from edge_rec.runtime.engines.footprint import least_memory
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvaluatedModel:
     name: str
     make: Callable[..., Ranker]
     """It takes the path of the model's file, if any, on the machine that serves it."""
@@ -41,13 +41,13 @@ class Subject:
         return partial(self.make, self.path) if self.path else self.make
 
 
-def subject_for(
-    model: str, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
-) -> Subject:
+def evaluated_model(
+    model: str, dataset: Dataset, protocol: EvalProtocol, request: SpecRequest, serving: Serving
+) -> EvaluatedModel:
     if model in BASELINES:
         counts = baseline_counts(dataset, markov=model == "markov")
         facts = {"file_bytes": None, "weight_bytes": None, "engine": None, "threads": 1}
-        return Subject(model, partial(CountRanker, *counts), facts)
+        return EvaluatedModel(model, partial(CountRanker, *counts), facts)
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(
@@ -58,8 +58,8 @@ def subject_for(
 
 
 def _language_model(
-    path: Path, dataset: Dataset, protocol: Protocol, request: SpecRequest, serving: Serving
-) -> Subject:
+    path: Path, dataset: Dataset, protocol: EvalProtocol, request: SpecRequest, serving: Serving
+) -> EvaluatedModel:
     if protocol.writes_lists and serving.batch > 1:
         raise UserError("--batch is for beam and exact search. For lists, use --workers.")
     if not protocol.writes_lists and protocol.list_template:
@@ -92,16 +92,16 @@ def _language_model(
         "prompt": asdict(prompter.spec),
         "provenance": bundle.provenance,
     }
-    return Subject(str(path), make, facts, path, least_memory(file, serving))
+    return EvaluatedModel(str(path), make, facts, path, least_memory(file, serving))
 
 
-def check_fits(subject: Subject, processes: int) -> None:
+def check_fits(evaluated: EvaluatedModel, processes: int) -> None:
     """Refuse what could only end in the kernel killing it, or in hours of paging."""
     total, free = memory_bytes()
-    needed = subject.memory * processes
-    needs = f"{subject.name} needs at least {amount_of_bytes(needed)}"
+    needed = evaluated.memory * processes
+    needs = f"{evaluated.name} needs at least {amount_of_bytes(needed)}"
     if needed > total:
-        remedy = "fewer --workers" if subject.memory <= total else "a smaller variant"
+        remedy = "fewer --workers" if evaluated.memory <= total else "a smaller variant"
         raise UserError(
             f"{needs}, and does not fit this machine's {amount_of_bytes(total)} of memory. "
             f"Use {remedy}."

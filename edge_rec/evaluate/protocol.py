@@ -15,7 +15,7 @@ ROUNDS, FEWEST_ROUNDS = 20, 6
 """Of a timing in turns."""
 
 
-class Protocol(Settings):
+class EvalProtocol(Settings):
     split: Split = "test"
     users: int | None = Field(default=None, ge=1)
     seed: int = Field(default=0, ge=0)
@@ -32,7 +32,7 @@ class Protocol(Settings):
 
 
 @dataclass(frozen=True)
-class Execution:
+class ExecutionOptions:
     engine: EngineName | None = None
     threads: int | None = None
     """For each worker."""
@@ -51,7 +51,7 @@ class Execution:
         """Whether each request has this machine to itself, as it would on a device."""
         return self.workers == self.batch == 1 and not self.scheduler
 
-    def serving(self, protocol: Protocol) -> Serving:
+    def serving(self, protocol: EvalProtocol) -> Serving:
         share = 1 if self.scheduler else max(1, default_threads() // self.workers)
         exact = protocol.exact_tokens if protocol.search == "exact" else None
         threads = self.threads or share

@@ -16,7 +16,7 @@ from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, training_counts
 from edge_rec.evaluate.metrics import K, Rank, ndcg, rank_of
-from edge_rec.evaluate.totals import Tally
+from edge_rec.evaluate.totals import RunTotals
 
 FORMAT_VERSION = 1
 SUMMARY, USERS = "summary.json", "users.jsonl"
@@ -45,7 +45,7 @@ def line_rank(line: Line) -> Rank:
     return rank_of(line["target"], line["items"])
 
 
-class Context:
+class LineAnnotator:
     """Gives each line what a report needs of the dataset, so that a run folder is enough."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -61,7 +61,7 @@ class Context:
 
 
 def summarise(
-    model: str, dataset: Dataset, protocol: dict[str, Any], tally: Tally
+    model: str, dataset: Dataset, protocol: dict[str, Any], totals: RunTotals
 ) -> dict[str, Any]:
     """The part of a summary that every run has."""
     return {
@@ -75,7 +75,7 @@ def summarise(
             "sequences": dataset.sequences_digest,
         },
         "protocol": protocol,
-        **tally.figures(),
+        **totals.figures(),
     }
 
 

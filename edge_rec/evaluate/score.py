@@ -10,9 +10,9 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.metrics import K
-from edge_rec.evaluate.protocol import Protocol
-from edge_rec.evaluate.runs import USERS, Context, Line, new_run, summarise, write_run
-from edge_rec.evaluate.totals import Tally
+from edge_rec.evaluate.protocol import EvalProtocol
+from edge_rec.evaluate.runs import USERS, Line, LineAnnotator, new_run, summarise, write_run
+from edge_rec.evaluate.totals import RunTotals
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
 
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 _OF_THE_USERS = {"split", "users", "seed"}
 
 
-def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -> dict[str, Any]:
+def score(
+    lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtocol
+) -> dict[str, Any]:
     """Score each user's list as it stands. A user without one is a miss."""
     if out and lists.resolve() == (out / USERS).resolve():
         raise UserError(f"--out {out} would overwrite the lists being scored. Name another folder.")
@@ -40,10 +42,10 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
             matched = matcher.match(line["text"], K)
             line |= {"items": matched.items, "parse": matched.counts}
 
-    context, tally = Context(dataset), Tally()
+    annotator, totals = LineAnnotator(dataset), RunTotals()
     for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
-        context.add(line, case, number)
-        tally.add(line)
+        annotator.add(line, case, number)
+        totals.add(line)
     missing = sum(case.user not in given for case in cases)
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)
@@ -55,8 +57,8 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: Protocol) -
         log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
 
     # How the lists were made is not known here, so the run claims nothing about it.
-    stated = dict.fromkeys(Protocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
-    summary = summarise(lists.name, dataset, stated, tally)
+    stated = dict.fromkeys(EvalProtocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
+    summary = summarise(lists.name, dataset, stated, totals)
     summary["users_without_list"] = missing
     if out:
         with new_run(out) as folder:

@@ -18,9 +18,9 @@ from edge_rec.core.locking import locked
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluate.conditions import Watch, drift, flags_of
-from edge_rec.evaluate.models import Subject, check_fits, subject_for
-from edge_rec.evaluate.protocol import ROUNDS, Execution, Protocol
+from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
+from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
+from edge_rec.evaluate.protocol import ROUNDS, EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker
@@ -33,19 +33,19 @@ _SECONDS_TO_SETTLE = 0.1
 
 
 @dataclass
-class _Contender:
+class _TimedModel:
     folder: Path
-    subject: Subject
+    evaluated: EvaluatedModel
     exclude_seen: bool
     seconds: float
     """Of a typical request, as its run found it."""
-    watch: Watch = field(default_factory=Watch)
+    monitor: ConditionMonitor = field(default_factory=ConditionMonitor)
     worker: Worker | None = None
     rounds: list[list[float]] = field(default_factory=list)
     description: dict[str, Any] = field(default_factory=dict)
 
     def start(self, job: Job) -> Worker:
-        return Worker(self.subject.start, self.subject.name, job._replace(cases=job.cases[:1]))
+        return Worker(self.evaluated.start, self.evaluated.name, job._replace(cases=job.cases[:1]))
 
     def take_turn(self, job: Job) -> None:
         job = job._replace(exclude_seen=self.exclude_seen)
@@ -57,7 +57,7 @@ class _Contender:
             lines, usage = worker.answer(job)
             worker.freeze(True)
         self.rounds.append([line["latency_ms"] for line in lines])
-        self.watch.note(usage, last=True)
+        self.monitor.note(usage, last=True)
         self.description = worker.description
 
 
@@ -69,8 +69,8 @@ def time_runs(
     served = {folder: s for folder, s in summaries.items() if s.get("model_path")}
     if not served:
         raise UserError("None of these runs is of a GGUF file, so there is nothing to time.")
-    contenders = [_contender(folder, s, dataset, threads) for folder, s in served.items()]
-    slowest = max(contender.seconds for contender in contenders)
+    models = [_timed_model(folder, s, dataset, threads) for folder, s in served.items()]
+    slowest = max(model.seconds for model in models)
     each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
     protocol = next(iter(served.values()))["protocol"]
     cases = held_out(dataset, protocol["split"], rounds * each, protocol["seed"])
@@ -81,53 +81,55 @@ def time_runs(
         for folder in served:
             running.enter_context(locked(folder))
         # Where they cannot all stay loaded, each is loaded and warmed up for every turn.
-        if sum(c.subject.memory for c in contenders) < machine.memory_bytes()[1] / 2:
-            for contender in contenders:
-                contender.worker = running.enter_context(contender.start(jobs[0]))
-                contender.worker.freeze(True)
+        if sum(c.evaluated.memory for c in models) < machine.memory_bytes()[1] / 2:
+            for model in models:
+                model.worker = running.enter_context(model.start(jobs[0]))
+                model.worker.freeze(True)
         update = running.enter_context(progress.task("Timing in turns", rounds, "rounds"))
         for number, job in enumerate(jobs):
-            for contender in contenders[:: -1 if number % 2 else 1]:
-                contender.take_turn(job)
+            for model in models[:: -1 if number % 2 else 1]:
+                model.take_turn(job)
             update(number + 1, "")
         contest = uuid.uuid4().hex
-        for contender in contenders:
-            replace_json(contender.folder / TIMING, _timing(contender, contest))
+        for model in models:
+            replace_json(model.folder / TIMING, _timing(model, contest))
 
 
-def _contender(
+def _timed_model(
     folder: Path, summary: dict[str, Any], dataset: Dataset, threads: int | None
-) -> _Contender:
+) -> _TimedModel:
     if summary["dataset"]["sequences"] != dataset.sequences_digest:
         raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
     if not (path := (folder / summary["model_path"]).resolve()).is_file():
         raise UserError(f"The model of {folder} is no longer at {path}.")
-    protocol = Protocol(**summary["protocol"])
+    protocol = EvalProtocol(**summary["protocol"])
     if summary["single_request"] and summary["machine"] == machine.describe():
         threads = threads or summary["threads"]
-    serving = Execution(summary["engine"], threads, summary["gpu_layers"]).serving(protocol)
-    subject = subject_for(str(path), dataset, protocol, SpecRequest(**summary["request"]), serving)
-    if subject.facts["model_sha256"] != summary["model_sha256"]:
+    serving = ExecutionOptions(summary["engine"], threads, summary["gpu_layers"]).serving(protocol)
+    evaluated = evaluated_model(
+        str(path), dataset, protocol, SpecRequest(**summary["request"]), serving
+    )
+    if evaluated.facts["model_sha256"] != summary["model_sha256"]:
         raise UserError(f"{path} has changed since {folder} was made. Evaluate it again.")
-    check_fits(subject, 1)
+    check_fits(evaluated, 1)
     seconds = summary["latency_ms"]["p50"] / 1000 / summary["identity"]["batch"]
-    return _Contender(folder, subject, protocol.exclude_seen, seconds)
+    return _TimedModel(folder, evaluated, protocol.exclude_seen, seconds)
 
 
-def _timing(contender: _Contender, contest: str) -> dict[str, Any]:
-    times = [took for turn in contender.rounds for took in turn]
+def _timing(model: _TimedModel, contest: str) -> dict[str, Any]:
+    times = [took for turn in model.rounds for took in turn]
     # The first requests are slower for building their graphs, which is not the machine's doing.
-    conditions = contender.watch.report() | {"drift": drift(times[len(times) // 4 :])}
+    conditions = model.monitor.report() | {"drift": drift(times[len(times) // 4 :])}
     return {
         "format_version": FORMAT_VERSION,
         "contest": contest,
-        "round_ms": [sum(turn) for turn in contender.rounds],
+        "round_ms": [sum(turn) for turn in model.rounds],
         "figures": {
-            **contender.description,
+            **model.description,
             "latency_ms": percentiles(times),
             "timed_requests": len(times),
             "single_request": True,
-            "threads": contender.subject.facts["threads"],
+            "threads": model.evaluated.facts["threads"],
             "flags": flags_of(conditions),
             "conditions": conditions,
             "machine": machine.describe(),

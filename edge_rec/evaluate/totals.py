@@ -21,7 +21,7 @@ def percentiles(times: Sequence[float]) -> dict[str, float]:
     )
 
 
-class Tally:
+class RunTotals:
     def __init__(self) -> None:
         self.users, self.gain = 0, 0.0
         self._ranks: list[Rank] = []

@@ -8,14 +8,14 @@ from typing import Any
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run, read_run
 from edge_rec.report.budgets import Budgets
-from edge_rec.report.rows import Entry, entries_of
+from edge_rec.report.rows import ComparedRun, entries_of
 from edge_rec.report.table import Row, Table, table_of
 from edge_rec.report.verdict import decide
 
 
 @dataclass(frozen=True)
 class Comparison:
-    entries: list[Entry]
+    entries: list[ComparedRun]
     margin: float
     notes: list[str]
     verdict: dict[str, Any]
@@ -73,7 +73,7 @@ def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
             )
 
 
-def _notes(entries: list[Entry]) -> list[str]:
+def _notes(entries: list[ComparedRun]) -> list[str]:
     rows = [entry.shown for entry in entries]
     notes = []
     if len({row["users"] for row in rows} | {row["paired_users"] for row in rows[1:]}) > 1:
@@ -108,7 +108,7 @@ def _notes(entries: list[Entry]) -> list[str]:
     return notes
 
 
-def _joining(entry: Entry) -> str:
+def _joining(entry: ComparedRun) -> str:
     taken = f"{entry.name} takes its quality from {entry.fullest.name}, a run of the same file."
     if not (agreement := entry.row.get("agreement")):
         return f"{taken} They share no user, so their lists could not be checked."

@@ -23,7 +23,7 @@ def coverage(run: Run) -> float:
     return min(1.0, len(listed) / run.summary["dataset"]["items"])
 
 
-def likeness(reference: Run, run: Run) -> dict[str, Any]:
+def list_agreement(reference: Run, run: Run) -> dict[str, Any]:
     """Over the users that both have, of whom there must be one."""
     pairs = [(reference.lines[user], run.lines[user]) for user in common_users(reference, run)]
     scored = all("target_score" in line for line in pairs[0])

@@ -10,7 +10,7 @@ from edge_rec.core.text import printable
 from edge_rec.evaluate.metrics import K
 from edge_rec.report.compare import Comparison
 from edge_rec.report.plots import pictures
-from edge_rec.report.rows import Entry
+from edge_rec.report.rows import ComparedRun
 from edge_rec.report.table import Table
 
 
@@ -30,7 +30,7 @@ def page(comparison: Comparison, table: Table) -> str:
     )
 
 
-def _samples(entries: list[Entry]) -> list[dict[str, Any]]:
+def _samples(entries: list[ComparedRun]) -> list[dict[str, Any]]:
     """The first few users' lists, in every run that has those users."""
     samples = []
     for user, first in entries[0].fullest.lines.items():

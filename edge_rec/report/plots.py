@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
-from edge_rec.report.rows import Entry
+from edge_rec.report.rows import ComparedRun
 from edge_rec.report.series import group_labels, ndcg_by_group, pareto_front, sweeps
 from edge_rec.report.table import Row
 
@@ -57,7 +57,7 @@ def _scale_x(axes: Axes, values: Sequence[float]) -> None:
 
 
 def _against_cost(
-    label: str, cost: Callable[[Row], float], timed: bool, entries: list[Entry], axes: Axes
+    label: str, cost: Callable[[Row], float], timed: bool, entries: list[ComparedRun], axes: Axes
 ) -> Legend:
     legend: Legend = []
     priced = [entry for entry in entries if (entry.is_timed if timed else entry.is_file)]
@@ -83,7 +83,7 @@ def _against_cost(
     return [*legend, (front, "Pareto front")]
 
 
-def _sweep(swept: str, label: str, entries: list[Entry], axes: Axes) -> Legend:
+def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend:
     if not (lines := sweeps(entries, swept)):
         return []
     legend: Legend = [(axes.axhline(entries[0].ndcg, color="#999999", ls="--"), entries[0].name)]
@@ -94,7 +94,7 @@ def _sweep(swept: str, label: str, entries: list[Entry], axes: Axes) -> Legend:
     return legend
 
 
-def _latencies(entries: list[Entry], axes: Axes) -> Legend:
+def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend:
     legend: Legend = []
     shares, ends = np.linspace(0, 99.5, 200), []
     for number, entry in enumerate(entries):
@@ -110,7 +110,9 @@ def _latencies(entries: list[Entry], axes: Axes) -> Legend:
     return legend
 
 
-def _by_group(key: str, starts: list[int], label: str, entries: list[Entry], axes: Axes) -> Legend:
+def _by_group(
+    key: str, starts: list[int], label: str, entries: list[ComparedRun], axes: Axes
+) -> Legend:
     legend: Legend = []
     users: dict[int, int] = {}
     for number, entry in enumerate(entries):
@@ -125,7 +127,7 @@ def _by_group(key: str, starts: list[int], label: str, entries: list[Entry], axe
 
 
 _INTERVALS = "Bars are the 95% intervals of the difference from the first row."
-_PICTURES: list[tuple[str, str, Callable[[list[Entry], Axes], Legend]]] = [
+_PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend]]] = [
     (
         "Quality against size",
         _INTERVALS,
@@ -152,7 +154,7 @@ _PICTURES: list[tuple[str, str, Callable[[list[Entry], Axes], Legend]]] = [
 ]
 
 
-def pictures(entries: list[Entry]) -> list[Picture]:
+def pictures(entries: list[ComparedRun]) -> list[Picture]:
     made = []
     for title, caption, draw in _PICTURES:
         # The salt keeps the ids of several pictures on one page apart.

@@ -5,14 +5,14 @@ from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run
-from edge_rec.report.overlap import coverage, likeness
+from edge_rec.report.overlap import coverage, list_agreement
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
 from edge_rec.report.speeds import speed_against
 from edge_rec.report.table import Row
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class ComparedRun:
     run: Run
     """Where latency and memory come from."""
     fullest: Run
@@ -84,7 +84,7 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Row:
         "paired_users": found.users,
         "differing_users": found.differing,
         "too_few_users": found.differing < FEWEST_DIFFERING,
-        **likeness(reference, run),
+        **list_agreement(reference, run),
     }
 
 
@@ -96,7 +96,7 @@ def _peak(run: Run) -> int:
     return max(figures["conditions"]["peak_rss_bytes"], summary["peak_rss_bytes"] * alike)
 
 
-def entries_of(runs: list[Run], margin: float) -> list[Entry]:
+def entries_of(runs: list[Run], margin: float) -> list[ComparedRun]:
     comparisons, reference = len(runs) - 1, _fullest(runs[0], runs)
     entries = []
     for run in runs:
@@ -117,6 +117,6 @@ def entries_of(runs: list[Run], margin: float) -> list[Entry]:
             if run is not runs[0]:
                 row["joined"] |= _against(reference, fullest, comparisons, margin)
         if fullest is not run and (shared := common_users(fullest, run)):
-            row["agreement"] = {"users": len(shared), **likeness(fullest, run)}
-        entries.append(Entry(run, fullest, row))
+            row["agreement"] = {"users": len(shared), **list_agreement(fullest, run)}
+        entries.append(ComparedRun(run, fullest, row))
     return entries

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from edge_rec.evaluate.runs import Run
-from edge_rec.report.rows import Entry
+from edge_rec.report.rows import ComparedRun
 
 Point = tuple[float, float]
 
@@ -23,7 +23,7 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
     return front
 
 
-def sweeps(entries: Sequence[Entry], swept: str) -> dict[str, list[Point]]:
+def sweeps(entries: Sequence[ComparedRun], swept: str) -> dict[str, list[Point]]:
     """NDCG@10 against a compression setting, for each set of files that differ in it alone."""
     lines: dict[str, dict[float, float]] = defaultdict(dict)
     for entry in entries:

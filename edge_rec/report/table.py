@@ -100,7 +100,7 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
     quality = {metric: cells("metrics", f"{{0[{metric}]:.4f}}") for metric in METRICS}
     quality["Δ"] = cells("delta", "{:+.4f}")
     quality["95% interval"] = [_interval(row) if "delta" in row else "" for row in rows]
-    likeness = {
+    list_agreement = {
         "judgement": cells("judgement"),
         "overlap": cells("overlap", "{:.0%}"),
         "log p": cells("mean_target_score", "{:.2f}"),
@@ -115,7 +115,7 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
         "time": [_time(row) if "latency_ratio" in row else "" for row in rows],
         "engine": [_engine(row) for row in rows],
     }
-    groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, likeness, cost)]
+    groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, list_agreement, cost)]
     legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
     notes = [
         legend.format(margin=100 * margin),

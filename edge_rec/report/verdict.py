@@ -7,20 +7,20 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.paired import run_difference
-from edge_rec.report.rows import Entry
+from edge_rec.report.rows import ComparedRun
 
 _GOOD_ENOUGH = (None, "better", "no worse")
 """The reference itself has no judgement."""
 _UNROUNDED = ("f32", "f16")
 
 
-def decide(entries: list[Entry], budgets: Budgets) -> dict[str, Any]:
+def decide(entries: list[ComparedRun], budgets: Budgets) -> dict[str, Any]:
     """The verdict's `text`, the runs to `ship`, and whether something `fits` on every device."""
     devices = _by_device(entries)
     if budgets == Budgets():
         devices = devices or {"": [entry for entry in entries if entry.is_file]}
         sentences = [_quantized_or_svd(files, entries, budgets) for files in devices.values()]
-        best = max((e for e in entries if e.is_file), key=_standing, default=None)
+        best = max((e for e in entries if e.is_file), key=_paired_delta, default=None)
         rival = _rival_baseline(best, entries, budgets) if best else ""
         return {"text": _joined(devices, sentences, rival), "ship": [], "fits": None}
     if not any(entry.is_file for entry in entries):
@@ -50,22 +50,22 @@ def decide(entries: list[Entry], budgets: Budgets) -> dict[str, Any]:
     }
 
 
-def _joined(devices: dict[str, list[Entry]], sentences: list[str], *more: str) -> str:
+def _joined(devices: dict[str, list[ComparedRun]], sentences: list[str], *more: str) -> str:
     if len(devices) > 1:
         sentences = [f"{d}: {text}" for d, text in zip(devices, sentences, strict=True) if text]
     return " ".join(filter(None, [*sentences, *more]))
 
 
-def _standing(entry: Entry) -> float:
+def _paired_delta(entry: ComparedRun) -> float:
     """Paired, so that a lucky sample of users does not pass for a better file."""
     return entry.shown.get("delta", 0.0)
 
 
-def _device(entry: Entry) -> str:
+def _device(entry: ComparedRun) -> str:
     return entry.row.get("machine", {}).get("cpu", "unknown CPU")
 
 
-def _by_device(entries: list[Entry]) -> dict[str, list[Entry]]:
+def _by_device(entries: list[ComparedRun]) -> dict[str, list[ComparedRun]]:
     """The runs whose costs count.
 
     A machine that ran all users of a file, where another ran a sample, is a workstation.
@@ -86,7 +86,7 @@ def _by_device(entries: list[Entry]) -> dict[str, list[Entry]]:
     return devices
 
 
-def _overruns(entry: Entry, budgets: Budgets) -> dict[str, float]:
+def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
     """Each budget that a run does not meet, in words, with how many times over it is."""
     row, faults = entry.shown, {}
     for what, used, limit, unit in (
@@ -102,15 +102,15 @@ def _overruns(entry: Entry, budgets: Budgets) -> dict[str, float]:
     return faults
 
 
-def _choice(files: list[Entry], budgets: Budgets) -> Entry | None:
+def _choice(files: list[ComparedRun], budgets: Budgets) -> ComparedRun | None:
     """Of the files in budget, the smallest that is good enough, or else the best."""
     fitting = [entry for entry in files if not _overruns(entry, budgets)]
     if good := [entry for entry in fitting if entry.shown.get("judgement") in _GOOD_ENOUGH]:
         return min(good, key=lambda e: (e.row["file_bytes"], e.row["latency_ms"]["p95"]))
-    return max(fitting, key=_standing, default=None)
+    return max(fitting, key=_paired_delta, default=None)
 
 
-def _cost(entry: Entry) -> str:
+def _cost(entry: ComparedRun) -> str:
     row = entry.row
     if not entry.is_timed:
         return f"{amount_of_bytes(row['file_bytes'])} file"
@@ -120,7 +120,7 @@ def _cost(entry: Entry) -> str:
     )
 
 
-def _why(choice: Entry, files: list[Entry], budgets: Budgets) -> str:
+def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str:
     within = f"within {100 * budgets.margin:g}% of the first row"
     reasons = {
         None: f"it is the reference, and no smaller file in budget is shown to be {within}",
@@ -136,15 +136,15 @@ def _why(choice: Entry, files: list[Entry], budgets: Budgets) -> str:
     )
 
 
-def _why_none(files: list[Entry], budgets: Budgets) -> str:
-    nearest = min(files, key=lambda e: (sum(_overruns(e, budgets).values()), -_standing(e)))
+def _why_none(files: list[ComparedRun], budgets: Budgets) -> str:
+    nearest = min(files, key=lambda e: (sum(_overruns(e, budgets).values()), -_paired_delta(e)))
     faults = " and ".join(_overruns(nearest, budgets))
     return f"No file fits: the nearest is {nearest.row['model']}, but {faults}."
 
 
-def _rival_baseline(chosen: Entry, entries: list[Entry], budgets: Budgets) -> str:
+def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Budgets) -> str:
     """Says so if the best baseline is not shown to be worse than a file."""
-    best = max((e for e in entries if not e.is_file), key=_standing, default=None)
+    best = max((e for e in entries if not e.is_file), key=_paired_delta, default=None)
     found = best and run_difference(chosen.fullest, best.fullest, len(entries) - 1)
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
@@ -155,13 +155,15 @@ def _rival_baseline(chosen: Entry, entries: list[Entry], budgets: Budgets) -> st
     return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."
 
 
-def _quantized_or_svd(files: list[Entry], entries: list[Entry], budgets: Budgets) -> str:
+def _quantized_or_svd(
+    files: list[ComparedRun], entries: list[ComparedRun], budgets: Budgets
+) -> str:
     """The best SVD-only file against the quantized dense one that is nearest to it in size."""
     factored = [e for e in files if e.is_factored and e.quant in _UNROUNDED]
     rounded = [e for e in files if not e.compression and e.quant not in (None, *_UNROUNDED)]
     if not factored or not rounded:
         return ""
-    svd = max(factored, key=_standing)
+    svd = max(factored, key=_paired_delta)
     quantized = min(
         rounded,
         key=lambda e: (

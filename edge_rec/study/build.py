@@ -18,7 +18,7 @@ from edge_rec.data.split import held_out
 from edge_rec.evaluate.metrics import K
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
-from edge_rec.study.step_cache import Ledger
+from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
 from edge_rec.study.variants import Variant
 from edge_rec.train.recipe import FineTuneRecipe, Recipe
@@ -27,20 +27,20 @@ from edge_rec.train.train import TrainOptions, fine_tune, train
 
 
 def build_variants(
-    study: Study, dataset: Dataset, ledger: Ledger, failures: Failures
+    study: Study, dataset: Dataset, cache: StepCache, failures: Failures
 ) -> dict[str, Path]:
     """The file of each variant that could be built, by name."""
     request = study.request
     items = digest([dataset.titles, dataset.descriptions, dataset.codes])
     data = [dataset.sequences_digest, items, asdict(request)]
-    source, dense_hash = _dense_checkpoint(study, dataset, ledger, data)
+    source, dense_hash = _dense_checkpoint(study, dataset, cache, data)
     dense = open_checkpoint(source)
     checkpoints = {"dense": (dense, dense_hash or dense.digest)}
 
     def checkpoint_of(variant: Variant) -> tuple[Checkpoint, str]:
         name, options = variant.checkpoint_name, variant.compression
         if options and name not in checkpoints:
-            path, made = ledger.make(
+            path, made = cache.make(
                 f"checkpoints/{name}",
                 [data, checkpoints["dense"][1], asdict(options)],
                 partial(compress, dense, dataset, request=request, options=options, memo=memo),
@@ -49,11 +49,11 @@ def build_variants(
         return checkpoints[name]
 
     files = {}
-    with _shared_work(study, ledger.folder / ".shared") as memo:
+    with _shared_work(study, cache.folder / ".shared") as memo:
         for variant in study.variants:
             with failures.of(variant.name):
                 (checkpoint, made), options = checkpoint_of(variant), variant.conversion
-                files[variant.name], _ = ledger.make(
+                files[variant.name], _ = cache.make(
                     f"gguf/{variant.name}.gguf",
                     [data, made, asdict(options)],
                     partial(
@@ -63,7 +63,7 @@ def build_variants(
     return files
 
 
-def build_sasrec(study: Study, dataset: Dataset, ledger: Ledger) -> Path:
+def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
     """The file of its lists."""
     protocol, settings = study.settings.protocol, study.settings
     step = partial(
@@ -75,7 +75,7 @@ def build_sasrec(study: Study, dataset: Dataset, ledger: Ledger) -> Path:
         seed=settings.seed,
     )
     inputs = [dataset.sequences_digest, dataset.items, protocol.split, step.keywords]
-    return ledger.make(SASREC_LISTS, inputs, step)[0] / LISTS[protocol.exclude_seen]
+    return cache.make(SASREC_LISTS, inputs, step)[0] / LISTS[protocol.exclude_seen]
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def _shared_work(study: Study, folder: Path) -> Iterator[Memo]:
 
 
 def _dense_checkpoint(
-    study: Study, dataset: Dataset, ledger: Ledger, data: object
+    study: Study, dataset: Dataset, cache: StepCache, data: object
 ) -> tuple[str, str | None]:
     """The checkpoint that the variants start from, and its hash if the study trained it."""
     model, recipe, request = study.settings.model, study.recipe, study.request
@@ -106,7 +106,7 @@ def _dense_checkpoint(
     else:
         shape = recipe if isinstance(recipe, Recipe) else None
         step = partial(train, dataset, request=request, recipe=shape, options=options)
-    path, made = ledger.make("checkpoints/dense", inputs, step)
+    path, made = cache.make("checkpoints/dense", inputs, step)
     return str(path), made
 
 

@@ -10,7 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.protocol import Execution, Protocol
+from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import read_timing
 from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SASREC_LISTS = "lists"
 
 
-class Contestant(NamedTuple):
+class PlannedRow(NamedTuple):
     row: str
     model: str
     """A GGUF file, a file of lists, or a baseline's name."""
@@ -43,54 +43,54 @@ class Contestant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lineup:
+class EvalPlan:
     dataset: Dataset
-    contestants: list[Contestant]
-    protocol: Protocol
+    rows: list[PlannedRow]
+    protocol: EvalProtocol
     rounds: int
     failures: Failures
 
 
-def run_lineup(
-    lineup: Lineup, out: Path, execution: Execution, on_ready: Callable[[str], None]
+def run_plan(
+    plan: EvalPlan, out: Path, execution: ExecutionOptions, on_ready: Callable[[str], None]
 ) -> Comparison:
     """The first row that finishes is the comparison's reference."""
     runs, served = list[Path](), list[Path]()
-    for contestant in lineup.contestants:
+    for contestant in plan.rows:
         row, model, engine = contestant
-        with lineup.failures.of(row):
+        with plan.failures.of(row):
             folder = out / "runs" / row
             if contestant.is_lists:
-                score(Path(model), lineup.dataset, folder, lineup.protocol)
+                score(Path(model), plan.dataset, folder, plan.protocol)
             else:
                 evaluate(
                     model,
-                    lineup.dataset,
+                    plan.dataset,
                     folder,
-                    protocol=lineup.protocol,
+                    protocol=plan.protocol,
                     request=SpecRequest(),
-                    execution=replace(execution, engine=engine) if engine else Execution(),
+                    execution=replace(execution, engine=engine) if engine else ExecutionOptions(),
                     replace_unfinished=True,
                 )
             runs.append(folder)
             served += [folder] * bool(engine)
             on_ready(f"runs/{row}")
     if not served:
-        raise lineup.failures.as_error()
-    if lineup.rounds and not execution.scheduler:
-        _time(served, lineup, None if execution.workers > 1 else execution.threads)
-    comparison = compare(runs, Budgets(), lineup.failures.causes)
+        raise plan.failures.as_error()
+    if plan.rounds and not execution.scheduler:
+        _time(served, plan, None if execution.workers > 1 else execution.threads)
+    comparison = compare(runs, Budgets(), plan.failures.causes)
     replace_json(out / "comparison.json", comparison.as_json())
     export(comparison, "html", out / "report.html")
     log.info("Wrote %s", out / "report.html")
     return comparison
 
 
-def _time(runs: list[Path], lineup: Lineup, threads: int | None) -> None:
+def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:
     """Unless they have all met in one contest since they were made."""
     try:
         contests = {(timing := read_timing(run)) and timing["contest"] for run in runs}
         if None in contests or len(contests) > 1:
-            time_runs(runs, lineup.dataset, threads, lineup.rounds)
+            time_runs(runs, plan.dataset, threads, plan.rounds)
     except (UserError, RuntimeError) as error:
         log.warning("The rows could not be timed in turns. %s", error)

@@ -12,9 +12,9 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.settings import Settings
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import is_dataset_file, read_folder, write_copy
-from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.protocol import EvalProtocol
 from edge_rec.runtime.options import EngineName
-from edge_rec.study.eval_plan import Contestant, Lineup
+from edge_rec.study.eval_plan import EvalPlan, PlannedRow
 from edge_rec.study.failures import Failures
 
 MANIFEST = "pack.json"
@@ -24,37 +24,37 @@ _Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^/.\x00][^/\x00]*$")]
 """Of something inside one folder, never a path out of it."""
 
 
-class _Row(Settings):
+class _PackedRow(Settings):
     row: _Name
     model: _Name
     engine: EngineName | None
 
 
 class _Manifest(Settings):
-    rows: list[_Row] = Field(min_length=1)
-    protocol: Protocol
+    rows: list[_PackedRow] = Field(min_length=1)
+    protocol: EvalProtocol
     rounds: int = Field(ge=0)
     failed: dict[str, str]
     sha256: dict[_Name, str]
 
 
-def write_pack(lineup: Lineup, path: Path) -> dict[str, Any]:
-    models = {contestant.model for contestant in lineup.contestants if contestant.engine}
-    files = {Path(contestant.model) for contestant in lineup.contestants if contestant.is_file}
+def write_pack(plan: EvalPlan, path: Path) -> dict[str, Any]:
+    models = {contestant.model for contestant in plan.rows if contestant.engine}
+    files = {Path(contestant.model) for contestant in plan.rows if contestant.is_file}
     if not models:
-        raise lineup.failures.as_error()
+        raise plan.failures.as_error()
     earlier = (
         read_json_object(path / MANIFEST).get("sha256", {}) if (path / MANIFEST).is_file() else {}
     )
     with new_folder(path, MANIFEST, lambda name: name == MANIFEST or name in earlier) as folder:
-        write_copy(lineup.dataset, folder)
+        write_copy(plan.dataset, folder)
         for file in files:
             shutil.copyfile(file, folder / file.name)
         manifest = _Manifest(
-            rows=[_Row(row=r, model=Path(m).name, engine=e) for r, m, e in lineup.contestants],
-            protocol=lineup.protocol,
-            rounds=lineup.rounds,
-            failed=lineup.failures.causes,
+            rows=[_PackedRow(row=r, model=Path(m).name, engine=e) for r, m, e in plan.rows],
+            protocol=plan.protocol,
+            rounds=plan.rounds,
+            failed=plan.failures.causes,
             sha256={file.name: file_digest(file) for file in sorted(folder.iterdir())},
         )
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump()})
@@ -63,7 +63,7 @@ def write_pack(lineup: Lineup, path: Path) -> dict[str, Any]:
     return {"pack": str(path), "models": len(models), "bytes": size, "failed": failed}
 
 
-def read_pack(folder: Path) -> Lineup:
+def read_pack(folder: Path) -> EvalPlan:
     """Check every file against its checksum, before anything is measured."""
     if not (folder / MANIFEST).is_file():
         raise UserError(f"{folder} is not a pack: it has no {MANIFEST}. `run --pack` writes one.")
@@ -73,7 +73,7 @@ def read_pack(folder: Path) -> Lineup:
         manifest = _Manifest.model_validate(stored)
     except ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Copy the pack again.") from error
-    named = [Contestant(row.row, row.model, row.engine) for row in manifest.rows]
+    named = [PlannedRow(row.row, row.model, row.engine) for row in manifest.rows]
     used = {contestant.model for contestant in named if contestant.is_file}
     used |= {file.name for file in folder.iterdir() if is_dataset_file(file.name)}
     names, faults = sorted(used.union(manifest.sha256)), []
@@ -86,6 +86,6 @@ def read_pack(folder: Path) -> Lineup:
             update(done, "")
     if faults:
         raise UserError(f"{folder} is not as it was written: {', '.join(faults)}. Copy it again.")
-    contestants = [c._replace(model=str(folder / c.model)) if c.is_file else c for c in named]
+    rows = [c._replace(model=str(folder / c.model)) if c.is_file else c for c in named]
     failures = Failures(dict(manifest.failed))
-    return Lineup(read_folder(folder), contestants, manifest.protocol, manifest.rounds, failures)
+    return EvalPlan(read_folder(folder), rows, manifest.protocol, manifest.rounds, failures)

@@ -9,14 +9,14 @@ from edge_rec.evaluate.runs import read_summary
 
 
 @dataclass(frozen=True)
-class Standing:
+class StudyProgress:
     steps: dict[str, tuple[int, int]]
     """For each kind of step, how many are done and how many there are."""
     rows: dict[str, dict[str, Any] | None]
     """Each row's summary, once it has one."""
 
 
-Watcher = Callable[[Standing], None]
+Watcher = Callable[[StudyProgress], None]
 
 
 class Tracker:
@@ -38,4 +38,4 @@ class Tracker:
 
     def _tell(self) -> None:
         steps = {s: (len(names & self._ready), len(names)) for s, names in self._outputs.items()}
-        self._watch(Standing({s: n for s, n in steps.items() if n[1]}, dict(self._rows)))
+        self._watch(StudyProgress({s: n for s, n in steps.items() if n[1]}, dict(self._rows)))

@@ -11,14 +11,14 @@ from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.protocol import Execution
+from edge_rec.evaluate.protocol import ExecutionOptions
 from edge_rec.report.compare import Comparison
 from edge_rec.runtime.bindings.ggml import ggml
-from edge_rec.study.eval_plan import SASREC_LISTS, Contestant, Lineup, run_lineup
+from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_plan
 from edge_rec.study.failures import Failures
 from edge_rec.study.pack import read_pack, write_pack
 from edge_rec.study.progress import Tracker, Watcher
-from edge_rec.study.step_cache import Ledger
+from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
 
 log = logging.getLogger(__name__)
@@ -34,10 +34,10 @@ def run_study(
     """`workers` or a `scheduler` take the place of the study's own workers."""
     settings = study.settings
     workers = workers or (1 if scheduler else settings.workers)
-    execution = Execution(None, settings.threads, 0, workers, settings.batch, scheduler)
+    execution = ExecutionOptions(None, settings.threads, 0, workers, settings.batch, scheduler)
     with locked(out):
         tracker = _tracker(study, out, watch)
-        return run_lineup(_build(study, out, tracker), out, execution, tracker.ready)
+        return run_plan(_build(study, out, tracker), out, execution, tracker.ready)
 
 
 def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str, Any]:
@@ -46,36 +46,36 @@ def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str,
 
 
 def run_pack(
-    pack: Path, out: Path, watch: Watcher, users: int | None, execution: Execution
+    pack: Path, out: Path, watch: Watcher, users: int | None, execution: ExecutionOptions
 ) -> Comparison:
-    lineup = read_pack(pack)
+    plan = read_pack(pack)
     ggml()  # A broken install is no variant's fault.
     if users:
-        lineup = replace(lineup, protocol=lineup.protocol.model_copy(update={"users": users}))
+        plan = replace(plan, protocol=plan.protocol.model_copy(update={"users": users}))
     with locked(out):
-        tracker = Tracker(out, {}, [contestant.row for contestant in lineup.contestants], watch)
-        return run_lineup(lineup, out, execution, tracker.ready)
+        tracker = Tracker(out, {}, [contestant.row for contestant in plan.rows], watch)
+        return run_plan(plan, out, execution, tracker.ready)
 
 
-def _build(study: Study, out: Path, tracker: Tracker) -> Lineup:
+def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
     require_build_extra("Building a study's models")
     ggml()  # A broken install should show before the training, not after.
     from edge_rec.study.build import build_sasrec, build_variants
 
-    settings, ledger, failures = study.settings, Ledger(out, tracker.ready), Failures()
-    dataset = _dataset(study, ledger).with_texts(needed=False)
-    files = {name: str(f) for name, f in build_variants(study, dataset, ledger, failures).items()}
+    settings, cache, failures = study.settings, StepCache(out, tracker.ready), Failures()
+    dataset = _dataset(study, cache).with_texts(needed=False)
+    files = {name: str(f) for name, f in build_variants(study, dataset, cache, failures).items()}
     # One engine for all variants, so that compression is not credited with an engine's speed.
-    rows = [Contestant(name, file, "ggml") for name, file in files.items()]
-    rows += [Contestant(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
+    rows = [PlannedRow(name, file, "ggml") for name, file in files.items()]
+    rows += [PlannedRow(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
     for name in settings.baselines if files else ():
         with failures.of(name):
-            model = str(build_sasrec(study, dataset, ledger)) if name == "sasrec" else name
-            rows.append(Contestant(name, model, None))
-    return Lineup(dataset, rows, settings.protocol, settings.rounds, failures)
+            model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
+            rows.append(PlannedRow(name, model, None))
+    return EvalPlan(dataset, rows, settings.protocol, settings.rounds, failures)
 
 
-def _dataset(study: Study, ledger: Ledger) -> Dataset:
+def _dataset(study: Study, cache: StepCache) -> Dataset:
     settings, folder = study.settings, study.folder
     if settings.log is None:
         return load_dataset(str(settings.data), settings.index, folder)
@@ -98,7 +98,7 @@ def _dataset(study: Study, ledger: Ledger) -> Dataset:
         items and file_digest(items),
         asdict(replace(options, items=None)),
     ]
-    path, _ = ledger.make(_prepared(study), inputs, step)
+    path, _ = cache.make(_prepared(study), inputs, step)
     return load_dataset(str(path.resolve()), settings.index, folder)
 
 

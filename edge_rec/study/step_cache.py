@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-class Ledger:
+class StepCache:
     def __init__(self, folder: Path, on_ready: Callable[[str], None]) -> None:
         """`on_ready` is told the name of each output once it is there."""
         self.folder, self._file, self._on_ready = folder, folder / "steps.json", on_ready

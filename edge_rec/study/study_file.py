@@ -10,7 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.data.raw.options import Preparation
 from edge_rec.evaluate.baselines import Baseline
-from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, Protocol
+from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, EvalProtocol
 from edge_rec.prompts.spec import ItemFormat, SpecRequest
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device
@@ -57,7 +57,7 @@ class StudyFile(Settings):
     seed: int = Field(default=0, ge=0, lt=2**32)
     model: ModelTable = ModelTable()
     prompt: PromptTable = PromptTable()
-    protocol: Protocol = Protocol()
+    protocol: EvalProtocol = EvalProtocol()
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -104,7 +104,7 @@ def study_of_log(
         threads=threads,
         model=ModelTable(minutes=minutes),
         prompt=PromptTable(item_format=item_format or "semantic"),
-        protocol=Protocol(users=users),
+        protocol=EvalProtocol(users=users),
     )
     return _study(settings, Path())
 

@@ -1,7 +1,7 @@
 import pytest
 
 from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.protocol import Execution, Protocol
+from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.spec import SpecRequest
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, to_gguf
@@ -14,6 +14,10 @@ def long_run(dense, shared):
     dataset, folder = tiny_dataset(users=500), shared / "long"
     data = write_dataset(dataset, folder / "data")
     model = to_gguf(dense, dataset, folder / "m.gguf", "q4_0", request=CODES)
-    settings = {"protocol": Protocol(), "request": SpecRequest(), "execution": Execution(threads=1)}
+    settings = {
+        "protocol": EvalProtocol(),
+        "request": SpecRequest(),
+        "execution": ExecutionOptions(threads=1),
+    }
     evaluate(str(model), dataset, folder / "run", **settings)
     return ("eval", model, "--data", data, "--threads", 1), lists_of(folder / "run")

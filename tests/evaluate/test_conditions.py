@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from edge_rec.core import sensors
-from edge_rec.evaluate.conditions import Watch, drift, flags_of
+from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.workers import pool
 from edge_rec.evaluate.workers.process import Usage, Worker
 from edge_rec.runtime.bindings.llama import llama
@@ -28,16 +28,16 @@ def board(tmp_path, monkeypatch):
     return write
 
 
-def seen(watch):
-    watch.note(CALM, last=True)
-    return tuple(watch.report()[key] for key in ("celsius", "throttled", "under_voltage"))
+def seen(monitor):
+    monitor.note(CALM, last=True)
+    return tuple(monitor.report()[key] for key in ("celsius", "throttled", "under_voltage"))
 
 
 def test_a_missing_or_broken_sensor_is_unavailable_and_never_zero(board):
-    assert seen(Watch()) == ("unavailable",) * 3
+    assert seen(ConditionMonitor()) == ("unavailable",) * 3
     board("class/thermal/thermal_zone0/temp", 0)
     board("vcgencmd", "Cannot open device file: /dev/vcio")
-    assert seen(Watch()) == ("unavailable",) * 3
+    assert seen(ConditionMonitor()) == ("unavailable",) * 3
 
 
 @pytest.mark.parametrize(
@@ -56,26 +56,26 @@ def test_a_pis_bits_count_only_for_the_time_of_the_run(
 ):
     board("class/thermal/thermal_zone0/temp", 81230)
     board("vcgencmd", f"throttled={before}")
-    seen(watch := Watch())
+    seen(monitor := ConditionMonitor())
     board("class/thermal/thermal_zone0/temp", 60000)
     board("vcgencmd", f"throttled={after}")
-    assert seen(watch) == (81.23, throttled, under_voltage)
+    assert seen(monitor) == (81.23, throttled, under_voltage)
 
 
 def test_sysfs_serves_where_there_is_no_vcgencmd(board):
     board("class/hwmon/hwmon1/name", "rpi_volt")
     board("class/hwmon/hwmon1/in0_lcrit_alarm", 1)
-    assert seen(Watch()) == ("unavailable", "unavailable", True)
+    assert seen(ConditionMonitor()) == ("unavailable", "unavailable", True)
     board("devices/platform/soc/soc:firmware/get_throttled", "e0008")
-    assert seen(Watch())[1] is True
+    assert seen(ConditionMonitor())[1] is True
 
 
 def test_swapping_and_paging_are_flagged_and_outlive_a_sitting():
-    first = Watch()
+    first = ConditionMonitor()
     first.note(Usage(10**8, 0, 30))
     assert flags_of(first.report()) == []
     first.note(Usage(10**9, 10**8, 5000))
-    (second := Watch(first.report())).note(CALM)
+    (second := ConditionMonitor(first.report())).note(CALM)
     assert flags_of(second.report()) == ["swapping", "paging"]
     assert second.report()["peak_rss_bytes"] == 10**9
 

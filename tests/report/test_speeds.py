@@ -45,13 +45,13 @@ def test_time_takes_turns_on_the_same_users(cli, codes_gguf, data, tmp_path, mon
     for run, workers in zip(runs, (1, 2), strict=True):
         cli("eval", model, "--data", data, "--users", 3, "--workers", workers, "--out", run)
     assert "one after another" in str(cli("compare", *runs, "--json").json["notes"])
-    take_turn = timing._Contender.take_turn
+    take_turn = timing._TimedModel.take_turn
 
     def noted(self, job):
         turns.append((self.folder.name, job.cases, self.worker is not None))
         take_turn(self, job)
 
-    monkeypatch.setattr(timing._Contender, "take_turn", noted)
+    monkeypatch.setattr(timing._TimedModel, "take_turn", noted)
     monkeypatch.setattr(machine, "memory_bytes", lambda: (10**10, free))
     result = cli("time", *runs, "--data", data, "--rounds", 6, "--json").json
     names, cases, loaded = zip(*turns, strict=True)

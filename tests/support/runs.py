@@ -1,8 +1,8 @@
 """Run folders with outcomes chosen by hand, for tests of what reports make of them."""
 
-from edge_rec.evaluate.protocol import Protocol
+from edge_rec.evaluate.protocol import EvalProtocol
 from edge_rec.evaluate.runs import summarise, write_run
-from edge_rec.evaluate.totals import Tally
+from edge_rec.evaluate.totals import RunTotals
 
 TOP = [str(item) for item in range(1, 11)]
 
@@ -37,9 +37,9 @@ def write(folder, dataset, places, facts=None, line=None, **protocol):
         for user, place in enumerate(places)
     ]
     folder.mkdir(parents=True)
-    tally = Tally()
+    totals = RunTotals()
     for each in lines:
-        tally.add(each)
-    summary = summarise(folder.name, dataset, Protocol(**protocol).model_dump(), tally)
+        totals.add(each)
+    summary = summarise(folder.name, dataset, EvalProtocol(**protocol).model_dump(), totals)
     write_run(folder, summary | (facts or {}), lines)
     return folder

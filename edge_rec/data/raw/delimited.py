@@ -12,7 +12,7 @@ from pathlib import Path
 from edge_rec.core.errors import UserError
 from edge_rec.data.raw.columns import Role, names_a_role, place_of, places_in
 from edge_rec.data.raw.lines import LONGEST_LINE
-from edge_rec.data.raw.table import Rows, Table, Tally
+from edge_rec.data.raw.table import DroppedRows, RawTable, Rows
 
 _DELIMITERS = ("::", "\t", ",", ";", "|", " ")
 _MOST_LINES_ABOVE = 30
@@ -45,16 +45,23 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 def read_delimited(
-    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], guess: Guess, tally: Tally
-) -> Table:
+    path: Path,
+    head: list[str],
+    rest: Iterator[str],
+    roles: list[Role],
+    guess: Guess,
+    drops: DroppedRows,
+) -> RawTable:
     csv.field_size_limit(LONGEST_LINE)
     layout = _with_header(path, head, roles)
     if layout is None and roles[0].name == "user" and _is_sequences(head, roles):
-        rows = _sequence_rows(chain(head, rest), len(roles), tally)
-        return Table("a line for each user", ["1", "2 onwards", *[None] * (len(roles) - 2)], rows)
+        rows = _sequence_rows(chain(head, rest), len(roles), drops)
+        return RawTable(
+            "a line for each user", ["1", "2 onwards", *[None] * (len(roles) - 2)], rows
+        )
     layout = layout or _without_header(path, head, roles, guess)
     names = [None if place is None else layout.header[place].strip() for place in layout.places]
-    return Table(layout.format, names, _rows(path, chain(head, rest), layout, tally))
+    return RawTable(layout.format, names, _rows(path, chain(head, rest), layout, drops))
 
 
 def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | None:
@@ -152,7 +159,7 @@ def _records(path: Path, lines: Iterator[str], layout: _Layout) -> Iterator[tupl
             number += 1
 
 
-def _rows(path: Path, lines: Iterator[str], layout: _Layout, tally: Tally) -> Rows:
+def _rows(path: Path, lines: Iterator[str], layout: _Layout, drops: DroppedRows) -> Rows:
     width, header = len(layout.header), layout.header
     needed = 1 + max(place for place in layout.places if place is not None)
     # The None that is put at the end of each row stands for every absent column.
@@ -160,11 +167,11 @@ def _rows(path: Path, lines: Iterator[str], layout: _Layout, tally: Tally) -> Ro
     cells: list[str | None]
     for number, cells in _records(path, lines, layout):  # type: ignore[assignment]
         if not cells or (not (cells[0] or "").strip() and not _filled(map(str, cells))):
-            tally.counts["empty"] += 1
+            drops.counts["empty"] += 1
         elif len(cells) != width and (len(cells) < needed or _filled(map(str, cells[width:]))):
-            tally.fault("malformed", number)
+            drops.fault("malformed", number)
         elif cells == header and layout.skipped:
-            tally.fault("repeated header", number)
+            drops.fault("repeated header", number)
         else:
             cells.append(None)
             yield number, pick(cells)
@@ -191,13 +198,13 @@ def _is_sequences(head: list[str], roles: Sequence[Role]) -> bool:
     return once_each and not (tabular or narrow) and (spaced or (ragged and not worded))
 
 
-def _sequence_rows(lines: Iterable[str], roles: int, tally: Tally) -> Rows:
+def _sequence_rows(lines: Iterable[str], roles: int, drops: DroppedRows) -> Rows:
     absent = [None] * (roles - 2)
     for number, line in enumerate(lines, 1):
         user, *items = _words(line) or [""]
         if not user:
-            tally.counts["empty"] += 1
+            drops.counts["empty"] += 1
         elif not items:
-            tally.fault("malformed", number)
+            drops.fault("malformed", number)
         for item in items:
             yield number, [user, item, *absent]

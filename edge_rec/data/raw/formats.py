@@ -8,12 +8,12 @@ from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.delimited import Guess, read_delimited
 from edge_rec.data.raw.lines import first_bytes, read_lines
 from edge_rec.data.raw.records import read_parquet, read_records
-from edge_rec.data.raw.table import Table, Tally
+from edge_rec.data.raw.table import DroppedRows, RawTable
 
 _HEAD = 200
 
 
-def read_table(path: Path, roles: list[Role], guess: Guess, tally: Tally) -> Table:
+def read_table(path: Path, roles: list[Role], guess: Guess, drops: DroppedRows) -> RawTable:
     if first_bytes(path) == b"PAR1":
         return read_parquet(path, roles)
     lines = read_lines(path)
@@ -23,5 +23,5 @@ def read_table(path: Path, roles: list[Role], guess: Guess, tally: Tally) -> Tab
         raise UserError(f"{path} is empty, or starts with {_HEAD} empty lines.")
     opens_array = filled[0][:1] == "[" and filled[0][1:].lstrip()[:1] in ("", "{", "[", "]")
     if opens_array or filled[0][:1] == "{" or 2 * sum(f[:1] == "{" for f in filled) > len(filled):
-        return read_records(path, head, lines, roles, tally)
-    return read_delimited(path, head, lines, roles, guess, tally)
+        return read_records(path, head, lines, roles, drops)
+    return read_delimited(path, head, lines, roles, guess, drops)

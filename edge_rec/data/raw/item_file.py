@@ -8,7 +8,7 @@ from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.data.raw.log import ITEM_NAMES
 from edge_rec.data.raw.options import Preparation
-from edge_rec.data.raw.table import Tally
+from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.text import field_text
 
 _TITLES = (
@@ -40,23 +40,25 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
     return [0, 1, 2 if delimiter == "::" else None]
 
 
-def read_item_file(path: Path, wanted: set[str], options: Preparation, tally: Tally) -> ItemFile:
+def read_item_file(
+    path: Path, wanted: set[str], options: Preparation, drops: DroppedRows
+) -> ItemFile:
     """Only the `wanted` items' texts are kept, since a shop's whole file can be gigabytes."""
     roles = [
         Role("id", (*ITEM_NAMES, "id"), options.id_column, required=True),
         Role("title", _TITLES, options.title_column),
         Role("description", _DESCRIPTIONS, options.description_column),
     ]
-    table = read_table(path, roles, _guess, tally)
+    table = read_table(path, roles, _guess, drops)
     texts: dict[str, tuple[str, str]] = {}
     example = None
     for line, (raw, title, description) in table.rows:
         if (item := plain_id(raw)) is None:
-            tally.fault("no id", line)
+            drops.fault("no id", line)
             continue
         example = example or item
         if item in texts:
-            tally.counts["repeated id"] += 1
+            drops.counts["repeated id"] += 1
         # Of an id's rows, the first that has a title counts.
         if item in wanted and not texts.get(item, ("", ""))[0]:
             texts[item] = field_text(title), field_text(description)

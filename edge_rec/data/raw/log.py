@@ -12,7 +12,7 @@ from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import fault_of, plain_id
 from edge_rec.data.raw.options import Preparation
-from edge_rec.data.raw.table import Table, Tally
+from edge_rec.data.raw.table import DroppedRows, RawTable
 from edge_rec.data.raw.times import UNREADABLE, Ints, TimeColumn
 
 _USERS = ("user", "reviewer", "customer", "client", "member", "visitor", "buyer", "account")
@@ -67,7 +67,7 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
     return None
 
 
-def read_log(path: Path, options: Preparation, tally: Tally) -> Log:
+def read_log(path: Path, options: Preparation, drops: DroppedRows) -> Log:
     timeless = str(options.time_column).lower() == "none" and options.time_column is not None
     time = Role("time", ()) if timeless else Role("time", _TIMES, options.time_column)
     roles = [
@@ -76,14 +76,14 @@ def read_log(path: Path, options: Preparation, tally: Tally) -> Log:
         time,
         Role("clock", _CLOCKS if options.time_column is None else (), spare=True),
     ]
-    table = read_table(path, roles, _guess, tally)
+    table = read_table(path, roles, _guess, drops)
     timed = table.columns[2] is not None and not timeless
     column = TimeColumn(path, options.date_order)
     lines, raw_users, raw_items, users, items = _gather(table, column if timed else None)
 
     def drop(reason: str, faulty: np.ndarray) -> None:
         named = lines[faulty & good]
-        tally.fault(reason, *named[:100].tolist(), count=len(named))
+        drops.fault(reason, *named[:100].tolist(), count=len(named))
         good[faulty] = False
 
     good = np.ones(len(lines), bool)
@@ -94,14 +94,14 @@ def read_log(path: Path, options: Preparation, tally: Tally) -> Log:
     if times:
         drop("unreadable time", times[0] == UNREADABLE)
         times = times[0][good], times[1][good]
-    _check_mostly_read(path, int(good.sum()), tally)
+    _check_mostly_read(path, int(good.sum()), drops)
     columns = {"user": table.columns[0], "item": table.columns[1], "time": None}
     columns["time"] = table.columns[2] if timed else None
     return Log(table.format, columns, user_ids, item_ids, users[good], items[good], times)
 
 
 def _gather(
-    table: Table, column: TimeColumn | None
+    table: RawTable, column: TimeColumn | None
 ) -> tuple[Ints, list[object], list[object], Ints, Ints]:
     """The one loop over all rows. It keeps numbers only, so that millions of rows stay small."""
     lines, users, items = array("q"), array("q"), array("q")
@@ -141,13 +141,13 @@ def _plain_ids(raw: list[object], numbers: Ints, lines: Ints, path: Path) -> tup
     return list(ids), merged[numbers]
 
 
-def _check_mostly_read(path: Path, read: int, tally: Tally) -> None:
-    if not tally.lines and not read:
+def _check_mostly_read(path: Path, read: int, drops: DroppedRows) -> None:
+    if not drops.lines and not read:
         raise UserError(f"{path} has no rows.")
-    if sum(tally.counts[reason] for reason in tally.lines) > read:
-        reason = max(tally.lines, key=tally.counts.__getitem__)
+    if sum(drops.counts[reason] for reason in drops.lines) > read:
+        reason = max(drops.lines, key=drops.counts.__getitem__)
         remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
         raise UserError(
-            f"Most rows of {path} cannot be read: {tally.counts[reason]:,} are dropped as "
-            f"'{reason}', from line {tally.lines[reason][0]}. Check the file, or pass {remedy}."
+            f"Most rows of {path} cannot be read: {drops.counts[reason]:,} are dropped as "
+            f"'{reason}', from line {drops.lines[reason][0]}. Check the file, or pass {remedy}."
         )

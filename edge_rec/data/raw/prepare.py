@@ -17,7 +17,7 @@ from edge_rec.data.lcrec import new_dataset, write_folder
 from edge_rec.data.raw.item_file import ItemFile, read_item_file
 from edge_rec.data.raw.log import Log, read_log
 from edge_rec.data.raw.options import Preparation
-from edge_rec.data.raw.table import Tally
+from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.raw.times import Ints
 from edge_rec.data.split import SHORTEST
 
@@ -41,13 +41,13 @@ def _collector_paused() -> Iterator[None]:
 
 def prepare(source: Path, out: Path, options: Preparation) -> dict[str, Any]:
     """Returns the dataset's inspection, with what was read and what was dropped."""
-    tally, item_tally = Tally(), Tally()
+    drops, item_drops = DroppedRows(), DroppedRows()
     for given in filter(None, (source, options.items)):
         if given.resolve().parent == out.resolve() and given.suffix == ".json":
             raise UserError(f"{given} is inside --out, and could be overwritten. Move it first.")
     with new_dataset(out) as folder, _collector_paused():
-        log = read_log(source, options, tally)
-        _name_faults(source, tally)
+        log = read_log(source, options, drops)
+        _name_faults(source, drops)
         if log.times is None:
             logger.warning(
                 "%s has no time column, so each user's items keep the file's order. If it has "
@@ -56,20 +56,20 @@ def prepare(source: Path, out: Path, options: Preparation) -> dict[str, Any]:
             )
         listed = None
         if options.items:
-            listed = read_item_file(options.items, set(log.item_ids), options, item_tally)
-            _name_faults(options.items, item_tally)
+            listed = read_item_file(options.items, set(log.item_ids), options, item_drops)
+            _name_faults(options.items, item_drops)
             _check_item_file(listed, log, options.items)
-        read = len(log.users) + tally.counts.total()
-        rows = _select(log, listed, options, tally)
+        read = len(log.users) + drops.counts.total()
+        rows = _select(log, listed, options, drops)
         dataset = _dataset(out.resolve().name, log, rows, listed)
         account = {
             "source": source.name,
             "format": log.format,
             "columns": log.columns | (listed.columns if listed else {}),
             "rows": read,
-            "dropped": dict(+tally.counts),
-            "faulty_lines": tally.lines,
-            "item_file_dropped": dict(+item_tally.counts),
+            "dropped": dict(+drops.counts),
+            "faulty_lines": drops.lines,
+            "item_file_dropped": dict(+item_drops.counts),
             "options": asdict(options) | {"items": options.items and options.items.name},
         }
         write_folder(dataset, folder, account)
@@ -96,9 +96,9 @@ def account_of(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def _name_faults(path: Path, tally: Tally) -> None:
-    for reason, lines in tally.lines.items():
-        count = tally.counts[reason]
+def _name_faults(path: Path, drops: DroppedRows) -> None:
+    for reason, lines in drops.lines.items():
+        count = drops.counts[reason]
         named = ", ".join(f"line {line}" for line in lines) + ", …" * (count > len(lines))
         logger.warning("%s: dropped %d as '%s': %s.", path, count, reason, named)
 
@@ -115,7 +115,7 @@ def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
         logger.warning("%s gives no item a title. If it has them, pass --title-column.", path)
 
 
-def _select(log: Log, listed: ItemFile | None, options: Preparation, tally: Tally) -> Ints:
+def _select(log: Log, listed: ItemFile | None, options: Preparation, drops: DroppedRows) -> Ints:
     """The rows that stay, ordered by user, then by time, then as in the file."""
     rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
     advice = []
@@ -123,7 +123,7 @@ def _select(log: Log, listed: ItemFile | None, options: Preparation, tally: Tall
     def keep(mask: np.ndarray, reason: str, remedy: str) -> None:
         nonlocal rows
         before, rows = len(rows), rows[mask]
-        tally.counts[reason] += before - len(rows)
+        drops.counts[reason] += before - len(rows)
         if before - len(rows) > before / 2:
             advice.append(f"{before - len(rows):,} of {before:,} rows {remedy}")
 

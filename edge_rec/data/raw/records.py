@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.raw.columns import Role, places_in, plain_name
-from edge_rec.data.raw.table import Rows, Table, Tally
+from edge_rec.data.raw.table import DroppedRows, RawTable, Rows
 
 DEEPEST = 64
 _SAMPLE = 200
@@ -49,7 +49,7 @@ def _parsed(line: str) -> object:
         return None
 
 
-def _line_records(path: Path, lines: Iterable[str], tally: Tally) -> Records:
+def _line_records(path: Path, lines: Iterable[str], drops: DroppedRows) -> Records:
     for number, line in enumerate(lines, 1):
         if (
             len(line) > 2 * DEEPEST
@@ -57,14 +57,14 @@ def _line_records(path: Path, lines: Iterable[str], tally: Tally) -> Records:
         ):
             _check_depth(line, f"{path}, line {number}")
         if line.isspace():
-            tally.counts["empty"] += 1
+            drops.counts["empty"] += 1
         elif isinstance(record := _parsed(line), dict):
             yield number, record
         else:
-            tally.fault("malformed", number)
+            drops.fault("malformed", number)
 
 
-def _document_records(path: Path, text: str, tally: Tally) -> Records:
+def _document_records(path: Path, text: str, drops: DroppedRows) -> Records:
     """An array of records, or an object of them by id. A record's place stands for its line."""
     _check_depth(text, str(path))
     try:
@@ -83,7 +83,7 @@ def _document_records(path: Path, text: str, tally: Tally) -> Records:
         if isinstance(record, dict):
             yield number, record
         else:
-            tally.fault("malformed", number)
+            drops.fault("malformed", number)
 
 
 def _is_one_document(head: list[str]) -> bool:
@@ -97,13 +97,13 @@ def _is_one_document(head: list[str]) -> bool:
 
 
 def read_records(
-    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], tally: Tally
-) -> Table:
+    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], drops: DroppedRows
+) -> RawTable:
     _check_depth(next(line for line in head if line.strip()), f"{path}, line 1")
     if _is_one_document(head):
-        kind, records = "JSON", _document_records(path, "".join(chain(head, rest)), tally)
+        kind, records = "JSON", _document_records(path, "".join(chain(head, rest)), drops)
     else:
-        kind, records = "a record on each line", _line_records(path, chain(head, rest), tally)
+        kind, records = "a record on each line", _line_records(path, chain(head, rest), drops)
     sample = list(islice(records, _SAMPLE))
     if not sample:
         raise UserError(f"{path} holds no record that can be read. Line 1 is {head[0][:80]!r}.")
@@ -112,7 +112,7 @@ def read_records(
     # Amazon's records leave out a text that they lack, so the first few may all be without.
     texts = [role.name if role.name in ("title", "description") else None for role in roles]
     wanted = [name or text for name, text in zip(names, texts, strict=True)]
-    return Table(kind, names, _picked(chain(sample, records), wanted))
+    return RawTable(kind, names, _picked(chain(sample, records), wanted))
 
 
 def _picked(records: Records, keys: list[str | None]) -> Rows:
@@ -125,7 +125,7 @@ def _picked(records: Records, keys: list[str | None]) -> Rows:
             yield number, [key and respelled.get(_plain(key)) for key in keys]
 
 
-def read_parquet(path: Path, roles: list[Role]) -> Table:
+def read_parquet(path: Path, roles: list[Role]) -> RawTable:
     require_build_extra("Reading Parquet", "polars")
     import polars
 
@@ -146,4 +146,4 @@ def read_parquet(path: Path, roles: list[Role]) -> Table:
     except polars.exceptions.PolarsError as error:
         raise UserError(f"{path} is damaged or cut short ({error}).") from error
     names = [None if place is None else header[place] for place in places_in(roles, header, path)]
-    return Table("Parquet", names, rows(names))
+    return RawTable("Parquet", names, rows(names))

@@ -12,7 +12,7 @@ _MOST_NAMED = 20
 
 
 @dataclass
-class Tally:
+class DroppedRows:
     """The rows that were dropped, under their reasons."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -27,7 +27,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Table:
+class RawTable:
     format: str
     columns: list[str | None]
     """The column that was taken for each role."""

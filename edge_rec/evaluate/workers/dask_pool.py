@@ -17,8 +17,8 @@ from typing import Any
 from edge_rec import __version__
 from edge_rec.core.errors import UserError, require_extra
 from edge_rec.core.reading import file_digest
-from edge_rec.evaluate.models import Subject
-from edge_rec.evaluate.workers.pool import Crew
+from edge_rec.evaluate.models import EvaluatedModel
+from edge_rec.evaluate.workers.pool import WorkerPool
 from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _SECONDS_TO_WAIT = 30
 
 
 @dataclass(frozen=True)
-class _Order:
+class _Session:
     """Names what a worker was sent, or is to be sent, for one evaluation."""
 
     key: str
@@ -41,40 +41,40 @@ _serving: dict[tuple[str, int], tuple[Worker, ExitStack]] = {}
 """On a Dask worker: the serving processes, by order and thread."""
 
 
-def _folder(order: _Order, dask_worker: Any) -> Path:
-    return Path(dask_worker.local_directory) / f"edge-rec-{order.key}"
+def _folder(session: _Session, dask_worker: Any) -> Path:
+    return Path(dask_worker.local_directory) / f"edge-rec-{session.key}"
 
 
-def _is_supplied(order: _Order, dask_worker: Any) -> bool:
-    return (_folder(order, dask_worker) / "start").exists()
+def _is_supplied(session: _Session, dask_worker: Any) -> bool:
+    return (_folder(session, dask_worker) / "start").exists()
 
 
-def _receive(order: _Order, offset: int, piece: bytes, dask_worker: Any) -> None:
-    (folder := _folder(order, dask_worker)).mkdir(exist_ok=True)
+def _receive(session: _Session, offset: int, piece: bytes, dask_worker: Any) -> None:
+    (folder := _folder(session, dask_worker)).mkdir(exist_ok=True)
     with (folder / "model.gguf").open("r+b" if offset else "wb") as file:
         file.seek(offset)
         file.write(piece)
 
 
-def _accept(order: _Order, subject: Subject, warm_up: Job, dask_worker: Any) -> None:
-    if order.version != __version__:
-        raise UserError(f"A Dask worker has edge-rec {__version__}, and this is {order.version}.")
-    (folder := _folder(order, dask_worker)).mkdir(exist_ok=True)
-    if subject.path:
-        if file_digest(path := folder / "model.gguf") != subject.facts["model_sha256"]:
-            raise UserError(f"{subject.name} changed while it was being sent to the cluster.")
-        subject = replace(subject, path=path)
-    (folder / "draft").write_bytes(pickle.dumps((subject.start, subject.name, warm_up)))
+def _accept(session: _Session, evaluated: EvaluatedModel, warm_up: Job, dask_worker: Any) -> None:
+    if session.version != __version__:
+        raise UserError(f"A Dask worker has edge-rec {__version__}, and this is {session.version}.")
+    (folder := _folder(session, dask_worker)).mkdir(exist_ok=True)
+    if evaluated.path:
+        if file_digest(path := folder / "model.gguf") != evaluated.facts["model_sha256"]:
+            raise UserError(f"{evaluated.name} changed while it was being sent to the cluster.")
+        evaluated = replace(evaluated, path=path)
+    (folder / "draft").write_bytes(pickle.dumps((evaluated.start, evaluated.name, warm_up)))
     (folder / "draft").replace(folder / "start")
 
 
-def _answer(order: _Order, job: Job) -> tuple[Reply, dict[str, Any]] | str:
+def _answer(session: _Session, job: Job) -> tuple[Reply, dict[str, Any]] | str:
     """The reply and who gave it, or the address of a worker that has yet to be sent the model."""
     from distributed import get_worker
 
-    place = order.key, threading.get_ident()
+    place = session.key, threading.get_ident()
     if place not in _serving:
-        if not (start := _folder(order, get_worker()) / "start").exists():
+        if not (start := _folder(session, get_worker()) / "start").exists():
             return get_worker().address
         running = ExitStack()
         _serving[place] = running.enter_context(Worker(*pickle.loads(start.read_bytes()))), running
@@ -82,26 +82,26 @@ def _answer(order: _Order, job: Job) -> tuple[Reply, dict[str, Any]] | str:
     return worker.answer(job), worker.description
 
 
-def _dismiss(order: _Order, dask_worker: Any) -> None:
-    for place in [place for place in _serving if place[0] == order.key]:
+def _close_session(session: _Session, dask_worker: Any) -> None:
+    for place in [place for place in _serving if place[0] == session.key]:
         _serving.pop(place)[1].close()
-    for file in (folder := _folder(order, dask_worker)).glob("*"):
+    for file in (folder := _folder(session, dask_worker)).glob("*"):
         file.unlink()
     with suppress(FileNotFoundError):
         folder.rmdir()
 
 
 class _Cluster:
-    def __init__(self, client: Any, subject: Subject, warm_up: Job, key: str) -> None:
-        self._client, self._subject, self._warm_up = client, subject, warm_up
-        self.order = _Order(key, __version__)
+    def __init__(self, client: Any, evaluated: EvaluatedModel, warm_up: Job, key: str) -> None:
+        self._client, self._evaluated, self._warm_up = client, evaluated, warm_up
+        self.session = _Session(key, __version__)
         self.description: dict[str, Any] = {}
 
     def room(self) -> int:
         return 3 * max(1, sum(self._client.nthreads().values()))
 
     def submit(self, job: Job) -> Callable[[], Reply]:
-        future = self._client.submit(_answer, self.order, job, pure=False)
+        future = self._client.submit(_answer, self.session, job, pure=False)
         return partial(self._reply, job, future)
 
     def _reply(self, job: Job, future: Any) -> Reply:
@@ -116,18 +116,18 @@ class _Cluster:
                 self.description.update(answer[1])
                 return answer[0]
             self.supply(answer)
-            future = self._client.submit(_answer, self.order, job, pure=False)
+            future = self._client.submit(_answer, self.session, job, pure=False)
 
     def supply(self, address: str) -> None:
         run = partial(self._client.run, workers=[address])
         try:
-            if any(run(_is_supplied, self.order).values()):
+            if any(run(_is_supplied, self.session).values()):
                 return
-            if path := self._subject.path:
+            if path := self._evaluated.path:
                 with path.open("rb") as file:
                     while piece := file.read(_PIECE_BYTES):
-                        run(_receive, self.order, file.tell() - len(piece), piece)
-            run(_accept, self.order, self._subject, self._warm_up)
+                        run(_receive, self.session, file.tell() - len(piece), piece)
+            run(_accept, self.session, self._evaluated, self._warm_up)
         except OSError as error:
             if address in self._client.nthreads():  # Otherwise it has died, and others go on.
                 raise UserError(
@@ -136,7 +136,9 @@ class _Cluster:
 
 
 @contextmanager
-def cluster_crew(subject: Subject, address: str, warm_up: Job, key: str) -> Iterator[Crew]:
+def dask_pool(
+    evaluated: EvaluatedModel, address: str, warm_up: Job, key: str
+) -> Iterator[WorkerPool]:
     """`key` names the run, so that one that resumes after a kill finds its models loaded."""
     require_extra("cluster", "--scheduler", "distributed")
     from concurrent.futures import CancelledError
@@ -148,11 +150,11 @@ def cluster_crew(subject: Subject, address: str, warm_up: Job, key: str) -> Iter
         client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:
         raise UserError(f"No Dask scheduler answers at {address}: {error}") from error
-    cluster = _Cluster(client, subject, warm_up, key)
+    cluster = _Cluster(client, evaluated, warm_up, key)
     try:
         for worker in client.nthreads():
             cluster.supply(worker)
-        yield Crew(cluster.submit, cluster.room, _SECONDS_A_JOB, cluster.description)
+        yield WorkerPool(cluster.submit, cluster.room, _SECONDS_A_JOB, cluster.description)
     except ModuleNotFoundError as error:
         raise UserError(f"Every Dask worker needs edge-rec installed: {error}.") from error
     except (CancelledError, CommClosedError, KilledWorker) as error:
@@ -161,5 +163,5 @@ def cluster_crew(subject: Subject, address: str, warm_up: Job, key: str) -> Iter
         ) from error
     finally:
         with suppress(Exception):  # The cluster may be gone, and cleans up after itself then.
-            client.run(_dismiss, cluster.order, on_error="ignore")
+            client.run(_close_session, cluster.session, on_error="ignore")
         client.close()

@@ -8,14 +8,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from edge_rec.evaluate.models import Subject
+from edge_rec.evaluate.models import EvaluatedModel
 from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
 _SECONDS_A_JOB = 0.3
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
     submit: Callable[[Job], Callable[[], Reply]]
     """Starts a job, or queues it, and returns what waits for its reply."""
     room: Callable[[], int]
@@ -26,13 +26,15 @@ class Crew:
 
 
 @contextmanager
-def local_crew(subject: Subject, workers: int, warm_up: Job) -> Iterator[Crew]:
+def local_pool(evaluated: EvaluatedModel, workers: int, warm_up: Job) -> Iterator[WorkerPool]:
     with ExitStack() as running:
-        start = partial(Worker, subject.start, subject.name, warm_up)
+        start = partial(Worker, evaluated.start, evaluated.name, warm_up)
         all_of_them = [running.enter_context(start()) for _ in range(workers)]
         first = all_of_them[0]
         if workers == 1:  # This process sleeps through each request, so it takes no core from it.
-            yield Crew(lambda job: partial(first.answer, job), lambda: 1, 0, first.description)
+            yield WorkerPool(
+                lambda job: partial(first.answer, job), lambda: 1, 0, first.description
+            )
             return
         idle = SimpleQueue[Worker]()
         threads = ThreadPoolExecutor(workers)
@@ -51,4 +53,4 @@ def local_crew(subject: Subject, workers: int, warm_up: Job) -> Iterator[Crew]:
         def submit(job: Job) -> Callable[[], Reply]:
             return threads.submit(answer, job).result
 
-        yield Crew(submit, lambda: 3 * workers, _SECONDS_A_JOB, first.description)
+        yield WorkerPool(submit, lambda: 3 * workers, _SECONDS_A_JOB, first.description)
