@@ -21,7 +21,7 @@ from edge_rec.data.split import held_out
 from edge_rec.runtime.engines.ggml_layout import read_layout
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 
@@ -46,7 +46,7 @@ def main(folder: Path, quant: str = "q4_0", users: int = 12, rounds: int = 3) ->
             measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
         prompter = read_bundle(file := read_gguf(path)).prompter
         name = f"{len(prompter.catalog.ids):,} titles"
-        searchers[name] = Searcher(file, prompter, Serving("ggml"))
+        searchers[name] = Searcher(file, prompter, ServingOptions("ggml"))
         layout, cells = read_layout(file), searchers[name].engine.capacity.tokens
         # llama.cpp touches all of its cache. Ours costs only what is used, which is left in.
         for engine, cache in {

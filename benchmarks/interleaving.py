@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_rec.core.machine import default_threads, describe
 from edge_rec.runtime.bindings.ggml import F32, array_at, ggml, new_context
-from edge_rec.runtime.engines.ggml_graph import Shape
+from edge_rec.runtime.engines.ggml_graph import GraphShape
 from edge_rec.runtime.search.searcher import Searcher
 
 History = Sequence[str]
@@ -95,7 +95,7 @@ def share_outside_ggml(searcher: Searcher, histories: Sequence[History]) -> floa
 def matmuls_alone(searcher: Searcher, histories: Sequence[History]) -> Contender:
     """The floor: each request's products with the weights, and nothing between them."""
     engine: Any = searcher.engine
-    build, shapes = engine._graph, {tuple(history): list[Shape]() for history in histories}
+    build, shapes = engine._graph, {tuple(history): list[GraphShape]() for history in histories}
     for history, noted in shapes.items():
         engine._graph = lambda shape, noted=noted: noted.append(shape) or build(shape)
         searcher.rank(history)
@@ -106,7 +106,7 @@ def matmuls_alone(searcher: Searcher, histories: Sequence[History]) -> Contender
     return lambda history: [compute(engine._backend, graphs[s]) for s in shapes[tuple(history)]]
 
 
-def _matmuls(engine: Any, shape: Shape) -> int:
+def _matmuls(engine: Any, shape: GraphShape) -> int:
     g, tensors = ggml(), engine.weights.tensors
     nodes = 2 * len(tensors)
     context = new_context(nodes, g.graph_overhead_custom(nodes, False))

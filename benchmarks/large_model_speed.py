@@ -18,16 +18,16 @@ from transformers import LlamaConfig
 
 from edge_rec.compress.ranks import choose_ranks
 from edge_rec.convert.architecture import write_settings
-from edge_rec.convert.contents import Contents, Planned
-from edge_rec.convert.mixes import Kind
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.contents import Contents, LazyTensor
+from edge_rec.convert.mixes import GgmlType
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.quantize import quantize
 from edge_rec.convert.writer import write_gguf
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 CONFIG = LlamaConfig()  # The defaults are LLaMA-7B's.
@@ -41,12 +41,12 @@ LAYERS |= {
 
 
 @cache
-def random_matrix(shape: tuple[int, int], kind: Kind) -> NDArray[np.uint8]:
+def random_matrix(shape: tuple[int, int], kind: GgmlType) -> NDArray[np.uint8]:
     values = np.random.default_rng(0).standard_normal(shape, np.float32) / shape[1] ** 0.5
     return quantize("random", values, kind)
 
 
-def tensors(ranks: dict[str, int]) -> list[Planned]:
+def tensors(ranks: dict[str, int]) -> list[LazyTensor]:
     matrices = {"token_embd.weight": (CONFIG.vocab_size, WIDTH)}
     matrices["output.weight"], norms = matrices["token_embd.weight"], ["output_norm"]
     for block in (f"blk.{index}" for index in range(CONFIG.num_hidden_layers)):
@@ -55,10 +55,12 @@ def tensors(ranks: dict[str, int]) -> list[Planned]:
             rank = ranks.get(name)
             parts = {"left": (m, rank), "right": (rank, n)} if rank else {"weight": (m, n)}
             matrices |= {f"{block}.{name}.{part}": shape for part, shape in parts.items()}
-    planned = [Planned(f"{n}.weight", (WIDTH,), lambda: np.ones(WIDTH, np.float32)) for n in norms]
+    planned = [
+        LazyTensor(f"{n}.weight", (WIDTH,), lambda: np.ones(WIDTH, np.float32)) for n in norms
+    ]
     for name, shape in matrices.items():
-        kind = Kind.Q8_0 if name == "output.weight" else Kind.Q4_0
-        planned.append(Planned(name, shape, partial(random_matrix, shape, kind), as_is=kind))
+        kind = GgmlType.Q8_0 if name == "output.weight" else GgmlType.Q4_0
+        planned.append(LazyTensor(name, shape, partial(random_matrix, shape, kind), as_is=kind))
     return planned
 
 
@@ -74,8 +76,8 @@ def main(folder: Path, rounds: int = 2) -> None:
     contenders: dict[str, Contender] = {}
     for name, ranks in {"dense": {}, "keep 0.5": choose_ranks(LAYERS, 0.5, 32)}.items():
         contents = Contents("llama", settings, tensors(ranks), bundle)
-        write_gguf(contents, dataset, path := folder / "7b.gguf", Conversion("q4_0"))
-        searcher = Searcher(read_gguf(path), bundle.prompter, Serving("ggml"))
+        write_gguf(contents, dataset, path := folder / "7b.gguf", ConvertOptions("q4_0"))
+        searcher = Searcher(read_gguf(path), bundle.prompter, ServingOptions("ggml"))
         size = path.stat().st_size
         path.unlink()
         contenders[name] = searcher.rank

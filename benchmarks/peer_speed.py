@@ -24,22 +24,22 @@ from interleaving import (
     top_paths,
 )
 
-from edge_rec.checkpoint.metadata import Card
+from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
-from edge_rec.compress.options import Compression
+from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.convert import convert
-from edge_rec.convert.options import Conversion, Quant
+from edge_rec.convert.options import ConvertOptions, Quant
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.spec import PromptSpec, SpecRequest
+from edge_rec.prompts.spec import PromptOptions, PromptSpec
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import EngineName, Serving
+from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 TEMPLATE = (
@@ -62,9 +62,13 @@ def write_checkpoints(dataset: Dataset, folder: Path) -> None:
     model.save_pretrained(folder / "dense")
     base.tokenizer.inner.save_pretrained(folder / "dense")
     # An empty record of training spares `convert` its check that the model knows the codes.
-    Card(SPEC, fingerprint(dataset, SPEC), provenance={"training": {}}).write(folder / "dense")
+    CheckpointMetadata(SPEC, fingerprint(dataset, SPEC), provenance={"training": {}}).write(
+        folder / "dense"
+    )
     dense = open_checkpoint(str(folder / "dense"))
-    compress(dense, dataset, folder / "half", request=SpecRequest(), options=Compression("svd"))
+    compress(
+        dense, dataset, folder / "half", prompt=PromptOptions(), options=CompressOptions("svd")
+    )
 
 
 class Peer:
@@ -83,8 +87,8 @@ class Peer:
         found = self._model.generate(
             torch.tensor([prompt]),
             attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
-            num_beams=Serving.beams,
-            num_return_sequences=Serving.k,
+            num_beams=ServingOptions.beams,
+            num_return_sequences=ServingOptions.k,
             max_new_tokens=self._prompter.longest_path,
             length_penalty=0,
             prefix_allowed_tokens_fn=lambda _, ids: [
@@ -106,12 +110,12 @@ def main(folder: Path, users: int = 12, rounds: int = 3) -> None:
     torch.set_num_threads(default_threads())
 
     def serve(name: str, quant: Quant, engine: EngineName, *changes: str) -> Searcher:
-        options = Conversion(quant, trim_vocab="trimmed" in changes, merge="merged" in changes)
+        options = ConvertOptions(quant, trim_vocab="trimmed" in changes, merge="merged" in changes)
         if not (path := folder / f"{'-'.join([name, quant, *changes])}.gguf").exists():
             checkpoint = open_checkpoint(str(folder / name))
-            convert(checkpoint, dataset, path, request=SpecRequest(), options=options)
+            convert(checkpoint, dataset, path, prompt=PromptOptions(), options=options)
         file = read_gguf(path)
-        return Searcher(file, read_bundle(file).prompter, Serving(engine))
+        return Searcher(file, read_bundle(file).prompter, ServingOptions(engine))
 
     with serve("dense", "f32", "llama") as stock, serve("dense", "f32", "ggml") as ours:
         peer = Peer(open_checkpoint(str(folder / "dense")).model(), stock.prompter)

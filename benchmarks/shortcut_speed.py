@@ -17,7 +17,7 @@ from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 
@@ -26,7 +26,7 @@ def plain_and_tuned(folder: Path, quant: str) -> list[Searcher]:
         flags = ("--data", "games", "--quant", quant, "--out", path)
         measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
     prompter = read_bundle(file := read_gguf(path)).prompter
-    return [Searcher(file, prompter, Serving("ggml", shortcuts=on)) for on in (False, True)]
+    return [Searcher(file, prompter, ServingOptions("ggml", shortcuts=on)) for on in (False, True)]
 
 
 def main(folder: Path, users: int = 21, rounds: int = 3) -> None:

@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.data.shop import generate_shop
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train.scratch import new_tokenizer
 
 
@@ -32,7 +32,7 @@ def write_random_checkpoint(folder: Path, blocks: int) -> None:
     }
     config.save_pretrained(folder)
     save_tensors(tensors, folder / "model.safetensors", format="pt")
-    new_tokenizer(SpecRequest().completed("title"), generate_shop(), 1000).save_pretrained(folder)
+    new_tokenizer(PromptOptions().completed("title"), generate_shop(), 1000).save_pretrained(folder)
 
 
 def peak_of(*arguments: object) -> int:

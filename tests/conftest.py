@@ -44,7 +44,7 @@ def titles_gguf(dense, dataset, shared):
 
 @pytest.fixture(scope="session")
 def codes_gguf(dense, dataset, shared):
-    return to_gguf(dense, dataset, shared / "codes.gguf", request=CODES)
+    return to_gguf(dense, dataset, shared / "codes.gguf", prompt=CODES)
 
 
 @pytest.fixture(scope="session")
@@ -61,15 +61,13 @@ def small_recipe():
 
 @pytest.fixture(scope="session")
 def trained_on_codes(dataset, small_recipe, shared):
-    train(dataset, shared / "on-codes", request=CODES, recipe=small_recipe, options=TrainOptions())
+    train(dataset, shared / "on-codes", prompt=CODES, recipe=small_recipe, options=TrainOptions())
     return shared / "on-codes"
 
 
 @pytest.fixture(scope="session")
 def trained_on_titles(dataset, small_recipe, shared):
-    train(
-        dataset, shared / "on-titles", request=TITLES, recipe=small_recipe, options=TrainOptions()
-    )
+    train(dataset, shared / "on-titles", prompt=TITLES, recipe=small_recipe, options=TrainOptions())
     return shared / "on-titles"
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, FactoredLinear
-from edge_rec.checkpoint.metadata import Card
+from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.errors import UserError
@@ -21,7 +21,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import check_catalog
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -36,7 +36,7 @@ class Checkpoint:
     config: Any
     tokenizer: CheckpointTokenizer
     weights: Weights
-    card: Card
+    metadata: CheckpointMetadata
 
     @property
     def family(self) -> Family:
@@ -74,11 +74,13 @@ class Checkpoint:
     def provenance(self) -> dict[str, Any]:
         """Where the model came from, without the layout of its owner's disk."""
         local = user_path(self.name).is_dir()
-        return {"source": self.folder.resolve().name if local else self.name} | self.card.provenance
+        return {
+            "source": self.folder.resolve().name if local else self.name
+        } | self.metadata.provenance
 
     def with_own_codes(self, dataset: Dataset) -> Dataset:
         """The dataset, with the codes that `train` made for this model, if it made any."""
-        return replace(dataset, codes=self.card.codes) if self.card.codes else dataset
+        return replace(dataset, codes=self.metadata.codes) if self.metadata.codes else dataset
 
     def _skeleton(self) -> Any:
         """The model with no memory behind its tensors."""
@@ -89,7 +91,7 @@ class Checkpoint:
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="sdpa"
             )
-            ranks = dict(self.card.ranks)
+            ranks = dict(self.metadata.ranks)
             if rank := ranks.pop(TABLES, None):
                 rows, width = (config.vocab_size, rank), config.hidden_size
                 model.model.embed_tokens = FactoredEmbedding(
@@ -139,14 +141,14 @@ class Checkpoint:
         return model
 
 
-def prompter_for(checkpoint: Checkpoint, dataset: Dataset, request: SpecRequest) -> Prompter:
-    """The checkpoint's own spec if it has one, which `request` and `dataset` must then match."""
-    card, config = checkpoint.card, checkpoint.config
-    if card.spec and card.catalog:
-        request.check(card.spec, checkpoint.name)
-        check_catalog(dataset, card.spec, card.catalog, checkpoint.name)
+def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
+    """The checkpoint's own spec if it has one, which `prompt` and `dataset` must then match."""
+    metadata, config = checkpoint.metadata, checkpoint.config
+    if metadata.spec and metadata.catalog:
+        prompt.check(metadata.spec, checkpoint.name)
+        check_catalog(dataset, metadata.spec, metadata.catalog, checkpoint.name)
     dataset = checkpoint.with_own_codes(dataset)
-    spec = card.spec or natural_spec(request, dataset, checkpoint.tokenizer)
+    spec = metadata.spec or natural_spec(prompt, dataset, checkpoint.tokenizer)
     prompter = build_prompter(spec, dataset, checkpoint.tokenizer, config.max_position_embeddings)
     if checkpoint.context < prompter.longest_sequence:
         raise UserError(

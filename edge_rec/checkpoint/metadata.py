@@ -24,7 +24,7 @@ _WRITTEN = re.compile(
 
 
 @dataclass(frozen=True)
-class Card:
+class CheckpointMetadata:
     spec: PromptSpec | None = None
     catalog: str | None = None
     """The fingerprint of the catalogue that the model was trained or calibrated on."""
@@ -35,7 +35,7 @@ class Card:
     """If the spec has `own_codes`. They are kept in an index file of their own."""
 
     @classmethod
-    def read(cls, folder: Path) -> "Card":
+    def read(cls, folder: Path) -> "CheckpointMetadata":
         """The folder's card, or a blank one for a checkpoint from elsewhere."""
         path = folder / FILE
         if not path.exists():

@@ -9,7 +9,7 @@ from transformers.utils import logging as transformers_logging
 from edge_rec.checkpoint import adapter
 from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
 from edge_rec.checkpoint.locate import locate
-from edge_rec.checkpoint.metadata import Card
+from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.core.errors import UserError
@@ -31,7 +31,9 @@ def open_checkpoint(source: str) -> Checkpoint:
         config = _read_config(folder, source)
         weights = Weights(weight_files(folder))
         tokenizer = _read_tokenizer(folder, source)
-    checkpoint = Checkpoint(source, folder, config, tokenizer, weights, Card.read(folder))
+    checkpoint = Checkpoint(
+        source, folder, config, tokenizer, weights, CheckpointMetadata.read(folder)
+    )
     _check_tensors(checkpoint)
     return checkpoint
 

@@ -22,15 +22,15 @@ _LEAST_FREE_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class Memo:
+class TensorCache:
     """Without a folder, it keeps nothing."""
 
     folder: Path | None = None
     key: str = ""
 
-    def of(self, *inputs: object) -> "Memo":
+    def of(self, *inputs: object) -> "TensorCache":
         """For results that depend on these inputs too."""
-        return Memo(self.folder, digest([self.key, inputs]))
+        return TensorCache(self.folder, digest([self.key, inputs]))
 
     def get(self, compute: Callable[[], Tensors]) -> Tensors:
         if self.folder is None:

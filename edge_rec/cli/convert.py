@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Index, Json, Seed, with_spec_flags
 from edge_rec.cli.terminal import plain, show
-from edge_rec.convert.options import Conversion, Quant, Rounding
+from edge_rec.convert.options import ConvertOptions, Quant, Rounding
 from edge_rec.core.errors import require_build_extra
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.sources import load_dataset
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 
 
 @with_spec_flags
@@ -29,33 +29,31 @@ def command(
     ] = "nearest",
     calibration: Annotated[
         int, Option(min=1, help="How many training histories those two calibrate on.")
-    ] = Conversion.calibration,
+    ] = ConvertOptions.calibration,
     trim_vocab: Annotated[
         bool, Option("--trim-vocab", help="Drop the tokens that no item or template uses.")
     ] = False,
     merge: Annotated[
         bool, Option("--merge", help="Multiply factors back, for other tools. It saves nothing.")
     ] = False,
-    request: SpecRequest,
+    prompt: PromptOptions,
     index: Index = None,
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
     """Write a checkpoint, its prompt and its catalogue as one GGUF file."""
-    options = Conversion(quant, rounding, calibration, seed, trim_vocab, merge)
+    options = ConvertOptions(quant, rounding, calibration, seed, trim_vocab, merge)
     dataset, source = load_dataset(data, index), Path(checkpoint)
     if source.suffix.lower() == ".gguf":
         from edge_rec.convert.requantize import requantize
 
-        result = requantize(source, dataset, out, request=request, options=options)
+        result = requantize(source, dataset, out, prompt=prompt, options=options)
     else:
         require_build_extra("Converting a checkpoint")
         from edge_rec.checkpoint.opening import open_checkpoint
         from edge_rec.convert.convert import convert
 
-        result = convert(
-            open_checkpoint(checkpoint), dataset, out, request=request, options=options
-        )
+        result = convert(open_checkpoint(checkpoint), dataset, out, prompt=prompt, options=options)
     types = ", ".join(f"{count} {kind}" for kind, count in result["tensor_types"].items())
     text = (
         f"Wrote {out} for {dataset.label}: {amount_of_bytes(result['file_bytes'])}, "

@@ -10,8 +10,8 @@ from edge_rec.cli import options as flags
 from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
-from edge_rec.prompts.spec import SpecRequest
-from edge_rec.runtime.options import EXACT_TOKENS, LIST_TOKENS, SearchName, Serving
+from edge_rec.prompts.spec import PromptOptions
+from edge_rec.runtime.options import EXACT_TOKENS, LIST_TOKENS, SearchName, ServingOptions
 
 
 @flags.with_spec_flags
@@ -25,7 +25,7 @@ def command(
         SearchName,
         Option(help="Beam or exact search, a list in free text, or one held to the catalogue."),
     ] = "beam",
-    beams: flags.Beams = Serving.beams,
+    beams: flags.Beams = ServingOptions.beams,
     exact_tokens: Annotated[
         int, Option(min=1, help="The most tokens that exact search adds to its beam's.")
     ] = EXACT_TOKENS,
@@ -47,7 +47,7 @@ def command(
     ] = None,
     exclude_seen: flags.ExcludeSeen = False,
     split: flags.SplitName = "test",
-    request: SpecRequest,
+    prompt: PromptOptions,
     index: flags.Index = None,
     seed: flags.Seed = 0,
     json: flags.Json = False,
@@ -71,5 +71,5 @@ def command(
         engine, threads, gpu_layers, workers or 1, batch, scheduler, minutes
     )
     dataset = load_dataset(data, index)
-    summary = evaluate(model, dataset, out, protocol=protocol, request=request, execution=execution)
+    summary = evaluate(model, dataset, out, protocol=protocol, prompt=prompt, execution=execution)
     show(summary, json, partial(run_view, summary))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from edge_rec.cli.options import gathering
-from edge_rec.data.raw.options import DateOrder, Preparation
+from edge_rec.data.raw.options import DateOrder, PrepareOptions
 
 
 def _flag(kind: Any, help: str, *names: str, **more: Any) -> Any:
@@ -19,7 +19,7 @@ def _column(help: str) -> Any:
 
 with_log_flags = gathering(
     "preparation",
-    Preparation,
+    PrepareOptions,
     {
         "items": _flag(Path | None, "A file of titles. Items that it lacks are dropped."),
         "min_count": _flag(int, "The fewest rows that a user or an item may have.", min=1),

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from edge_rec.data.split import Split
-from edge_rec.prompts.spec import ItemFormat, SpecRequest
+from edge_rec.prompts.spec import ItemFormat, PromptOptions
 from edge_rec.runtime.options import EngineName
 
 
@@ -124,4 +124,4 @@ def gathering(parameter: str, kind: type, flags: dict[str, Any]) -> Callable[[Co
     return decorate
 
 
-with_spec_flags = gathering("request", SpecRequest, _SPEC_FLAGS)
+with_spec_flags = gathering("request", PromptOptions, _SPEC_FLAGS)

@@ -10,7 +10,7 @@ from edge_rec.cli.inspect import inspection_view
 from edge_rec.cli.log_options import with_log_flags
 from edge_rec.cli.options import Json
 from edge_rec.cli.terminal import plain, show
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 
 
 @with_log_flags
@@ -18,7 +18,7 @@ def command(
     log: Annotated[Path, Argument(metavar="LOG", help="Who took what when, in any usual format.")],
     *,
     out: Annotated[Path, Option(help="The dataset folder to write.")],
-    preparation: Preparation,
+    preparation: PrepareOptions,
     json: Json = False,
 ) -> None:
     """Turn a downloaded or exported log into a dataset, and say what was done to it."""

@@ -11,7 +11,7 @@ from edge_rec.cli.options import Data, Index, Json, SplitName, with_spec_flags
 from edge_rec.cli.terminal import plain, show
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import case_of
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def command(
     data: Data,
     user: Annotated[str, Option(help="A user's id in the dataset.")],
     split: SplitName = "test",
-    request: SpecRequest,
+    request: PromptOptions,
     index: Index = None,
     json: Json = False,
 ) -> None:

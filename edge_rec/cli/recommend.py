@@ -13,7 +13,7 @@ from edge_rec.cli.tables import items_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import read_text
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def command(
     history: Annotated[
         list[str] | None, Argument(metavar="ITEM...", help="Ids or titles, oldest first.")
     ] = None,
-    k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = Serving.k,
+    k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = ServingOptions.k,
     exclude_seen: ExcludeSeen = False,
     allow: Annotated[
         Path | None, Option(help="Recommend only these items: an id or a title on each line.")
@@ -34,7 +34,7 @@ def command(
     stdin: Annotated[
         bool, Option("--stdin", help="Stay loaded, and answer each JSON line with one.")
     ] = False,
-    beams: Beams = Serving.beams,
+    beams: Beams = ServingOptions.beams,
     engine: Engine = None,
     threads: Threads = None,
     json: Json = False,

@@ -13,7 +13,7 @@ from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.prompts.spec import ItemFormat
 
 
@@ -44,7 +44,7 @@ def command(
     threads: Threads = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
-    preparation: Preparation,
+    preparation: PrepareOptions,
     json: Json = False,
 ) -> None:
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
@@ -57,7 +57,7 @@ def command(
         raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
     source = source.parent if source.name == MANIFEST else source
     if source.is_dir():
-        if pack or item_format or preparation != Preparation():
+        if pack or item_format or preparation != PrepareOptions():
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
         execution = ExecutionOptions(None, threads, 0, workers or 1, 1, scheduler, minutes)
         out = out or Path("out") / f"{source.resolve().name}-runs"
@@ -65,7 +65,7 @@ def command(
     else:
         if source.suffix.lower() != ".toml":
             study = study_of_log(source, preparation, item_format, minutes, users, threads)
-        elif item_format or minutes or users or threads or preparation != Preparation():
+        elif item_format or minutes or users or threads or preparation != PrepareOptions():
             raise UserError(
                 f"Those flags are for a raw log or a pack. A study sets them in its file, {source}."
             )

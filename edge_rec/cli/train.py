@@ -10,7 +10,7 @@ from edge_rec.cli.options import Data, Index, Json, Seed, minutes_flag, with_spe
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.sources import load_dataset
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train.options import Device
 
 
@@ -30,7 +30,7 @@ def command(
     ] = None,
     minutes: Annotated[float | None, minutes_flag("Stop training within this time.")] = None,
     device: Annotated[Device, Option(help="Where to train.")] = "cpu",
-    request: SpecRequest,
+    prompt: PromptOptions,
     index: Index = None,
     seed: Seed = 0,
     json: Json = False,
@@ -52,9 +52,9 @@ def command(
     if base:
         tuning = tuning.model_copy(update={"lora_rank": lora or tuning.lora_rank})
         opened = open_checkpoint(base)
-        result = fine_tune(opened, dataset, out, request=request, tuning=tuning, options=options)
+        result = fine_tune(opened, dataset, out, prompt=prompt, tuning=tuning, options=options)
     else:
-        result = train(dataset, out, request=request, recipe=shape, options=options)
+        result = train(dataset, out, prompt=prompt, recipe=shape, options=options)
     text = (
         f"Wrote {out}: {result['parameters']:,} parameters, trained on {dataset.label} for "
         f"{result['epochs']:g} epochs. Kept epoch {result['chosen_epoch']:g}, where the "

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.factored import FactoredLinear
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.lowrank import align, balance, decompose, truncate, whitening
 from edge_rec.core.families import LINEAR_GROUPS
@@ -17,7 +17,7 @@ def factor_block(
     ranks: dict[str, int],
     grams: dict[str, Tensor] | None,
     compressed: Activations | None,
-    memo: Memo,
+    tensor_cache: TensorCache,
 ) -> None:
     """Replace the block's linear layers by factors.
 
@@ -30,7 +30,7 @@ def factor_block(
         drifted = compressed.gram(block, first) if compressed else None
         for name in group:
             weight = weight_of(block, name)
-            found = memo.of(name, s is None).get(partial(decompose, weight, s))
+            found = tensor_cache.of(name, s is None).get(partial(decompose, weight, s))
             left, right = truncate(weight, s, ranks[name], found["vectors"])
             if drifted is not None:
                 left = align(weight, left, right, drifted)

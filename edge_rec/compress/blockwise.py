@@ -11,12 +11,12 @@ from torch import nn
 
 from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
 from edge_rec.checkpoint.resume import Resume, save_tensors
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.blocks import factor_block
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.methods.anchored import anchor_block
 from edge_rec.compress.methods.narrow import narrow_block, narrowed_config
-from edge_rec.compress.options import Compression
+from edge_rec.compress.options import CompressOptions
 from edge_rec.compress.ranks import Shapes, choose_ranks, least_ranks, parameters, share_budget
 from edge_rec.compress.sensitivity import losses_by_rank
 from edge_rec.compress.tables import factor_tables, table_rank
@@ -45,18 +45,20 @@ def linear_shapes(checkpoint: Checkpoint) -> Shapes:
     return {name: (shape[0], shape[1]) for name, shape in stored.items()}
 
 
-class ClosedForm:
+class BlockwiseCompression:
     def __init__(
         self,
         checkpoint: Checkpoint,
         samples: list[Example],
-        options: Compression,
+        options: CompressOptions,
         resume: Resume,
-        memo: Memo,
+        tensor_cache: TensorCache,
     ) -> None:
         self._checkpoint, self._samples, self._options = checkpoint, samples, options
         self._resume, self._streams = resume, dict[str, Activations]()
-        self._memo = memo.of(checkpoint.digest, [sample.tokens for sample in samples])
+        self._tensor_cache = tensor_cache.of(
+            checkpoint.digest, [sample.tokens for sample in samples]
+        )
         self._hidden, self._facts = resume.load() or ({}, {"blocks": 0})
         self.plan = self._plan()
 
@@ -75,8 +77,8 @@ class ClosedForm:
             ranks = self._facts["ranks"]
         elif options.method in ("anchored", "distill"):
             least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
-            measure = partial(losses_by_rank, checkpoint, self._samples, self._memo)
-            losses = self._memo.of("losses").get(measure)
+            measure = partial(losses_by_rank, checkpoint, self._samples, self._tensor_cache)
+            losses = self._tensor_cache.of("losses").get(measure)
             ranks = share_budget(shapes, {n: loss.tolist() for n, loss in losses.items()}, *budget)
         else:
             ranks = choose_ranks(shapes, *budget)
@@ -124,17 +126,23 @@ class ClosedForm:
 
     def _reduce(self, index: int) -> nn.Module:
         """One block, with the streams moved past it."""
-        checkpoint, method, memo = self._checkpoint, self._options.method, self._memo.of(index)
+        checkpoint, method, tensor_cache = (
+            self._checkpoint,
+            self._options.method,
+            self._tensor_cache.of(index),
+        )
         dense, compressed = self._streams.get("dense"), self._streams.get("compressed")
         named = {name: self.plan.ranks.get(f"model.layers.{index}.{name}") for name in LINEARS}
         ranks, block = {name: r for name, r in named.items() if r}, checkpoint.block(index)
         if method == "svd":
             if dense:  # For the head's factors.
                 dense.advance(block)
-            factor_block(block, ranks, None, None, memo)
+            factor_block(block, ranks, None, None, tensor_cache)
         elif method in ("whiten", "od-llm"):
             assert dense
-            factor_block(block, ranks, dense.advance_for_grams(block, memo), compressed, memo)
+            factor_block(
+                block, ranks, dense.advance_for_grams(block, tensor_cache), compressed, tensor_cache
+            )
         else:
             assert dense and compressed
             original = checkpoint.block(index)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.tensor_cache import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.data.dataset import Dataset
@@ -82,14 +82,14 @@ class Activations:
         for _ in self._passes(block, [], stop=False):
             pass
 
-    def advance_for_grams(self, block: nn.Module, memo: Memo) -> Tensors:
+    def advance_for_grams(self, block: nn.Module, tensor_cache: TensorCache) -> Tensors:
         """Move on through `block`. Returns XXᵀ/tokens of each input, under its FIRST_OF_GROUP."""
 
         def compute() -> Tensors:
             grams = self._grams(block, list(dict.fromkeys(FIRST_OF_GROUP.values())), stop=False)
             return grams | {f"hidden/{batch}": h for batch, h in enumerate(self.hidden)}
 
-        found = memo.of("grams").get(compute)
+        found = tensor_cache.of("grams").get(compute)
         self.hidden = [found.pop(f"hidden/{batch}") for batch in range(len(self.hidden))]
         return found
 

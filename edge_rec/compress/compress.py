@@ -10,20 +10,20 @@ from typing import Any
 import torch
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
-from edge_rec.checkpoint.metadata import FILE, Card, new_checkpoint
+from edge_rec.checkpoint.metadata import FILE, CheckpointMetadata, new_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.checkpoint.weights import Weights, weight_files
-from edge_rec.compress.blockwise import ClosedForm, linear_shapes
+from edge_rec.compress.blockwise import BlockwiseCompression, linear_shapes
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.distill import distill
-from edge_rec.compress.options import Compression
+from edge_rec.compress.options import CompressOptions
 from edge_rec.compress.ranks import parameters
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train.examples import Example
 from edge_rec.train.job import TrainingJob
 
@@ -37,16 +37,16 @@ def compress(
     dataset: Dataset,
     out: Path,
     *,
-    request: SpecRequest,
-    options: Compression,
+    prompt: PromptOptions,
+    options: CompressOptions,
     started: float | None = None,
-    memo: Memo = Memo(),
+    tensor_cache: TensorCache = TensorCache(),
 ) -> dict[str, Any]:
     """The minutes count from `started`, a `time.monotonic()`."""
     started = started or time.monotonic()
     _check(checkpoint, out, options)
     torch.set_num_threads(default_threads())
-    prompter, shapes = prompter_for(checkpoint, dataset, request), linear_shapes(checkpoint)
+    prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
     samples = []
     if options.method != "svd" or options.keep_tables:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
@@ -57,11 +57,11 @@ def compress(
     resume = Resume(out, [*inputs, minutes and dataset.sequences_digest])
 
     if minutes:  # Shared work would give the later variants of a sweep more time to train.
-        memo = Memo()
+        tensor_cache = TensorCache()
 
     with new_checkpoint(out) as folder:
         with torch.no_grad():
-            closed = ClosedForm(checkpoint, samples, options, resume, memo)
+            closed = BlockwiseCompression(checkpoint, samples, options, resume, tensor_cache)
         plan, before = closed.plan, parameters(shapes, {})
         compression: dict[str, Any] = asdict(options) | {
             "minutes": minutes,
@@ -73,7 +73,9 @@ def compress(
         }
         provenance = checkpoint.provenance | {"compression": compression}
         catalog = fingerprint(dataset, prompter.spec)
-        card = Card(prompter.spec, catalog, plan.ranks, provenance, checkpoint.card.codes)
+        metadata = CheckpointMetadata(
+            prompter.spec, catalog, plan.ranks, provenance, checkpoint.metadata.codes
+        )
         checkpoint.tokenizer.inner.save_pretrained(folder)
         (start := folder.parent / "start").mkdir()
         with torch.no_grad():
@@ -83,7 +85,7 @@ def compress(
         deadline = started + 60 * (minutes or 0) - saving
         if minutes and (deadline > time.monotonic() or state.saved):
             weights = Weights(weight_files(start))
-            student = replace(checkpoint, config=plan.config, weights=weights, card=card)
+            student = replace(checkpoint, config=plan.config, weights=weights, metadata=metadata)
             job = TrainingJob(prompter, dataset, options.seed, deadline, state)
             compression["training"] = distill(student, checkpoint, job, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
@@ -92,17 +94,17 @@ def compress(
                 file.rename(folder / file.name)
         if minutes and not compression.get("training", {}).get("epochs"):
             log.warning("%s is the closed form alone: training had too few --minutes.", out)
-        card.write(folder)
+        metadata.write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **compression}
 
 
-def _check(checkpoint: Checkpoint, out: Path, options: Compression) -> None:
-    if checkpoint.card.ranks or "compression" in checkpoint.provenance:
+def _check(checkpoint: Checkpoint, out: Path, options: CompressOptions) -> None:
+    if checkpoint.metadata.ranks or "compression" in checkpoint.provenance:
         raise UserError(
             f"{checkpoint.name} is already compressed. Start from the dense checkpoint."
         )
-    ours = (out / FILE).exists() and "compression" in Card.read(out).provenance
+    ours = (out / FILE).exists() and "compression" in CheckpointMetadata.read(out).provenance
     if any(out.glob("model*.safetensors")) and not ours:
         raise UserError(f"{out} holds a dense model, which would be lost. Name another folder.")
     if options.minutes and not options.training_minutes:

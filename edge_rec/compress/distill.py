@@ -30,14 +30,14 @@ def distill(
     """Write the trained student. Both are whole in memory, and see the training part alone."""
     model = student.model()
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.requires_grad_(TABLES in student.card.ranks)
+        table.weight.requires_grad_(TABLES in student.metadata.ranks)
     large = model.num_parameters() > _LARGE_MODEL
     imitation = Imitation(model, teacher.model(), 0 if large else _STATE_WEIGHT)
     trainer = Trainer(model, imitation, _schedule(model, large), keep_initial_if_best=True)
     # Not the calibration samples, which the closed form fits too well to be beaten on.
     end = trainer.fit(job, validation=job.epoch(random.Random(0))[:_CHECKS])
 
-    state, name = model.state_dict(), "factored-rest" if student.card.ranks else "model"
+    state, name = model.state_dict(), "factored-rest" if student.metadata.ranks else "model"
     tensors = {key: state[key] for key in student.shapes}
     save_tensors(tensors, folder / f"{name}.safetensors", format="pt")
     student.config.save_pretrained(folder)

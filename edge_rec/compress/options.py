@@ -10,7 +10,7 @@ DISTILL_MINUTES = 5.0
 
 
 @dataclass(frozen=True)
-class Compression:
+class CompressOptions:
     method: Method = "od-llm"
     keep: float = 0.5
     calibration: int = 256

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.tensor_cache import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.compress.blocks import set_factors, weight_of
 from edge_rec.compress.calibration import FIRST_OF_GROUP, Activations
 from edge_rec.compress.lowrank import decompose, truncate, whitening
@@ -26,7 +26,9 @@ _OPERATIONS = 1e13
 _MOST_LOGITS, _FEWEST_SAMPLES = 3e7, 4
 
 
-def losses_by_rank(checkpoint: Checkpoint, samples: list[Example], memo: Memo) -> Tensors:
+def losses_by_rank(
+    checkpoint: Checkpoint, samples: list[Example], tensor_cache: TensorCache
+) -> Tensors:
     """For each layer, the expected KL divergence from the dense model at rank 0, 1, 2 and on."""
     blocks = checkpoint.config.num_hidden_layers
     dense = Activations(samples, checkpoint)
@@ -38,12 +40,12 @@ def losses_by_rank(checkpoint: Checkpoint, samples: list[Example], memo: Memo) -
             block = checkpoint.block(index)
             for probe in probes.values():
                 probe.advance(block)
-            grams = dense.advance_for_grams(block, memo.of(index))
+            grams = dense.advance_for_grams(block, tensor_cache.of(index))
             whitenings = {first: whitening(gram) for first, gram in grams.items()}
             for name in LINEARS:
                 full, s = f"model.layers.{index}.{name}", whitenings[FIRST_OF_GROUP[name]]
                 probes[full] = intact.fork()
-                shares[full] = _probe(block, name, s, probes[full], memo.of(index))
+                shares[full] = _probe(block, name, s, probes[full], tensor_cache.of(index))
             intact.advance(block)
             update(index + 1, "")
     head = nn.Sequential(checkpoint.final_norm(), checkpoint.head())
@@ -56,13 +58,15 @@ def losses_by_rank(checkpoint: Checkpoint, samples: list[Example], memo: Memo) -
     return {name: shares[name] * divergence(p).clamp(min=1e-9) for name, p in probes.items()}
 
 
-def _probe(block: nn.Module, name: str, s: Tensor, probe: Activations, memo: Memo) -> Tensor:
+def _probe(
+    block: nn.Module, name: str, s: Tensor, probe: Activations, tensor_cache: TensorCache
+) -> Tensor:
     """Take `probe` through the block with one layer truncated.
 
     Returns the energy dropped at each rank, as a share of what that truncation drops.
     """
     layer, weight = block.get_submodule(name), weight_of(block, name)
-    found = memo.of(name, False).get(partial(decompose, weight, s))
+    found = tensor_cache.of(name, False).get(partial(decompose, weight, s))
     rank = max(1, int(_PROBED_SHARE * weight.numel() / sum(weight.shape)))
     set_factors(block, name, *truncate(weight, s, rank, found["vectors"]))
     probe.advance(block)

@@ -9,7 +9,7 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
-from edge_rec.convert.contents import Planned
+from edge_rec.convert.contents import LazyTensor
 from edge_rec.convert.inputs import LayerInputs
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEARS, NORMS
@@ -63,16 +63,16 @@ def write_settings(writer: GGUFWriter, config: Any) -> None:
         writer.add_rope_scaling_factor(float(config.rope_parameters["factor"]))
 
 
-def plan_tensors(checkpoint: Checkpoint, inputs: LayerInputs | None) -> list[Planned]:
+def plan_tensors(checkpoint: Checkpoint, inputs: LayerInputs | None) -> list[LazyTensor]:
     planned = []
     for name, shape in checkpoint.shapes.items():
         is_head = name == (EMBEDDING if checkpoint.tied else HEAD)
         gram = partial(inputs.gram, name) if inputs and name not in _OUTSIDE_BLOCKS else None
         load = partial(_load, checkpoint, name)
-        planned.append(Planned(_gguf_name(name), shape, load, is_head, gram=gram))
+        planned.append(LazyTensor(_gguf_name(name), shape, load, is_head, gram=gram))
     if checkpoint.config.rope_parameters["rope_type"] == "llama3":
         shape = (_head_size(checkpoint.config) // 2,)
-        planned.append(Planned("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))
+        planned.append(LazyTensor("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))
     return planned
 
 

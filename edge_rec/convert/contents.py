@@ -12,7 +12,7 @@ from edge_rec.runtime.files.bundle import Bundle
 
 
 @dataclass(frozen=True)
-class Planned:
+class LazyTensor:
     """A tensor of the file, to be read only when its turn comes."""
 
     name: str
@@ -30,5 +30,5 @@ class Contents:
     architecture: str
     write_settings: Callable[[GGUFWriter], None]
     """Adds the keys that llama.cpp reads: the model's shape and its tokenizer."""
-    tensors: list[Planned]
+    tensors: list[LazyTensor]
     bundle: Bundle

@@ -7,18 +7,18 @@ from typing import Any
 from gguf import GGUFWriter
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.architecture import check_supported, plan_tensors, write_settings
 from edge_rec.convert.contents import Contents
 from edge_rec.convert.inputs import LayerInputs
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.vocabulary import write_vocabulary
 from edge_rec.convert.writer import write_gguf
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -29,14 +29,14 @@ def convert(
     dataset: Dataset,
     out: Path,
     *,
-    request: SpecRequest,
-    options: Conversion,
-    memo: Memo = Memo(),
+    prompt: PromptOptions,
+    options: ConvertOptions,
+    tensor_cache: TensorCache = TensorCache(),
 ) -> dict[str, Any]:
     """Write a checkpoint with its prompt and its catalogue as one GGUF file."""
     check_supported(checkpoint)
     dataset = dataset.with_texts(needed=False)  # For `recommend` to show, whatever the prompt.
-    prompter = prompter_for(checkpoint, dataset, request)
+    prompter = prompter_for(checkpoint, dataset, prompt)
     trained_here = "training" in checkpoint.provenance
     if not trained_here and (
         share := share_joined_differently(prompter, dataset, checkpoint.tokenizer)
@@ -56,7 +56,7 @@ def convert(
     inputs = None
     if options.rounding != "nearest":
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
-        inputs = LayerInputs(checkpoint, samples, memo)
+        inputs = LayerInputs(checkpoint, samples, tensor_cache)
     tensors = plan_tensors(checkpoint, inputs)
     contents = Contents(checkpoint.family.architecture, settings, tensors, bundle)
     return write_gguf(contents, dataset, out, options)

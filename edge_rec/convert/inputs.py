@@ -3,7 +3,7 @@
 import torch
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.tensor_cache import Memo, Tensors
+from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.compress.calibration import FIRST_OF_GROUP, Activations
 from edge_rec.convert.quantize import Gram
 from edge_rec.train.examples import Example
@@ -13,9 +13,13 @@ class LayerInputs:
     """The blocks must be asked about in their order."""
 
     @torch.no_grad()
-    def __init__(self, checkpoint: Checkpoint, samples: list[Example], memo: Memo) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, samples: list[Example], tensor_cache: TensorCache
+    ) -> None:
         self._checkpoint, self._stream = checkpoint, Activations(samples, checkpoint)
-        self._memo = memo.of(checkpoint.digest, [sample.tokens for sample in samples])
+        self._tensor_cache = tensor_cache.of(
+            checkpoint.digest, [sample.tokens for sample in samples]
+        )
         self._block = -1
         self._grams: Tensors = {}
 
@@ -27,7 +31,7 @@ class LayerInputs:
         while self._block < int(index):
             self._block, self._grams = self._block + 1, {}
             block = self._checkpoint.block(self._block)
-            self._grams = self._stream.advance_for_grams(block, self._memo.of(self._block))
+            self._grams = self._stream.advance_for_grams(block, self._tensor_cache.of(self._block))
         gram = self._grams[FIRST_OF_GROUP[layer]]
         if part == "left":
             right = self._checkpoint.weights[f"{name.removesuffix('left')}right"].double()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edge_rec.convert.contents import Contents, Planned
+from edge_rec.convert.contents import Contents, LazyTensor
 from edge_rec.core.errors import UserError
 
 
@@ -27,8 +27,8 @@ def merged(contents: Contents) -> Contents:
     return replace(contents, tensors=dense, bundle=bundle)
 
 
-def _product(layer: str, left: Planned, right: Planned) -> Planned:
+def _product(layer: str, left: LazyTensor, right: LazyTensor) -> LazyTensor:
     shape = left.shape[0], right.shape[1]
-    return Planned(
+    return LazyTensor(
         f"{layer}.weight", shape, lambda: left.load() @ right.load(), left.is_head, gram=right.gram
     )

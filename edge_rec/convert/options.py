@@ -18,7 +18,7 @@ def applies(rounding: Rounding, quant: Quant) -> bool:
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConvertOptions:
     quant: Quant = "f16"
     rounding: Rounding = "nearest"
     calibration: int = 256

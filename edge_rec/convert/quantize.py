@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.convert.mixes import Kind, stored_bytes
+from edge_rec.convert.mixes import GgmlType, stored_bytes
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.bindings.ggml import ggml
 
@@ -19,9 +19,9 @@ _COLUMNS_AT_ONCE = 128
 _BLOCK, _BLOCK_BYTES = 32, 18
 
 
-def quantize(name: str, values: Matrix, kind: Kind, gram: Gram | None = None) -> NDArray[Any]:
+def quantize(name: str, values: Matrix, kind: GgmlType, gram: Gram | None = None) -> NDArray[Any]:
     """With a `gram`, ggml weighs each column's error by its diagonal: the importance matrix."""
-    if kind == Kind.F32:
+    if kind == GgmlType.F32:
         return values
     if not max(values.max(), -values.min()) <= np.finfo(np.float16).max:
         raise UserError(f"{name} holds values too large for {kind.name.lower()}. Use --quant f32.")
@@ -38,7 +38,7 @@ def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:
 
     The most active columns go first, so the blocks' scales are fixed beforehand.
     """
-    blocks = quantize(name, values, Kind.Q4_0, gram).reshape(len(values), -1, _BLOCK_BYTES)
+    blocks = quantize(name, values, GgmlType.Q4_0, gram).reshape(len(values), -1, _BLOCK_BYTES)
     scales = blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32).T
     order = (-gram.diagonal()).argsort(kind="stable")
     inverse = np.linalg.inv(_damped(gram)[np.ix_(order, order)])

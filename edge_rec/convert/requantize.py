@@ -10,12 +10,12 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter, quants
 from numpy.typing import NDArray
 
-from edge_rec.convert.contents import Contents, Planned
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.contents import Contents, LazyTensor
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
 
@@ -32,7 +32,7 @@ _REWRITTEN = re.compile(
 
 
 def requantize(
-    source: Path, dataset: Dataset, out: Path, *, request: SpecRequest, options: Conversion
+    source: Path, dataset: Dataset, out: Path, *, prompt: PromptOptions, options: ConvertOptions
 ) -> dict[str, Any]:
     """Write a GGUF file again at another quantization, with a prompt and a catalogue."""
     if out.resolve() == source.resolve():
@@ -40,7 +40,7 @@ def requantize(
     if options.rounding != "nearest":
         raise UserError(f"--rounding {options.rounding} needs the checkpoint, not a GGUF file.")
     file = read_gguf(source)
-    bundle = bundle_for(file, dataset.with_texts(needed=False), request)
+    bundle = bundle_for(file, dataset.with_texts(needed=False), prompt)
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
     tensors = [_plan(file, name, is_head=name == head) for name in file.tensors]
     kinds = {GGMLQuantizationType(file.tensors[t.name].type) for t in tensors if t.as_is is None}
@@ -65,7 +65,7 @@ def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
         raise file.damaged(f"its keys cannot be read ({error})") from error
 
 
-def _plan(file: GgufFile, name: str, *, is_head: bool) -> Planned:
+def _plan(file: GgufFile, name: str, *, is_head: bool) -> LazyTensor:
     stored = file.tensors[name]
     kind = GGMLQuantizationType(stored.type)
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
@@ -81,5 +81,5 @@ def _plan(file: GgufFile, name: str, *, is_head: bool) -> Planned:
             raise UserError(f"{file.path}: {name} is {kind.name}, which cannot be read.") from error
 
     if not _MATRIX.fullmatch(name):
-        return Planned(name, shape, raw, as_is=kind)
-    return Planned(name, shape, values, is_head)
+        return LazyTensor(name, shape, raw, as_is=kind)
+    return LazyTensor(name, shape, values, is_head)

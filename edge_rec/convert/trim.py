@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 from gguf import GGUFWriter
 
-from edge_rec.convert.contents import Contents, Planned
+from edge_rec.convert.contents import Contents, LazyTensor
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.catalog import Ints, TokenLists
 from edge_rec.prompts.prompter import Pieces, Prompter
@@ -42,7 +42,7 @@ def trimmed(contents: Contents) -> Contents:
             if key != "general.architecture":
                 writer.add_key_value(key, value, field.type, field.sub_type)
 
-    def rows_of(table: Planned) -> Planned:
+    def rows_of(table: LazyTensor) -> LazyTensor:
         return replace(table, shape=(len(kept), table.shape[1]), load=lambda: table.load()[kept])
 
     tensors = [rows_of(t) if t.name in _TABLES else t for t in contents.tensors]

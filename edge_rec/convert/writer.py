@@ -12,10 +12,17 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFValueType, GGUFWriter
 
 from edge_rec.convert.code_check import check_codes
-from edge_rec.convert.contents import Contents, Planned
+from edge_rec.convert.contents import Contents, LazyTensor
 from edge_rec.convert.merge import merged
-from edge_rec.convert.mixes import Kind, Model, file_type, fitting_type, stored_bytes, wanted_type
-from edge_rec.convert.options import Conversion, Quant, Rounding
+from edge_rec.convert.mixes import (
+    GgmlType,
+    ModelShape,
+    file_type,
+    fitting_type,
+    stored_bytes,
+    wanted_type,
+)
+from edge_rec.convert.options import ConvertOptions, Quant, Rounding
 from edge_rec.convert.quantize import gptq, quantize
 from edge_rec.convert.trim import trimmed
 from edge_rec.core import progress
@@ -25,11 +32,11 @@ from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
-Kinds = dict[str, Kind]
+Kinds = dict[str, GgmlType]
 
 
 def write_gguf(
-    contents: Contents, dataset: Dataset, out: Path, options: Conversion
+    contents: Contents, dataset: Dataset, out: Path, options: ConvertOptions
 ) -> dict[str, Any]:
     """Write the file, and return what `convert` reports of it."""
     if options.merge:
@@ -67,18 +74,18 @@ def write_gguf(
     }
 
 
-def _model_of(tensors: list[Planned]) -> Model:
+def _model_of(tensors: list[LazyTensor]) -> ModelShape:
     blocks = len({t.name.split(".")[1] for t in tensors if t.name.startswith("blk.")})
     outputs = {t.name.replace(".left", ".weight"): t.shape[0] for t in tensors}
     queries, keys = (outputs.get(f"blk.0.attn_{part}.weight", 1) for part in "qk")
-    return Model(blocks, queries // keys)
+    return ModelShape(blocks, queries // keys)
 
 
-def _choose_types(tensors: list[Planned], quant: Quant) -> Kinds:
+def _choose_types(tensors: list[LazyTensor], quant: Quant) -> Kinds:
     model, kinds, misfits = _model_of(tensors), {}, []
     for tensor in tensors:
         if tensor.as_is is not None or len(tensor.shape) == 1:
-            kinds[tensor.name] = tensor.as_is or Kind.F32
+            kinds[tensor.name] = tensor.as_is or GgmlType.F32
             continue
         wanted = wanted_type(quant, tensor.name, model, is_head=tensor.is_head)
         kinds[tensor.name] = fitting_type(wanted, tensor.shape)
@@ -108,7 +115,7 @@ def _write_bundle(writer: GGUFWriter, bundle: Bundle) -> None:
 
 
 def _write_tensors(
-    writer: GGUFWriter, tensors: list[Planned], kinds: Kinds, rounding: Rounding, title: str
+    writer: GGUFWriter, tensors: list[LazyTensor], kinds: Kinds, rounding: Rounding, title: str
 ) -> None:
     for tensor in tensors:
         kind = kinds[tensor.name]

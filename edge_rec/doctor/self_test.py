@@ -16,7 +16,7 @@ from edge_rec.doctor.reference import VOCABULARY, log_probabilities, write_model
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import EngineName, Serving
+from edge_rec.runtime.options import EngineName, ServingOptions
 
 TOLERANCES = {"f32": 1e-4, "f16": 0.02, "q8_0": 0.15, "q4_0": 0.15}
 """Of any log-probability. The quantized kernels round the activations too, and numpy does not."""
@@ -51,7 +51,7 @@ def largest_error(name: EngineName, quant: str, folder: Path) -> float:
     expected = [*log_probabilities(weights, _PROMPT)]
     expected += [log_probabilities(weights, [*_PROMPT, token])[-1] for token in _BRANCHES]
     steps = (_PROMPT, chain(len(_PROMPT), START)), (_BRANCHES, [len(_PROMPT) - 1] * len(_BRANCHES))
-    with closing(open_engine(read_gguf(path), Capacity(64, 8), Serving(name))) as engine:
+    with closing(open_engine(read_gguf(path), Capacity(64, 8), ServingOptions(name))) as engine:
         found = [
             engine.extend(
                 tokens,

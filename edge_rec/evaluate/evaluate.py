@@ -28,7 +28,7 @@ from edge_rec.evaluate.totals import RunTotals
 from edge_rec.evaluate.workers.dask_pool import dask_pool
 from edge_rec.evaluate.workers.pool import WorkerPool, local_pool
 from edge_rec.evaluate.workers.process import Job, Reply
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def evaluate(
     out: Path,
     *,
     protocol: EvalProtocol,
-    request: SpecRequest,
+    prompt: PromptOptions,
     execution: ExecutionOptions,
     replace_unfinished: bool = False,
 ) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def evaluate(
     Writes the run and returns its summary.
     """
     deadline = time.monotonic() + 60 * (execution.minutes or math.inf)
-    evaluated = evaluated_model(model, dataset, protocol, request, execution.serving(protocol))
+    evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
     identity = identity_of(evaluated, dataset, protocol, execution)
     model_path = evaluated.path and os.path.relpath(evaluated.path.resolve(), out.resolve())
@@ -98,7 +98,7 @@ def evaluate(
             "machine": identity["machine"],
             "versions": identity["versions"],
             "model_path": model_path,
-            "request": asdict(request),
+            "request": asdict(prompt),
             "identity": identity,
         }
         journal.finish(summary)

@@ -15,11 +15,11 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluate.protocol import EvalProtocol
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.runtime.engines.footprint import least_memory
 from edge_rec.runtime.files.bundle import bundle_for, has_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import list_prompter
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,11 @@ class EvaluatedModel:
 
 
 def evaluated_model(
-    model: str, dataset: Dataset, protocol: EvalProtocol, request: SpecRequest, serving: Serving
+    model: str,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    serving: ServingOptions,
 ) -> EvaluatedModel:
     if model in BASELINES:
         counts = baseline_counts(dataset, markov=model == "markov")
@@ -54,20 +58,24 @@ def evaluated_model(
             f"{path} {fault}. MODEL is a GGUF file, popularity or markov."
             f"{did_you_mean(model.lower(), BASELINES)}"
         )
-    return _language_model(path, dataset, protocol, request, serving)
+    return _language_model(path, dataset, protocol, prompt, serving)
 
 
 def _language_model(
-    path: Path, dataset: Dataset, protocol: EvalProtocol, request: SpecRequest, serving: Serving
+    path: Path,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    serving: ServingOptions,
 ) -> EvaluatedModel:
     if protocol.writes_lists and serving.batch > 1:
         raise UserError("--batch is for beam and exact search. For lists, use --workers.")
     if not protocol.writes_lists and protocol.list_template:
         raise UserError("--list-template needs --search list or held-list.")
     file = read_gguf(path)
-    if protocol.writes_lists and request.template and not protocol.list_template:
+    if protocol.writes_lists and prompt.template and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
-    bundle = bundle_for(file, dataset, request)
+    bundle = bundle_for(file, dataset, prompt)
     if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
         log.warning(
             "%s was trained on other sequences over this catalogue. If they held these users' "

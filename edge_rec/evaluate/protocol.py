@@ -9,7 +9,13 @@ from edge_rec.core.machine import default_threads
 from edge_rec.core.settings import Settings
 from edge_rec.data.split import Split
 from edge_rec.evaluate.metrics import K
-from edge_rec.runtime.options import EXACT_TOKENS, LIST_TOKENS, EngineName, SearchName, Serving
+from edge_rec.runtime.options import (
+    EXACT_TOKENS,
+    LIST_TOKENS,
+    EngineName,
+    SearchName,
+    ServingOptions,
+)
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
 """Of a timing in turns."""
@@ -21,7 +27,7 @@ class EvalProtocol(Settings):
     seed: int = Field(default=0, ge=0)
     exclude_seen: bool = False
     search: SearchName = "beam"
-    beams: int = Field(default=Serving.beams, ge=1)
+    beams: int = Field(default=ServingOptions.beams, ge=1)
     exact_tokens: int = Field(default=EXACT_TOKENS, ge=1)
     list_template: str | None = None
     list_tokens: int = Field(default=LIST_TOKENS, ge=1)
@@ -51,8 +57,10 @@ class ExecutionOptions:
         """Whether each request has this machine to itself, as it would on a device."""
         return self.workers == self.batch == 1 and not self.scheduler
 
-    def serving(self, protocol: EvalProtocol) -> Serving:
+    def serving(self, protocol: EvalProtocol) -> ServingOptions:
         share = 1 if self.scheduler else max(1, default_threads() // self.workers)
         exact = protocol.exact_tokens if protocol.search == "exact" else None
         threads = self.threads or share
-        return Serving(self.engine, threads, protocol.beams, K, exact, self.batch, self.gpu_layers)
+        return ServingOptions(
+            self.engine, threads, protocol.beams, K, exact, self.batch, self.gpu_layers
+        )

@@ -10,7 +10,7 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import ListWriter
 from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
 
@@ -31,7 +31,7 @@ class Ranker(Protocol):
 class SearchRanker:
     _latest: list[Ranking]
 
-    def __init__(self, prompter: Prompter | None, serving: Serving, path: Path) -> None:
+    def __init__(self, prompter: Prompter | None, serving: ServingOptions, path: Path) -> None:
         """Without a `prompter`, the file brings its own."""
         file = read_gguf(path)
         self._searcher = Searcher(file, prompter or read_bundle(file).prompter, serving)
@@ -67,7 +67,7 @@ class ListRanker:
     """It takes one user at a time."""
 
     def __init__(
-        self, prompter: Prompter, serving: Serving, tokens: int, held: bool, path: Path
+        self, prompter: Prompter, serving: ServingOptions, tokens: int, held: bool, path: Path
     ) -> None:
         self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)

@@ -24,7 +24,7 @@ from edge_rec.evaluate.protocol import ROUNDS, EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 
 _MOST_USERS_A_TURN = 5
 _SECONDS_A_TURN = 2.0
@@ -107,7 +107,7 @@ def _timed_model(
         threads = threads or summary["threads"]
     serving = ExecutionOptions(summary["engine"], threads, summary["gpu_layers"]).serving(protocol)
     evaluated = evaluated_model(
-        str(path), dataset, protocol, SpecRequest(**summary["request"]), serving
+        str(path), dataset, protocol, PromptOptions(**summary["request"]), serving
     )
     if evaluated.facts["model_sha256"] != summary["model_sha256"]:
         raise UserError(f"{path} has changed since {folder} was made. Evaluate it again.")

@@ -62,7 +62,7 @@ _TOKENS_WITH_DESCRIPTION = 64
 
 
 @dataclass(frozen=True)
-class SpecRequest:
+class PromptOptions:
     """The parts of a spec that a user asked for, by flags or in a study."""
 
     item_format: ItemFormat | None = None

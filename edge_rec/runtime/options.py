@@ -10,7 +10,7 @@ EXACT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServingOptions:
     """None leaves the choice of engine or threads to edge-rec."""
 
     engine: EngineName | None = None

@@ -14,7 +14,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.prompts.lookup import Lookup
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import EngineName, Serving
+from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
 
 Names = Iterable[str | int]
@@ -69,9 +69,9 @@ class Recommender:
         self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
         self.synthetic = bool(bundle.provenance.get("synthetic"))
         """Whether the catalogue is the generated `shop`."""
-        self._open(Serving(engine, threads, beams))
+        self._open(ServingOptions(engine, threads, beams))
 
-    def _open(self, serving: Serving) -> None:
+    def _open(self, serving: ServingOptions) -> None:
         self._searcher = Searcher(self._file, self._prompter, serving, remember=True)
         self._release = weakref.finalize(self, self._searcher.engine.close)
         self._release.atexit = False  # Another thread may still be inside the engine then.

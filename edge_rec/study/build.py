@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
 from edge_rec.core.reading import digest, user_path
@@ -30,9 +30,9 @@ def build_variants(
     study: Study, dataset: Dataset, cache: StepCache, failures: Failures
 ) -> dict[str, Path]:
     """The file of each variant that could be built, by name."""
-    request = study.request
+    prompt = study.prompt
     items = digest([dataset.titles, dataset.descriptions, dataset.codes])
-    data = [dataset.sequences_digest, items, asdict(request)]
+    data = [dataset.sequences_digest, items, asdict(prompt)]
     source, dense_hash = _dense_checkpoint(study, dataset, cache, data)
     dense = open_checkpoint(source)
     checkpoints = {"dense": (dense, dense_hash or dense.digest)}
@@ -43,13 +43,20 @@ def build_variants(
             path, made = cache.make(
                 f"checkpoints/{name}",
                 [data, checkpoints["dense"][1], asdict(options)],
-                partial(compress, dense, dataset, request=request, options=options, memo=memo),
+                partial(
+                    compress,
+                    dense,
+                    dataset,
+                    prompt=prompt,
+                    options=options,
+                    tensor_cache=tensor_cache,
+                ),
             )
             checkpoints[name] = open_checkpoint(str(path)), made
         return checkpoints[name]
 
     files = {}
-    with _shared_work(study, cache.folder / ".shared") as memo:
+    with _shared_work(study, cache.folder / ".shared") as tensor_cache:
         for variant in study.variants:
             with failures.of(variant.name):
                 (checkpoint, made), options = checkpoint_of(variant), variant.conversion
@@ -57,7 +64,12 @@ def build_variants(
                     f"gguf/{variant.name}.gguf",
                     [data, made, asdict(options)],
                     partial(
-                        convert, checkpoint, dataset, request=request, options=options, memo=memo
+                        convert,
+                        checkpoint,
+                        dataset,
+                        prompt=prompt,
+                        options=options,
+                        tensor_cache=tensor_cache,
                     ),
                 )
     return files
@@ -79,13 +91,13 @@ def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
 
 
 @contextmanager
-def _shared_work(study: Study, folder: Path) -> Iterator[Memo]:
+def _shared_work(study: Study, folder: Path) -> Iterator[TensorCache]:
     """It outlives a build that is stopped, and not one that ends."""
     compressions = {variant.compression for variant in study.variants} - {None}
     calibrated = sum(variant.conversion.rounding != "nearest" for variant in study.variants)
     if len(compressions) + calibrated > 1:
         folder.mkdir(exist_ok=True)
-    yield Memo(folder if folder.is_dir() else None)
+    yield TensorCache(folder if folder.is_dir() else None)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -93,7 +105,7 @@ def _dense_checkpoint(
     study: Study, dataset: Dataset, cache: StepCache, data: object
 ) -> tuple[str, str | None]:
     """The checkpoint that the variants start from, and its hash if the study trained it."""
-    model, recipe, request = study.settings.model, study.recipe, study.request
+    model, recipe, prompt = study.settings.model, study.recipe, study.prompt
     if model.checkpoint:
         return _source(study, model.checkpoint), None
     options = TrainOptions(model.minutes, study.settings.seed, model.device)
@@ -102,10 +114,10 @@ def _dense_checkpoint(
         base = open_checkpoint(_source(study, model.base))
         inputs.append(base.digest)
         tuning = recipe if isinstance(recipe, FineTuneRecipe) else FineTuneRecipe()
-        step = partial(fine_tune, base, dataset, request=request, tuning=tuning, options=options)
+        step = partial(fine_tune, base, dataset, prompt=prompt, tuning=tuning, options=options)
     else:
         shape = recipe if isinstance(recipe, Recipe) else None
-        step = partial(train, dataset, request=request, recipe=shape, options=options)
+        step = partial(train, dataset, prompt=prompt, recipe=shape, options=options)
     path, made = cache.make("checkpoints/dense", inputs, step)
     return str(path), made
 

@@ -14,7 +14,7 @@ from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import read_timing
 from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare
 from edge_rec.report.exports import export
@@ -68,7 +68,7 @@ def run_plan(
                     plan.dataset,
                     folder,
                     protocol=plan.protocol,
-                    request=SpecRequest(),
+                    prompt=PromptOptions(),
                     execution=replace(execution, engine=engine) if engine else ExecutionOptions(),
                     replace_unfinished=True,
                 )

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, EvalProtocol
-from edge_rec.prompts.spec import ItemFormat, SpecRequest
+from edge_rec.prompts.spec import ItemFormat, PromptOptions
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device
 from edge_rec.train.recipe import FineTuneRecipe, Recipe
@@ -45,7 +45,7 @@ class PromptTable(Settings):
 class StudyFile(Settings):
     data: str | None = Field(default=None, min_length=1)
     log: Path | None = None
-    prepare: Preparation = Preparation()
+    prepare: PrepareOptions = PrepareOptions()
     index: Path | None = None
     variants: Path | None = None
     baselines: tuple[Literal[Baseline, "sasrec"], ...] = ("popularity", "markov")
@@ -80,8 +80,8 @@ class Study:
     on_llama: list[str]
 
     @property
-    def request(self) -> SpecRequest:
-        return SpecRequest(**self.settings.prompt.model_dump())
+    def prompt(self) -> PromptOptions:
+        return PromptOptions(**self.settings.prompt.model_dump())
 
 
 def read_study(path: Path) -> Study:
@@ -91,7 +91,7 @@ def read_study(path: Path) -> Study:
 
 def study_of_log(
     log: Path,
-    preparation: Preparation,
+    preparation: PrepareOptions,
     item_format: ItemFormat | None,
     minutes: float | None,
     users: int | None,

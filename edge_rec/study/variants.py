@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from edge_rec.compress.options import Compression, Method
-from edge_rec.convert.options import Conversion, Quant, Rounding, applies
+from edge_rec.compress.options import CompressOptions, Method
+from edge_rec.convert.options import ConvertOptions, Quant, Rounding, applies
 from edge_rec.core.settings import Settings
 
 T = TypeVar("T")
@@ -19,8 +19,8 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 @dataclass(frozen=True)
 class Variant:
-    compression: Compression | None
-    conversion: Conversion
+    compression: CompressOptions | None
+    conversion: ConvertOptions
 
     @property
     def checkpoint_name(self) -> str:
@@ -30,7 +30,7 @@ class Variant:
         unusual = (
             f"-{mark}{getattr(asked, key):g}"
             for mark, key in marks.items()
-            if getattr(asked, key) != getattr(Compression, key)
+            if getattr(asked, key) != getattr(CompressOptions, key)
         )
         return f"{asked.method}-{asked.keep:g}{''.join(unusual)}"
 
@@ -40,7 +40,7 @@ class Variant:
         parts = [self.checkpoint_name, asked.quant]
         if asked.rounding != "nearest":
             parts.append(asked.rounding)
-        if asked.calibration != (self.compression or Conversion).calibration and len(parts) > 2:
+        if asked.calibration != (self.compression or ConvertOptions).calibration and len(parts) > 2:
             parts.append(f"c{asked.calibration}")
         return "-".join(parts + ["trimmed"] * asked.trim_vocab + ["merged"] * asked.merge)
 
@@ -49,12 +49,12 @@ class VariantTable(Settings):
     """One `[[variant]]`: a row for each combination of its lists."""
 
     method: Sweep[Literal["dense"] | Method] = Field(default=["dense"])
-    keep: Sweep[Share] = Field(default=[Compression.keep])
-    calibration: Sweep[Annotated[int, Field(ge=1)]] = Field(default=[Compression.calibration])
+    keep: Sweep[Share] = Field(default=[CompressOptions.keep])
+    calibration: Sweep[Annotated[int, Field(ge=1)]] = Field(default=[CompressOptions.calibration])
     quant: Sweep[Quant] = Field(default=["f16"])
     rounding: Sweep[Rounding] = Field(default=["nearest"])
     trim_vocab: Sweep[bool] = Field(default=[False])
-    rank_multiple: int = Field(default=Compression.rank_multiple, ge=1)
+    rank_multiple: int = Field(default=CompressOptions.rank_multiple, ge=1)
     minutes: float | None = Field(default=None, gt=0)
     keep_tables: Share | None = None
     merge: bool = False
@@ -83,19 +83,19 @@ class VariantTable(Settings):
             compression = None
             if method != "dense":
                 uses_samples = method != "svd" or self.keep_tables
-                compression = Compression(
+                compression = CompressOptions(
                     method,
                     keep,
-                    samples if uses_samples else Compression.calibration,
+                    samples if uses_samples else CompressOptions.calibration,
                     self.rank_multiple,
                     seed,
                     self.minutes if method in ("distill", "narrow") else None,
                     None if method == "narrow" else self.keep_tables,
                 )
             merge = self.merge and method not in ("dense", "narrow")
-            conversion = Conversion(quant, trim_vocab=trim, merge=merge)
+            conversion = ConvertOptions(quant, trim_vocab=trim, merge=merge)
             if rounding != "nearest" and applies(rounding, quant):
-                conversion = Conversion(quant, rounding, samples, seed, trim, merge)
+                conversion = ConvertOptions(quant, rounding, samples, seed, trim, merge)
             found.append(Variant(compression, conversion))
         return found
 

@@ -13,7 +13,7 @@ from edge_rec.train.recipe import FineTuneRecipe
 
 def load_for_tuning(base: Checkpoint, tuning: FineTuneRecipe, codes: list[str]) -> PreTrainedModel:
     """The base model, with any `codes` that it lacks added to it and to its tokenizer."""
-    if base.card.ranks:
+    if base.metadata.ranks:
         raise UserError(f"{base.name} is factored. Fine-tune the dense model, then compress it.")
     if tuning.precision != "float32" and not tuning.lora_rank:
         raise UserError("Only LoRA can keep its frozen weights at bfloat16. Set lora_rank too.")

@@ -12,7 +12,7 @@ from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.metadata import Card, new_checkpoint
+from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
@@ -21,7 +21,7 @@ from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import code_tokens, fingerprint
-from edge_rec.prompts.spec import ItemFormat, PromptSpec, SpecRequest
+from edge_rec.prompts.spec import ItemFormat, PromptOptions, PromptSpec
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState
 from edge_rec.train.objectives import NextToken
@@ -62,14 +62,14 @@ def train(
     dataset: Dataset,
     out: Path,
     *,
-    request: SpecRequest,
+    prompt: PromptOptions,
     recipe: Recipe | None,
     options: TrainOptions,
 ) -> dict[str, Any]:
     """Train a small Llama from scratch."""
     started = _begin(options)
     natural: ItemFormat = "semantic" if dataset.codes else "title" if dataset.titles else "atomic"
-    spec = request.completed((recipe and recipe.item_format) or natural)
+    spec = prompt.completed((recipe and recipe.item_format) or natural)
     recipe = recipe or BUILT_IN[spec.item_format]
     recipe.check_ranker(spec.item_format)
     if spec.item_format == "semantic" and not dataset.codes:
@@ -90,7 +90,7 @@ def fine_tune(
     dataset: Dataset,
     out: Path,
     *,
-    request: SpecRequest,
+    prompt: PromptOptions,
     tuning: FineTuneRecipe,
     options: TrainOptions,
 ) -> dict[str, Any]:
@@ -98,12 +98,12 @@ def fine_tune(
     started = _begin(options)
     if out.resolve() == base.folder.resolve():
         raise UserError(f"--out is the base model itself, which would be lost: {out}.")
-    if base.card.spec:
-        request.check(base.card.spec, base.name)
+    if base.metadata.spec:
+        prompt.check(base.metadata.spec, base.name)
     dataset = base.with_own_codes(dataset)
     # Without the chat template: a plain prompt lets every item of a sequence be an example.
-    natural = natural_spec(request, dataset, base.tokenizer).item_format
-    spec = base.card.spec or request.completed(natural)
+    natural = natural_spec(prompt, dataset, base.tokenizer).item_format
+    spec = base.metadata.spec or prompt.completed(natural)
     codes = code_tokens(dataset, spec.item_format)
     model = load_for_tuning(base, tuning, codes)
     rank = tuning.lora_rank
@@ -161,7 +161,7 @@ def _fit_and_save(
         student.tokenizer.inner.save_pretrained(folder)
         origin = {"source": student.source, "sequences": dataset.sequences_digest}
         codes = dataset.codes if spec.own_codes else {}
-        Card(spec, catalog, {}, origin | {"training": training}, codes).write(folder)
+        CheckpointMetadata(spec, catalog, {}, origin | {"training": training}, codes).write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}
 

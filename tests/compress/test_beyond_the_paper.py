@@ -13,7 +13,7 @@ from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.methods import anchored
 from edge_rec.compress.methods.narrow import most_needed, restricted
 from edge_rec.compress.ranks import parameters, share_budget
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.runtime.files.gguf_file import read_gguf
 from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf
 from tests.support.oracles import (
@@ -44,7 +44,7 @@ def test_anchored_is_reduced_rank_regression_on_the_dense_outputs(dense, dataset
             x, drifted = np.hstack([x, extra]), np.hstack([drifted, extra])
             fit = np.linalg.lstsq(drifted.T, (w @ x).T)[0].T
             u = np.linalg.svd(fit @ drifted, full_matrices=False)[0][
-                :, : found.card.ranks.get(name)
+                :, : found.metadata.ranks.get(name)
             ]
             layer.weight.copy_(torch.from_numpy(u @ u.T @ fit))
     np.testing.assert_allclose(
@@ -71,7 +71,7 @@ def test_a_layer_without_effect_gives_its_rank_to_the_others(dataset, tmp_path):
     model.save_pretrained(folder)
     small = factor(folder, dataset, tmp_path / "c", method="anchored", keep=0.75, rank_multiple=8)
     checkpoint = open_checkpoint(str(small))
-    ranks = checkpoint.card.ranks
+    ranks = checkpoint.metadata.ranks
     idle, working = (
         [ranks.get(f"model.layers.{n}.mlp.{p}_proj", 128) for p in ("gate", "up", "down")]
         for n in (0, 1)
@@ -186,7 +186,7 @@ def test_factored_tables_are_served_and_merged_exactly(dataset, tmp_path, tied):
     expected = torch_log_probs(model, TOKENS)
     path = to_gguf(small, dataset, tmp_path / "m.gguf")
     merged = to_gguf(
-        small, dataset, tmp_path / "merged.gguf", options=Conversion("f32", merge=True)
+        small, dataset, tmp_path / "merged.gguf", options=ConvertOptions("f32", merge=True)
     )
     np.testing.assert_allclose(engine_log_probs(path, "ggml"), expected, atol=2e-3)
     np.testing.assert_allclose(engine_log_probs(merged, "llama"), expected, atol=2e-3)

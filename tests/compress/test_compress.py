@@ -42,7 +42,7 @@ def test_each_method_equals_its_formulas_written_out_plainly(dense, dataset, tmp
             d = right @ drifted
             left = w @ drifted @ d.T @ np.linalg.inv(d @ d.T)
         layer.weight.copy_(torch.from_numpy(left @ right))
-        assert found.card.ranks[name] == rank
+        assert found.metadata.ranks[name] == rank
     np.testing.assert_allclose(
         torch_log_probs(found.model(), TOKENS), torch_log_probs(expected, TOKENS), atol=0.01
     )

@@ -36,7 +36,7 @@ def test_the_devices_tokens_are_the_checkpoint_tokenizers(
     )
     folder = random_checkpoint(tmp_path / "c", dataset, tokenizer=made)
     spec = {"template": TEMPLATE, "separator": ", ", "terminator": "</s>"}
-    path = to_gguf(folder, dataset, tmp_path / "m.gguf", request=CODES, **spec)
+    path = to_gguf(folder, dataset, tmp_path / "m.gguf", prompt=CODES, **spec)
     shown = cli("prompt", path, "--data", data, "--user", "u3", "--json").json
 
     *history, target = ("".join(dataset.codes[item]) for item in dataset.sequences["u3"])

@@ -6,11 +6,11 @@ from gguf import GGUFReader, quants
 
 from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.checkpoint.tensor_cache import Memo
+from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.inputs import LayerInputs
-from edge_rec.convert.mixes import Kind
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.mixes import GgmlType
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.quantize import gptq, quantize
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.tokenizer import FileTokenizer
@@ -31,7 +31,7 @@ def test_gptq_equals_the_optimal_update_written_out_plainly():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(160, 40)) @ rng.normal(size=(40, 500)) * rng.lognormal(size=(160, 1))
     weight, gram = rng.normal(size=(8, 160)).astype(np.float32), x @ x.T
-    weighted = quantize("w", weight, Kind.Q4_0, gram)
+    weighted = quantize("w", weight, GgmlType.Q4_0, gram)
     scales = weighted.reshape(8, 5, 18)[..., :2].copy().view(np.float16)[..., 0]
     damped = gram + 0.01 * gram.diagonal().mean() * np.eye(160)
     expected, order = weight.astype(float), list((-gram.diagonal()).argsort())
@@ -41,8 +41,8 @@ def test_gptq_equals_the_optimal_update_written_out_plainly():
         inverse = np.linalg.inv(damped[np.ix_(left, left)])[0]
         expected[:, left] -= np.outer(error, inverse / inverse[0])
     nearest, by_importance, found = (
-        quants.dequantize(stored.reshape(8, -1), Kind.Q4_0)
-        for stored in (quantize("w", weight, Kind.Q4_0), weighted, gptq("w", weight, gram))
+        quants.dequantize(stored.reshape(8, -1), GgmlType.Q4_0)
+        for stored in (quantize("w", weight, GgmlType.Q4_0), weighted, gptq("w", weight, gram))
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
     errors = [np.linalg.norm((weight - w) @ x) for w in (nearest, by_importance, found)]
@@ -52,7 +52,7 @@ def test_gptq_equals_the_optimal_update_written_out_plainly():
 def test_each_matrix_is_calibrated_on_its_own_inputs(factored, dataset):
     checkpoint = open_checkpoint(str(factored))
     samples = calibration_samples(prompter_for(checkpoint, dataset, TITLES), dataset, 8, 0)
-    inputs, model = LayerInputs(checkpoint, samples, Memo()), checkpoint.model()
+    inputs, model = LayerInputs(checkpoint, samples, TensorCache()), checkpoint.model()
     for layer in ("model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"):
         x = inputs_of(model, layer, samples)
         narrowed = model.get_submodule(layer).right.detach().numpy() @ x
@@ -68,7 +68,7 @@ def test_calibrated_rounding_loses_less_in_the_same_bytes(request, dataset, tmp_
     tokens = prompter_of(exact).prompt(list(range(9, 29))).tokens
     expected = engine_log_probs(exact, "ggml", tokens)
     for rounding in ("nearest", "imatrix", "gptq"):
-        options = Conversion("q4_0", rounding, 64)
+        options = ConvertOptions("q4_0", rounding, 64)
         path = to_gguf(folder, dataset, tmp_path / f"{rounding}.gguf", options=options)
         losses.append(np.square(engine_log_probs(path, None, tokens) - expected).mean())
         sizes.add(read_gguf(path).weight_bytes)
@@ -94,9 +94,9 @@ def test_a_trimmed_file_normalises_over_the_tokens_that_are_left(
     folder = random_checkpoint(
         tmp_path / "c", dataset, tokenizer=tokenizer, tie_word_embeddings=spm
     )
-    whole = to_gguf(folder, dataset, tmp_path / "whole.gguf", request=request)
-    options = Conversion("f32", trim_vocab=True)
-    small = to_gguf(folder, dataset, tmp_path / "small.gguf", request=request, options=options)
+    whole = to_gguf(folder, dataset, tmp_path / "whole.gguf", prompt=request)
+    options = ConvertOptions("f32", trim_vocab=True)
+    small = to_gguf(folder, dataset, tmp_path / "small.gguf", prompt=request, options=options)
     before, after = (
         GGUFReader(p).fields["tokenizer.ggml.tokens"].contents() for p in (whole, small)
     )

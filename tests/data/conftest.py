@@ -1,6 +1,6 @@
 import pytest
 
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.prepare import prepare
 from edge_rec.data.sources import load_dataset
 
@@ -16,7 +16,7 @@ def prepared(tmp_path):
         return tmp_path / name
 
     def run(log, items=None, **options):
-        options = Preparation(items=file(items, "items"), **{"min_count": 1} | options)
+        options = PrepareOptions(items=file(items, "items"), **{"min_count": 1} | options)
         report = prepare(file(log, "log"), tmp_path / "out", options)
         return load_dataset(str(tmp_path / "out")), report
 

@@ -39,7 +39,7 @@ def test_a_run_holds_what_the_contract_says(cli, dense, titles_gguf, dataset, da
 def test_items_with_one_code_do_not_all_count_as_hits(cli, dense, tmp_path):
     many = tiny_dataset(items=100, users=400)
     same = replace(many, codes=dict.fromkeys(many.codes, ("<a_0>", "<b_0>")))
-    model = to_gguf(dense, same, tmp_path / "m.gguf", request=CODES)
+    model = to_gguf(dense, same, tmp_path / "m.gguf", prompt=CODES)
     data = write_dataset(same, tmp_path / "data")
     summary = cli("eval", model, "--data", data, "--out", tmp_path / "run", "--json").json
     assert summary["metrics"]["HR@10"] == pytest.approx(10 / 100, abs=0.04)
@@ -57,7 +57,7 @@ def test_the_split_and_the_exclusion_reach_the_lists(cli, codes_gguf, dataset, d
 
 
 def test_shortened_histories_are_counted(cli, dense, dataset, data, tmp_path):
-    model = to_gguf(dense, dataset, tmp_path / "m.gguf", request=CODES, prompt_tokens=1 + 3 * 6)
+    model = to_gguf(dense, dataset, tmp_path / "m.gguf", prompt=CODES, prompt_tokens=1 + 3 * 6)
     outcome = cli("eval", model, "--data", data, "--out", tmp_path / "run", "--json")
     longer = sum(len(case.history) > 6 for case in held_out(dataset, "test"))
     assert outcome.json["shortened_histories"] == longer > 0
@@ -76,7 +76,7 @@ def test_another_catalogue_or_prompt_is_refused(cli, codes_gguf, dataset, data, 
 
 
 def test_a_model_trained_on_other_sequences_is_flagged(cli, trained_on_codes, dataset, tmp_path):
-    model = to_gguf(trained_on_codes, dataset, tmp_path / "m.gguf", request=CODES)
+    model = to_gguf(trained_on_codes, dataset, tmp_path / "m.gguf", prompt=CODES)
     earlier = replace(dataset, sequences={u: s[:-2] for u, s in dataset.sequences.items()})
     data = write_dataset(earlier, tmp_path / "data")
     assert "other sequences" in cli("eval", model, "--data", data, "--out", tmp_path / "run").err

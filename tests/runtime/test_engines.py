@@ -12,7 +12,7 @@ from edge_rec.runtime.bindings.llama import llama
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import BATCH, START, Capacity
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from tests.support.models import finish, to_gguf
 from tests.support.oracles import (
     ENGINES,
@@ -27,7 +27,9 @@ from tests.support.oracles import (
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_tree_that_grows_and_is_pruned_at_random_equals_transformers(dense, titles_gguf, name):
     model, rng = load_with_transformers(dense), random.Random(0)
-    with closing(open_engine(read_gguf(titles_gguf), Capacity(96, 12), Serving(name))) as engine:
+    with closing(
+        open_engine(read_gguf(titles_gguf), Capacity(96, 12), ServingOptions(name))
+    ) as engine:
         sequences = {START: []}
         for _ in range(25):
             tokens, parents = [rng.randrange(300) for _ in range(6)], []
@@ -48,7 +50,7 @@ def test_a_prompt_longer_than_a_batch_equals_transformers(dense, titles_gguf, na
     tokens = (TOKENS * 60)[: 2 * BATCH + 9]
     expected = torch_log_probs(load_with_transformers(dense), tokens)[-1]
     with closing(
-        open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), Serving(name))
+        open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), ServingOptions(name))
     ) as engine:
         found = engine.follow(tokens, START, np.arange(len(expected)))
     np.testing.assert_allclose(found, expected, atol=5e-4)
@@ -106,7 +108,7 @@ def test_factors_equal_stock_llama_cpp_with_a_lora_adapter(
     path = to_gguf(factored, dataset, tmp_path / "m.gguf", quant)
     ours, lib = engine_log_probs(path, "ggml"), llama()
     base, adapter = as_zeros_and_adapter(path, tmp_path)
-    with closing(open_engine(read_gguf(base), Capacity(64, 1), Serving("llama"))) as stock:
+    with closing(open_engine(read_gguf(base), Capacity(64, 1), ServingOptions("llama"))) as stock:
         without = all_log_probs(stock, TOKENS, ours.shape[1])
         stock.rewind(0)
         loaded = lib.llama_adapter_lora_init(stock.model, bytes(adapter))
@@ -132,4 +134,4 @@ def test_four_bit_factors_use_the_repacked_kernels(factored, dataset, tmp_path):
 
 def test_the_llama_engine_refuses_factors(factored_gguf):
     with pytest.raises(UserError, match="--engine ggml"):
-        open_engine(read_gguf(factored_gguf), Capacity(8, 1), Serving("llama"))
+        open_engine(read_gguf(factored_gguf), Capacity(8, 1), ServingOptions("llama"))

@@ -76,7 +76,7 @@ def test_any_beam_gives_distinct_items_as_many_as_exist(dense, gguf, tmp_path, e
 
 def test_more_beams_than_llama_cpp_holds_go_to_ggml_or_are_refused(tmp_path):
     large = tiny_dataset(items=900, users=10)
-    path = to_gguf(random_checkpoint(tmp_path / "c", large), large, tmp_path / "m", request=CODES)
+    path = to_gguf(random_checkpoint(tmp_path / "c", large), large, tmp_path / "m", prompt=CODES)
     with serve(path, beams=300) as recommender:
         assert (recommender.engine.name, len(recommender.rank(HISTORY).items)) == ("ggml", 10)
     with pytest.raises(UserError, match="at most 256 beams"):

@@ -44,7 +44,7 @@ def wide(tmp_path_factory):
     """3,000 codes under random weights: more open prefixes than llama.cpp has sequences."""
     folder, large = tmp_path_factory.mktemp("wide"), tiny_dataset(items=3000, users=10)
     checkpoint = random_checkpoint(folder / "c", large, initializer_range=0.02)
-    return to_gguf(checkpoint, large, folder / "m.gguf", request=CODES)
+    return to_gguf(checkpoint, large, folder / "m.gguf", prompt=CODES)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

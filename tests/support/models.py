@@ -10,15 +10,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compress.compress import compress
-from edge_rec.compress.options import Compression
+from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.convert import convert
-from edge_rec.convert.options import Conversion
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.items import code_tokens
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train.scratch import new_tokenizer
 
-TITLES, CODES = SpecRequest("title"), SpecRequest("semantic")
+TITLES, CODES = PromptOptions("title"), PromptOptions("semantic")
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -88,21 +88,21 @@ def random_checkpoint(folder, dataset, model_type="llama", tokenizer=None, **set
     return save(random_model(len(tokenizer), model_type, **settings), tokenizer, folder)
 
 
-def to_gguf(folder, dataset, out, quant="f32", request=TITLES, options=None, **spec):
+def to_gguf(folder, dataset, out, quant="f32", prompt=TITLES, options=None, **spec):
     checkpoint = open_checkpoint(str(folder))
     convert(
         checkpoint,
         dataset,
         out,
-        request=replace(request, **spec),
-        options=options or Conversion(quant),
+        prompt=replace(prompt, **spec),
+        options=options or ConvertOptions(quant),
     )
     return out
 
 
-def factor(folder, dataset, out, request=TITLES, **options):
-    options = Compression(**{"calibration": 32, "rank_multiple": 1} | options)
-    compress(open_checkpoint(str(folder)), dataset, out, request=request, options=options)
+def factor(folder, dataset, out, prompt=TITLES, **options):
+    options = CompressOptions(**{"calibration": 32, "rank_multiple": 1} | options)
+    compress(open_checkpoint(str(folder)), dataset, out, prompt=prompt, options=options)
     return out
 
 

@@ -8,7 +8,7 @@ from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 ENGINES = ("llama", "ggml")
@@ -44,7 +44,7 @@ def all_log_probs(engine, tokens, vocabulary, parents=None):
 
 def engine_log_probs(path, name, tokens=TOKENS):
     file = read_gguf(path)
-    with closing(open_engine(file, Capacity(len(tokens), 1), Serving(name))) as engine:
+    with closing(open_engine(file, Capacity(len(tokens), 1), ServingOptions(name))) as engine:
         return all_log_probs(engine, tokens, file.tensors["token_embd.weight"].shape[0])
 
 
@@ -53,7 +53,7 @@ def prompter_of(path):
 
 
 def serve(path, engine=None, **serving):
-    return Searcher(read_gguf(path), prompter_of(path), Serving(engine, **serving))
+    return Searcher(read_gguf(path), prompter_of(path), ServingOptions(engine, **serving))
 
 
 def brute_force(model, prompter, history):

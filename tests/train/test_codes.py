@@ -69,7 +69,7 @@ def test_no_target_reaches_codes_calibration_popularity_or_training(seed, tmp_pa
         train(
             dataset,
             tmp_path / str(number),
-            request=CODES,
+            prompt=CODES,
             recipe=recipe,
             options=TrainOptions(seed=seed),
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.recipe import BUILT_IN, RankerRecipe
 from edge_rec.train.sasrec import write_sasrec_lists
@@ -39,9 +39,9 @@ def weights_of(folder):
 @pytest.mark.parametrize("item_format", ["atomic", "semantic"])
 def test_the_two_stages_and_distillation_see_no_target(datasets, tmp_path, item_format):
     shorter = {"epochs": 2, "layers": 1, "ranker": RankerRecipe(width=32, epochs=2)}
-    recipe, prompt = BUILT_IN[item_format].model_copy(update=shorter), SpecRequest()
+    recipe, prompt = BUILT_IN[item_format].model_copy(update=shorter), PromptOptions()
     for name, dataset in datasets.items():
-        train(dataset, tmp_path / name, request=prompt, recipe=recipe, options=TrainOptions())
+        train(dataset, tmp_path / name, prompt=prompt, recipe=recipe, options=TrainOptions())
         small = tmp_path / f"{name}-small"
         factor(tmp_path / name, dataset, small, prompt, method="distill", minutes=99)
     for ending in ("", "-small"):

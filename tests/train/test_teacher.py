@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train.examples import IGNORED, as_tensors, sequence_examples
 from edge_rec.train.recipe import BUILT_IN, Recipe
 from edge_rec.train.scratch import item_prompter, new_config, new_tokenizer
@@ -95,7 +95,7 @@ def test_a_sample_holds_the_pairs_and_stands_for_the_rest(taught, monkeypatch):
     "asked", [{}, {"template": "Had {history}. Next: ", "separator": ", ", "terminator": "."}]
 )
 def test_a_token_has_the_chance_of_the_items_whose_codes_go_on_with_it(taught, asked):
-    spec = SpecRequest(**asked).completed("semantic")
+    spec = PromptOptions(**asked).completed("semantic")
     tokenizer = new_tokenizer(spec, DATASET, 260)
     prompter = build_prompter(spec, DATASET, CheckpointTokenizer(tokenizer), 99)
     model = LlamaForCausalLM(new_config(Recipe(width=8, feed_forward=8), tokenizer))

@@ -12,7 +12,7 @@ from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core import progress
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.muon import orthogonalise
@@ -32,7 +32,7 @@ def same(first, second):
 
 def hit_rate_at_three(folder, dataset, out):
     """Chance is 0.1, and the habit in the data allows 1."""
-    with serve(to_gguf(folder, dataset, out, request=SpecRequest()), k=3) as recommender:
+    with serve(to_gguf(folder, dataset, out, prompt=PromptOptions()), k=3) as recommender:
         cases = held_out(dataset, "test")
         return np.mean(
             [c.target in [i.id for i in recommender.rank(c.history).items] for c in cases]
@@ -61,7 +61,7 @@ def test_the_seed_decides_the_weights(dataset, small_recipe, tmp_path):
     recipe = small_recipe.model_copy(update={"epochs": 1, "dropout": 0.1})
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
         train(
-            dataset, tmp_path / name, request=CODES, recipe=recipe, options=TrainOptions(seed=seed)
+            dataset, tmp_path / name, prompt=CODES, recipe=recipe, options=TrainOptions(seed=seed)
         )
     assert same(weights(tmp_path / "a"), weights(tmp_path / "b"))
     assert not same(weights(tmp_path / "a"), weights(tmp_path / "c"))
@@ -101,7 +101,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
         yield update
 
     def run(name):
-        train(dataset, tmp_path / name, request=CODES, recipe=recipe, options=TrainOptions())
+        train(dataset, tmp_path / name, prompt=CODES, recipe=recipe, options=TrainOptions())
 
     with progress.shown_on(stopping_half_way):
         with pytest.raises(KeyboardInterrupt):

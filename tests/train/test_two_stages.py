@@ -13,7 +13,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import SpecRequest
+from edge_rec.prompts.spec import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.objectives import ndcg_error
@@ -46,7 +46,7 @@ def once():
 
 @pytest.fixture(scope="module")
 def trained(once, shared):
-    train(once, shared / "atomic", request=SpecRequest(), recipe=RECIPE, options=TrainOptions())
+    train(once, shared / "atomic", prompt=PromptOptions(), recipe=RECIPE, options=TrainOptions())
     return shared / "atomic"
 
 
@@ -63,7 +63,7 @@ def shares_of_top_three(path, dataset, **options):
 
 @pytest.mark.parametrize("engine", ["llama", "ggml"])
 def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_path, engine):
-    path = to_gguf(trained, once, tmp_path / "m.gguf", request=SpecRequest())
+    path = to_gguf(trained, once, tmp_path / "m.gguf", prompt=PromptOptions())
     of_the_club, seen = shares_of_top_three(path, once, engine=engine)
     assert of_the_club > 0.95 and seen < 0.05  # Four in ten of the club's items are seen.
 
@@ -73,20 +73,22 @@ def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_
 )
 def test_a_semantic_model_learns_the_clubs_from_its_teacher(once, tmp_path, asked):
     recipe = Recipe(width=64, feed_forward=128, heads=2, epochs=3, dropout=0, ranker=RECIPE.ranker)
-    train(once, tmp_path / "c", request=SpecRequest(**asked), recipe=recipe, options=TrainOptions())
-    path = to_gguf(tmp_path / "c", once, tmp_path / "m.gguf", request=SpecRequest())
+    train(
+        once, tmp_path / "c", prompt=PromptOptions(**asked), recipe=recipe, options=TrainOptions()
+    )
+    path = to_gguf(tmp_path / "c", once, tmp_path / "m.gguf", prompt=PromptOptions())
     assert shares_of_top_three(path, once)[0] > 0.95
 
 
 def test_it_can_be_factored(trained, once, tmp_path):
-    smaller = factor(trained, once, tmp_path / "c", keep=0.8, request=SpecRequest())
-    path = to_gguf(smaller, once, tmp_path / "m.gguf", request=SpecRequest())
+    smaller = factor(trained, once, tmp_path / "c", keep=0.8, prompt=PromptOptions())
+    path = to_gguf(smaller, once, tmp_path / "m.gguf", prompt=PromptOptions())
     assert shares_of_top_three(path, once)[0] > 0.9
 
 
 def test_transformers_finds_the_validation_loss_that_training_did(trained, once):
     checkpoint, model = open_checkpoint(str(trained)), load_with_transformers(trained)
-    prompter = prompter_for(checkpoint, once, SpecRequest())
+    prompter = prompter_for(checkpoint, once, PromptOptions())
     losses, catalog = [], prompter.catalog
     for case in held_out(once, "valid"):
         prompt = torch.tensor([prompter.prompt(catalog.numbers(case.history)).tokens])
@@ -98,9 +100,9 @@ def test_transformers_finds_the_validation_loss_that_training_did(trained, once)
 
 def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
     again = clubs(lambda rng, club: rng.sample(club, 2) * 3)
-    request = SpecRequest(template="Bought: {history}, ", separator=", ")
-    train(again, tmp_path / "c", request=request, recipe=RECIPE, options=TrainOptions())
-    path = to_gguf(tmp_path / "c", again, tmp_path / "m.gguf", request=SpecRequest())
+    request = PromptOptions(template="Bought: {history}, ", separator=", ")
+    train(again, tmp_path / "c", prompt=request, recipe=RECIPE, options=TrainOptions())
+    path = to_gguf(tmp_path / "c", again, tmp_path / "m.gguf", prompt=PromptOptions())
     assert shares_of_top_three(path, again)[1] > 0.4  # A user has two items, so 2/3 at most.
 
 
@@ -129,7 +131,7 @@ def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_fo
 
     def run(name, **asked):
         recipe = RECIPE.model_copy(update=changes | asked)
-        train(few, tmp_path / name, request=SpecRequest(), recipe=recipe, options=TrainOptions())
+        train(few, tmp_path / name, prompt=PromptOptions(), recipe=recipe, options=TrainOptions())
         return file_digest(tmp_path / name / "model.safetensors")
 
     unbroken = run("unbroken")
@@ -151,7 +153,7 @@ def test_an_epoch_is_judged_by_its_ranks_and_a_diverged_one_never_wins():
 
 @pytest.fixture
 def prompter(trained, once):
-    return prompter_for(open_checkpoint(str(trained)), once, SpecRequest())
+    return prompter_for(open_checkpoint(str(trained)), once, PromptOptions())
 
 
 def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):

@@ -7,7 +7,7 @@ from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.data.raw.log import ITEM_NAMES
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.text import field_text
 
@@ -41,7 +41,7 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
 
 
 def read_item_file(
-    path: Path, wanted: set[str], options: Preparation, drops: DroppedRows
+    path: Path, wanted: set[str], options: PrepareOptions, drops: DroppedRows
 ) -> ItemFile:
     """Only the `wanted` items' texts are kept, since a shop's whole file can be gigabytes."""
     roles = [

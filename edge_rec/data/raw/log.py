@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import fault_of, plain_id
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows, RawTable
 from edge_rec.data.raw.times import UNREADABLE, Ints, TimeColumn
 
@@ -67,7 +67,7 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
     return None
 
 
-def read_log(path: Path, options: Preparation, drops: DroppedRows) -> Log:
+def read_log(path: Path, options: PrepareOptions, drops: DroppedRows) -> Log:
     timeless = str(options.time_column).lower() == "none" and options.time_column is not None
     time = Role("time", ()) if timeless else Role("time", _TIMES, options.time_column)
     roles = [

@@ -8,7 +8,7 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
 @dataclass(frozen=True)
-class Preparation:
+class PrepareOptions:
     """A column is given by its name, or by its number from 1. None leaves it to be found."""
 
     items: Path | None = None

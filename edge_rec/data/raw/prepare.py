@@ -16,7 +16,7 @@ from edge_rec.data.inspection import inspect
 from edge_rec.data.lcrec import new_dataset, write_folder
 from edge_rec.data.raw.item_file import ItemFile, read_item_file
 from edge_rec.data.raw.log import Log, read_log
-from edge_rec.data.raw.options import Preparation
+from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.raw.times import Ints
 from edge_rec.data.split import SHORTEST
@@ -39,7 +39,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def prepare(source: Path, out: Path, options: Preparation) -> dict[str, Any]:
+def prepare(source: Path, out: Path, options: PrepareOptions) -> dict[str, Any]:
     """Returns the dataset's inspection, with what was read and what was dropped."""
     drops, item_drops = DroppedRows(), DroppedRows()
     for given in filter(None, (source, options.items)):
@@ -115,7 +115,7 @@ def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
         logger.warning("%s gives no item a title. If it has them, pass --title-column.", path)
 
 
-def _select(log: Log, listed: ItemFile | None, options: Preparation, drops: DroppedRows) -> Ints:
+def _select(log: Log, listed: ItemFile | None, options: PrepareOptions, drops: DroppedRows) -> Ints:
     """The rows that stay, ordered by user, then by time, then as in the file."""
     rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
     advice = []

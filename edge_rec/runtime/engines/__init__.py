@@ -8,10 +8,12 @@ from edge_rec.runtime.engines.ggml_engine import GgmlEngine
 from edge_rec.runtime.engines.ggml_layout import read_layout
 from edge_rec.runtime.engines.llama_engine import MOST_BRANCHES, LlamaEngine
 from edge_rec.runtime.files.gguf_file import GgufFile
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 
 
-def open_engine(file: GgufFile, capacity: Capacity, serving: Serving = Serving()) -> Engine:
+def open_engine(
+    file: GgufFile, capacity: Capacity, serving: ServingOptions = ServingOptions()
+) -> Engine:
     """llama.cpp itself where it can serve the file, unless `serving` says otherwise."""
     if serving.exact_tokens is None:
         fewest = capacity.branches

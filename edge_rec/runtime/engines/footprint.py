@@ -1,13 +1,13 @@
 """How much memory serving a file takes at the least, told without loading it."""
 
 from edge_rec.runtime.files.gguf_file import GgufFile
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 
 _PYTHON_AND_NUMPY = 40 * 10**6
 _SHORT_PROMPT = 64
 
 
-def least_memory(file: GgufFile, serving: Serving) -> int:
+def least_memory(file: GgufFile, serving: ServingOptions) -> int:
     """The weights that every request reads, and the cache of a short one."""
     tensors = file.tensors
     looked_up = tensors.get("token_embd.weight") if "output.weight" in tensors else None

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.bindings.ggml import Pointer, first_error, ggml
 from edge_rec.runtime.engines.base import START, Capacity, Engine, Outputs
-from edge_rec.runtime.engines.ggml_graph import Graph, Shape
+from edge_rec.runtime.engines.ggml_graph import Graph, GraphShape
 from edge_rec.runtime.engines.ggml_layout import read_layout
-from edge_rec.runtime.engines.ggml_memory import Cache, Weights
+from edge_rec.runtime.engines.ggml_memory import GgmlWeights, KvCache
 from edge_rec.runtime.files.gguf_file import GgufFile
 
 _CELL_STEP = 32
@@ -43,12 +43,12 @@ class GgmlEngine(Engine):
         super().__init__(capacity)
         self._g = g = ggml()
         self._layout = read_layout(file)
-        self._graphs: dict[Shape, Graph] = {}
+        self._graphs: dict[GraphShape, Graph] = {}
         cells = _round_up(capacity.tokens)
         with ExitStack() as owned:
             self._backend = self._start_backend(threads, owned)
-            self.weights = Weights(file, self._backend, owned)
-            self._cache = Cache(self._layout, cells, cache_type, flash, owned)
+            self.weights = GgmlWeights(file, self._backend, owned)
+            self._cache = KvCache(self._layout, cells, cache_type, flash, owned)
             self._allocator = g.gallocr_new(g.backend_cpu_buffer_type())
             owned.callback(g.gallocr_free, self._allocator)
             owned.callback(self._forget_graphs)
@@ -81,7 +81,7 @@ class GgmlEngine(Engine):
         span = _round_up(int(self._used[: self._reach].nonzero()[0][-1]) + 1)
         asked = asking.nonzero()[0]
         outputs = asked[_padded(len(asked))] if len(asked) else rows[:1]
-        graph = self._graph(Shape(len(rows), span, len(outputs)))
+        graph = self._graph(GraphShape(len(rows), span, len(outputs)))
         positions = self._positions[first : first + len(tokens)]
         given = np.array([tokens, positions])[:, rows]
         graph.fill(given[0], given[1], cells, self._sees[cells, :span], outputs)
@@ -115,7 +115,7 @@ class GgmlEngine(Engine):
         del self._cell_of[count:]
         self._reach = _round_up(count)
 
-    def _graph(self, shape: Shape) -> Graph:
+    def _graph(self, shape: GraphShape) -> Graph:
         """The graph for a shape. All graphs share one buffer, since only one runs at a time."""
         g, graphs = self._g, self._graphs
         graph = graphs.pop(shape, None)

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.bindings.ggml import F16, F32, I32, Pointer, array_at, ggml, new_context
 from edge_rec.runtime.engines.ggml_layout import Layout
-from edge_rec.runtime.engines.ggml_memory import Cache, Weights
+from edge_rec.runtime.engines.ggml_memory import GgmlWeights, KvCache
 
 _NODES_PER_BLOCK = 80
 _ROPE_PAIRS, _ROPE_HALVES = 0, 2
 _DTYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
 
 
-class Shape(NamedTuple):
+class GraphShape(NamedTuple):
     tokens: int
     cells: int
     """How many of the cache's first cells are attended over."""
@@ -32,7 +32,9 @@ class Graph:
     probabilities: NDArray[np.float32]
     _inputs: dict[str, NDArray[Any]]
 
-    def __init__(self, layout: Layout, weights: Weights, cache: Cache, shape: Shape) -> None:
+    def __init__(
+        self, layout: Layout, weights: GgmlWeights, cache: KvCache, shape: GraphShape
+    ) -> None:
         self._g = g = ggml()
         self._layout, self._cache, self._shape = layout, cache, shape
         self._weights, self._stacked = weights.tensors, weights.stacked

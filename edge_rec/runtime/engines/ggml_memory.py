@@ -37,7 +37,7 @@ def _repacking_buffer_types(device: Pointer) -> list[Pointer]:
     return list(takewhile(bool, listed)) if listed else []
 
 
-class Weights:
+class GgmlWeights:
     """A file's tensors: repacked where this CPU has a faster kernel for them, else mapped.
 
     Right factors that share an input are stacked into one tensor, under the first one's name.
@@ -116,7 +116,7 @@ class Weights:
         return None
 
 
-class Cache:
+class KvCache:
     """Keys and values, each as (cells, kv_width) for every block.
 
     Unless attention is `flash`, the values are stored transposed, as a matmul wants them.

@@ -13,7 +13,7 @@ from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.encoding import build_prompter, natural_spec
 from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import PromptSpec, SpecRequest
+from edge_rec.prompts.spec import PromptOptions, PromptSpec
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 
@@ -112,15 +112,15 @@ def _token_lists(
     return lists
 
 
-def bundle_for(file: GgufFile, dataset: Dataset, request: SpecRequest) -> Bundle:
-    """The file's own, which `request` and `dataset` must match, or else one made from them."""
+def bundle_for(file: GgufFile, dataset: Dataset, prompt: PromptOptions) -> Bundle:
+    """The file's own, which `prompt` and `dataset` must match, or else one made from them."""
     if has_bundle(file):
         bundle = read_bundle(file)
-        request.check(bundle.prompter.spec, file.path)
+        prompt.check(bundle.prompter.spec, file.path)
         check_catalog(dataset, bundle.prompter.spec, bundle.fingerprint, file.path)
         return bundle
     context = file.get(f"{file.get('general.architecture', str)}.context_length", int)
     with FileTokenizer(file) as tokenizer:
-        spec = natural_spec(request, dataset, tokenizer)
+        spec = natural_spec(prompt, dataset, tokenizer)
         prompter = build_prompter(spec, dataset, tokenizer, context)
     return Bundle(prompter, fingerprint(dataset, spec), {"source": file.path.name})

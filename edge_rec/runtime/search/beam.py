@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.trie import Allowed, Trie
 from edge_rec.runtime.engines.base import Capacity, Scores, chain
-from edge_rec.runtime.options import Serving
-from edge_rec.runtime.search.tasks import Prompted, Step, Walk
+from edge_rec.runtime.options import ServingOptions
+from edge_rec.runtime.search.tasks import PromptState, SearchTask, Step
 
 _FULL_STEP = 24
 """Forced tokens fill a step up to this size. Any more are too often of beams that then drop out."""
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     paths: list[tuple[int, float]]
     """Trie nodes with their summed log-probabilities, best first."""
     proven: bool
@@ -73,7 +73,7 @@ def _highest(scores: Scores, among: Ints, count: int) -> Ints:
     return among[~(costs > np.partition(costs, count - 1)[count - 1])]
 
 
-def capacity_for(trie: Trie, prompt: int, serving: Serving) -> Capacity:
+def capacity_for(trie: Trie, prompt: int, serving: ServingOptions) -> Capacity:
     """All that one search can need of an engine, after a prompt of at most `prompt` tokens."""
     widths = [min(max(serving.beams, serving.k), count) for count in trie.prefixes_by_depth]
     if serving.exact_tokens is None:
@@ -86,7 +86,12 @@ class Search:
     """One request. `branches` is its share of the engine's."""
 
     def __init__(
-        self, trie: Trie, prompted: Prompted, allowed: Allowed, serving: Serving, branches: int
+        self,
+        trie: Trie,
+        prompted: PromptState,
+        allowed: Allowed,
+        serving: ServingOptions,
+        branches: int,
     ) -> None:
         self._trie, self._allowed, self._serving = trie, allowed, serving
         self._first = _Prefixes(
@@ -99,7 +104,7 @@ class Search:
         self._floor = self._passed_over = -np.inf
         self._items = self._tokens = 0
 
-    def walk(self) -> Walk[Found]:
+    def run(self) -> SearchTask[SearchResult]:
         """Beam search. If it is to be exact, best-first search then takes up what the beam left."""
         serving, prefixes = self._serving, self._first
         while len(live := self._unfinished(prefixes)):
@@ -117,7 +122,7 @@ class Search:
             self._set_aside(self._unfinished((yield from self._children(chosen))))
         unexplored = self._waiting.scores.max(initial=self._passed_over)
         paths = list(zip(self._best.nodes.tolist(), self._best.scores.tolist(), strict=True))
-        return Found(paths, bool(unexplored <= self._floor), self._tokens)
+        return SearchResult(paths, bool(unexplored <= self._floor), self._tokens)
 
     def _unfinished(self, prefixes: _Prefixes) -> _Prefixes:
         """Take whole paths into the results. Returns the rest that may get there, best first."""
@@ -147,7 +152,7 @@ class Search:
         if len(prefixes):
             self._passed_over = max(self._passed_over, prefixes.scores[0])
 
-    def _beam_step(self, beam: _Prefixes) -> Walk[_Prefixes]:
+    def _beam_step(self, beam: _Prefixes) -> SearchTask[_Prefixes]:
         """The last step is taken in two, since its first results often rule out the other beams."""
         first = -(-self._serving.k // 4) * 4
         last = beam.nodes.min() >= self._trie.longest_prefixes
@@ -158,7 +163,7 @@ class Search:
                 return beam
         return (yield from self._children(beam))
 
-    def _children(self, prefixes: _Prefixes, needed: Sequence[int] = ()) -> Walk[_Prefixes]:
+    def _children(self, prefixes: _Prefixes, needed: Sequence[int] = ()) -> SearchTask[_Prefixes]:
         children, counts = self._trie.children(prefixes.nodes)
         ahead = self._serving.shortcuts and self._serving.exact_tokens is None and not needed
         longest = _FULL_STEP // len(prefixes) if ahead else 1
@@ -171,7 +176,7 @@ class Search:
             added = np.arange(first, first + len(prefixes))
         return _Prefixes(children, prefixes.scores.repeat(counts) + steps, added.repeat(counts))
 
-    def _read_in_runs(self, prefixes: _Prefixes, longest: int) -> Walk[tuple[Ints, Scores]]:
+    def _read_in_runs(self, prefixes: _Prefixes, longest: int) -> SearchTask[tuple[Ints, Scores]]:
         """Each prefix's node in the engine, and the log-probabilities of all their children.
 
         A prefix is read with the forced tokens after it, which then wait in `_read` for their turn.

@@ -17,7 +17,7 @@ from edge_rec.runtime.engines.base import Capacity
 from edge_rec.runtime.files.bundle import Bundle
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
-from edge_rec.runtime.options import Serving
+from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.tasks import path_scores
 
 FIRST_NUMBER = "1. "
@@ -33,7 +33,9 @@ class ListWriter:
     It lives as long as the process that serves it, so it has nothing to close.
     """
 
-    def __init__(self, file: GgufFile, prompter: Prompter, serving: Serving, tokens: int) -> None:
+    def __init__(
+        self, file: GgufFile, prompter: Prompter, serving: ServingOptions, tokens: int
+    ) -> None:
         self._prompter, self._k, self._budget = prompter, serving.k, tokens
         self._trie = Trie(prompter.catalog.paths)
         capacity = Capacity(prompter.longest_sequence + tokens, 1)

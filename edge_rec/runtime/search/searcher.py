@@ -12,9 +12,15 @@ from edge_rec.prompts.trie import Allowed, Trie
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity
 from edge_rec.runtime.files.gguf_file import GgufFile
-from edge_rec.runtime.options import Serving
-from edge_rec.runtime.search.beam import Found, Search, capacity_for
-from edge_rec.runtime.search.tasks import Prompted, Walk, path_score, read_prompt, together
+from edge_rec.runtime.options import ServingOptions
+from edge_rec.runtime.search.beam import Search, SearchResult, capacity_for
+from edge_rec.runtime.search.tasks import (
+    PromptState,
+    SearchTask,
+    path_score,
+    read_prompt,
+    run_batched,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,10 @@ class Request(NamedTuple):
 @dataclass(frozen=True)
 class Ranking:
     items: list[Recommendation]
-    found: Found
+    found: SearchResult
     """Its paths are distinct. Several items can share one."""
     prompt: Prompt
-    prompted: Prompted
+    prompted: PromptState
     prompt_seconds: float
 
 
@@ -50,7 +56,7 @@ class Searcher:
     """
 
     def __init__(
-        self, file: GgufFile, prompter: Prompter, serving: Serving, *, remember: bool = False
+        self, file: GgufFile, prompter: Prompter, serving: ServingOptions, *, remember: bool = False
     ) -> None:
         self.prompter, self.serving, self._remember = prompter, serving, remember
         self._trie = Trie(prompter.catalog.paths)
@@ -83,11 +89,11 @@ class Searcher:
         serving = self.serving if k == self.serving.k else replace(self.serving, k=k)
         branches = self.engine.capacity.branches // serving.batch
         masks = [Allowed(trie, request.excluded) for request in requests]
-        walks = [
-            Search(trie, prompted, allowed, serving, branches).walk()
+        tasks = [
+            Search(trie, prompted, allowed, serving, branches).run()
             for prompted, allowed in zip(read, masks, strict=True)
         ]
-        results = together(self.engine, walks, [prompted.tip for prompted in read])
+        results = run_batched(self.engine, tasks, [prompted.tip for prompted in read])
         rankings = []
         for prompt, prompted, allowed, found in zip(prompts, read, masks, results, strict=True):
             scored = [(i, score) for node, score in found.paths for i in allowed.items_at(node)]
@@ -95,11 +101,11 @@ class Searcher:
             rankings.append(Ranking(items, found, prompt, prompted, seconds))
         return rankings
 
-    def _read(self, prompts: list[list[int]]) -> list[Prompted]:
+    def _read(self, prompts: list[list[int]]) -> list[PromptState]:
         known = self._known(prompts[0])
         self._latest = []  # In case the engine is interrupted.
         self.engine.rewind(known)
-        read = together(self.engine, [read_prompt(self._trie, p, known) for p in prompts])
+        read = run_batched(self.engine, [read_prompt(self._trie, p, known) for p in prompts])
         if self._remember and len(prompts) == 1:
             self._latest = prompts[0]
         return read
@@ -122,10 +128,10 @@ class Searcher:
         `rankings` must be the latest ones, whose prompts the engine still holds.
         """
         numbers = self.prompter.catalog.numbers(items)
-        walks = [self._place_of(*pair) for pair in zip(numbers, rankings, strict=True)]
-        return together(self.engine, walks, [ranking.prompted.tip for ranking in rankings])
+        tasks = [self._place_of(*pair) for pair in zip(numbers, rankings, strict=True)]
+        return run_batched(self.engine, tasks, [ranking.prompted.tip for ranking in rankings])
 
-    def _place_of(self, item: int, ranking: Ranking) -> Walk[tuple[int | None, float]]:
+    def _place_of(self, item: int, ranking: Ranking) -> SearchTask[tuple[int | None, float]]:
         leaf = int(self._trie.leaf[item])
         for rank, (node, score) in enumerate(ranking.found.paths, 1):
             if node == leaf:

@@ -28,23 +28,25 @@ class Step(NamedTuple):
 
 
 T = TypeVar("T")
-Walk = Generator[Step, tuple[int, Scores], T]
+SearchTask = Generator[Step, tuple[int, Scores], T]
 """It is sent the node of the step's first token, and the scores."""
 
 
-def together(engine: Engine, walks: Sequence[Walk[T]], held: Sequence[int] = ()) -> list[T]:
+def run_batched(
+    engine: Engine, tasks: Sequence[SearchTask[T]], held: Sequence[int] = ()
+) -> list[T]:
     """Take the walks to their ends in step, and return their results. The `held` nodes stay."""
     results: dict[int, T] = {}
-    replies: dict[int, tuple[int, Scores] | None] = dict.fromkeys(range(len(walks)))
+    replies: dict[int, tuple[int, Scores] | None] = dict.fromkeys(range(len(tasks)))
     while True:
         steps: dict[int, Step] = {}
         for number, reply in replies.items():
             try:
-                steps[number] = walks[number].send(reply) if reply else next(walks[number])
+                steps[number] = tasks[number].send(reply) if reply else next(tasks[number])
             except StopIteration as ended:
                 results[number] = ended.value
         if not steps:
-            return [results[number] for number in range(len(walks))]
+            return [results[number] for number in range(len(tasks))]
         needed, tokens, parents, counts, wanted = zip(*steps.values(), strict=True)
         engine.keep([*held, *_joined(needed)])
         node, first, replies = engine.next_node, 0, {}
@@ -61,7 +63,7 @@ def _joined(lists: Sequence[list[int]]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Prompted:
+class PromptState:
     """An engine that has read a prompt."""
 
     tip: int
@@ -71,7 +73,7 @@ class Prompted:
     scores: Scores
 
 
-def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> Walk[Prompted]:
+def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> SearchTask[PromptState]:
     """Read a prompt. The engine is rewound to its first `known` tokens, which are not all."""
     nodes, _ = trie.children(np.array([ROOT]))
     unread = tokens[known:]
@@ -79,10 +81,10 @@ def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> Walk[Prompted]
     counts[-1] = len(nodes)
     needed, parents = [known - 1] if known else [], chain(len(unread), known - 1)
     first, scores = yield Step(needed, unread, parents, counts, trie.token[nodes])
-    return Prompted(first + len(unread) - 1, nodes, scores)
+    return PromptState(first + len(unread) - 1, nodes, scores)
 
 
-def path_score(trie: Trie, prompted: Prompted, path: list[int]) -> Walk[float]:
+def path_score(trie: Trie, prompted: PromptState, path: list[int]) -> SearchTask[float]:
     """The summed log-probability of one item's path after the prompt."""
     total = float(prompted.scores[trie.token[prompted.nodes].searchsorted(path[0])])
     tip = prompted.tip
@@ -100,5 +102,5 @@ def path_scores(
 ) -> list[float]:
     """Each path's score after a prompt, on an engine that has room for one branch."""
     engine.rewind(known)
-    [prompted] = together(engine, [read_prompt(trie, prompt, known)])
-    return [together(engine, [path_score(trie, prompted, path)])[0] for path in paths]
+    [prompted] = run_batched(engine, [read_prompt(trie, prompt, known)])
+    return [run_batched(engine, [path_score(trie, prompted, path)])[0] for path in paths]
