@@ -54,7 +54,7 @@ def command(
 ) -> None:
     """Measure a model's ranking quality, latency and memory on this machine."""
     from edge_rec.evaluate.evaluate import evaluate
-    from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
+    from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 
     protocol = EvalProtocol(
         split=split,

@@ -48,7 +48,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
-    from edge_rec.evaluate.protocol import ExecutionOptions
+    from edge_rec.evaluate.options import ExecutionOptions
     from edge_rec.study.pack import MANIFEST
     from edge_rec.study.run import pack_study, run_pack, run_study
     from edge_rec.study.study_file import read_study, study_of_log

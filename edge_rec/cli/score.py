@@ -25,7 +25,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Score top-K lists that another system made."""
-    from edge_rec.evaluate.protocol import EvalProtocol
+    from edge_rec.evaluate.options import EvalProtocol
     from edge_rec.evaluate.score import score
 
     summary = score(

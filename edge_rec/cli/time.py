@@ -10,7 +10,7 @@ from edge_rec.cli.options import Data, Index, Json, Threads
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS
+from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS
 from edge_rec.report.budgets import Budgets
 
 

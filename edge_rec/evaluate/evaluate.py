@@ -22,7 +22,7 @@ from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.journal import open_journal
 from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
-from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import SUMMARY, LineAnnotator, summarise
 from edge_rec.evaluate.totals import RunTotals
 from edge_rec.evaluate.workers.dask_pool import dask_pool

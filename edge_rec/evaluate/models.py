@@ -13,7 +13,7 @@ from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
-from edge_rec.evaluate.protocol import EvalProtocol
+from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
 from edge_rec.prompts.spec import PromptOptions
 from edge_rec.runtime.engines.footprint import least_memory

@@ -10,7 +10,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.metrics import K
-from edge_rec.evaluate.protocol import EvalProtocol
+from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.runs import USERS, Line, LineAnnotator, new_run, summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
 from edge_rec.prompts.items import answer_texts

@@ -20,7 +20,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
-from edge_rec.evaluate.protocol import ROUNDS, EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import ROUNDS, EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker

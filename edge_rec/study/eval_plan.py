@@ -10,7 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import read_timing
 from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs

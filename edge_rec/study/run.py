@@ -11,7 +11,7 @@ from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.protocol import ExecutionOptions
+from edge_rec.evaluate.options import ExecutionOptions
 from edge_rec.report.compare import Comparison
 from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_plan

@@ -10,7 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.baselines import Baseline
-from edge_rec.evaluate.protocol import FEWEST_ROUNDS, ROUNDS, EvalProtocol
+from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol
 from edge_rec.prompts.spec import ItemFormat, PromptOptions
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
 from edge_rec.train.options import Device

@@ -1,7 +1,7 @@
 import pytest
 
 from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.protocol import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.spec import PromptOptions
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, to_gguf

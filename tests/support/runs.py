@@ -1,6 +1,6 @@
 """Run folders with outcomes chosen by hand, for tests of what reports make of them."""
 
-from edge_rec.evaluate.protocol import EvalProtocol
+from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.runs import summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
 
