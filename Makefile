@@ -1,5 +1,7 @@
 PYTHON ?= python3
 RUN := .venv/bin/python -m
+# Only Linux can pin each test process to its own cores.
+PARALLEL := $(if $(filter Linux,$(shell uname)),--numprocesses logical --maxprocesses 4 --dist loadfile)
 
 .PHONY: demo test lint arm installs setup
 
@@ -7,7 +9,7 @@ demo: setup
 	$(RUN) edge_rec demo
 
 test: lint
-	$(RUN) pytest
+	$(RUN) pytest $(PARALLEL)
 
 lint: setup
 	$(RUN) ruff check .

@@ -6,9 +6,8 @@ import pytest
 
 from edge_rec.cli.main import main
 from edge_rec.train.recipe import Recipe
-from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import tiny_dataset, write_dataset
-from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf
+from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf, train_model
 
 
 @pytest.fixture(scope="session")
@@ -61,13 +60,13 @@ def small_recipe():
 
 @pytest.fixture(scope="session")
 def trained_on_codes(dataset, small_recipe, shared):
-    train(dataset, shared / "on-codes", prompt=CODES, recipe=small_recipe, options=TrainOptions())
+    train_model(dataset, shared / "on-codes", prompt=CODES, recipe=small_recipe)
     return shared / "on-codes"
 
 
 @pytest.fixture(scope="session")
 def trained_on_titles(dataset, small_recipe, shared):
-    train(dataset, shared / "on-titles", prompt=TITLES, recipe=small_recipe, options=TrainOptions())
+    train_model(dataset, shared / "on-titles", prompt=TITLES, recipe=small_recipe)
     return shared / "on-titles"
 
 
@@ -106,3 +105,9 @@ def cli(capsys, monkeypatch):
     yield run
     log = logging.getLogger("edge_rec")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def few_steps(monkeypatch):
+    """The built-in recipes cut a tiny log into 48 steps an epoch, which few tests need."""
+    monkeypatch.setattr("edge_rec.train.job._FEWEST_STEPS", 4)

@@ -135,3 +135,13 @@ def test_four_bit_factors_use_the_repacked_kernels(factored, dataset, tmp_path):
 def test_the_llama_engine_refuses_factors(factored_gguf):
     with pytest.raises(UserError, match="--engine ggml"):
         open_engine(read_gguf(factored_gguf), Capacity(8, 1), ServingOptions("llama"))
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_two_threads_give_the_scores_of_transformers(dense, titles_gguf, name):
+    expected = torch_log_probs(load_with_transformers(dense), TOKENS)
+    serving = ServingOptions(name, threads=2)
+    with closing(open_engine(read_gguf(titles_gguf), Capacity(len(TOKENS), 1), serving)) as engine:
+        np.testing.assert_allclose(
+            all_log_probs(engine, TOKENS, expected.shape[1]), expected, atol=1e-4
+        )
