@@ -76,7 +76,7 @@ def main(folder: Path, rounds: int = 2) -> None:
     contenders: dict[str, Contender] = {}
     for name, ranks in {"dense": {}, "keep 0.5": choose_ranks(LAYERS, 0.5, 32)}.items():
         contents = Contents("llama", settings, tensors(ranks), bundle)
-        write_gguf(contents, dataset, path := folder / "7b.gguf", ConvertOptions("q4_0"))
+        write_gguf(contents, dataset, path := folder / "7b.gguf", ConvertOptions(quant="q4_0"))
         searcher = Searcher(read_gguf(path), bundle.prompter, ServingOptions("ggml"))
         size = path.stat().st_size
         path.unlink()

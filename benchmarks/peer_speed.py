@@ -35,8 +35,9 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.prompts.items import code_tokens, fingerprint
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.spec import PromptOptions, PromptSpec
+from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, ServingOptions
@@ -67,7 +68,11 @@ def write_checkpoints(dataset: Dataset, folder: Path) -> None:
     )
     dense = open_checkpoint(str(folder / "dense"))
     compress(
-        dense, dataset, folder / "half", prompt=PromptOptions(), options=CompressOptions("svd")
+        dense,
+        dataset,
+        folder / "half",
+        prompt=PromptOptions(),
+        options=CompressOptions(method="svd"),
     )
 
 
@@ -110,7 +115,9 @@ def main(folder: Path, users: int = 12, rounds: int = 3) -> None:
     torch.set_num_threads(default_threads())
 
     def serve(name: str, quant: Quant, engine: EngineName, *changes: str) -> Searcher:
-        options = ConvertOptions(quant, trim_vocab="trimmed" in changes, merge="merged" in changes)
+        options = ConvertOptions(
+            quant=quant, trim_vocab="trimmed" in changes, merge="merged" in changes
+        )
         if not (path := folder / f"{'-'.join([name, quant, *changes])}.gguf").exists():
             checkpoint = open_checkpoint(str(folder / name))
             convert(checkpoint, dataset, path, prompt=PromptOptions(), options=options)

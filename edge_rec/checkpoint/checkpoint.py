@@ -18,10 +18,11 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES, Family
 from edge_rec.core.reading import digest, file_digest, user_path
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.encoding import build_prompter, natural_spec
+from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import check_catalog
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.spec import PromptSpec
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -141,15 +142,21 @@ class Checkpoint:
         return model
 
 
-def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
+def spec_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> PromptSpec:
     """The checkpoint's own spec if it has one, which `prompt` and `dataset` must then match."""
-    metadata, config = checkpoint.metadata, checkpoint.config
-    if metadata.spec and metadata.catalog:
-        prompt.check(metadata.spec, checkpoint.name)
-        check_catalog(dataset, metadata.spec, metadata.catalog, checkpoint.name)
-    dataset = checkpoint.with_own_codes(dataset)
-    spec = metadata.spec or natural_spec(prompt, dataset, checkpoint.tokenizer)
-    prompter = build_prompter(spec, dataset, checkpoint.tokenizer, config.max_position_embeddings)
+    spec, catalog = checkpoint.metadata.spec, checkpoint.metadata.catalog
+    if not spec or not catalog:
+        return prompt.for_pretrained(dataset, checkpoint.tokenizer)
+    prompt.check(spec, checkpoint.name)
+    check_catalog(dataset, spec, catalog, checkpoint.name)
+    return spec
+
+
+def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
+    spec, longest = spec_for(checkpoint, dataset, prompt), checkpoint.config.max_position_embeddings
+    prompter = build_prompter(
+        spec, checkpoint.with_own_codes(dataset), checkpoint.tokenizer, longest
+    )
     if checkpoint.context < prompter.longest_sequence:
         raise UserError(
             f"{checkpoint.name} has a sliding window of {checkpoint.context} tokens, and a prompt "

@@ -5,16 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edge_rec.cli.options import Data, Index, Json, Seed, with_spec_flags
+from edge_rec.cli.options import Data, Index, Json
 from edge_rec.cli.terminal import plain, show
-from edge_rec.convert.options import ConvertOptions, Quant, Rounding
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.core.errors import require_build_extra
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.sources import load_dataset
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 
 
-@with_spec_flags
 def command(
     checkpoint: Annotated[
         str,
@@ -23,26 +22,12 @@ def command(
     *,
     data: Data,
     out: Annotated[Path, Option(help="The GGUF file to write.")],
-    quant: Annotated[Quant, Option(case_sensitive=False, help="The weights' type.")] = "f16",
-    rounding: Annotated[
-        Rounding, Option(help="imatrix and gptq (for q4_0) round by what the samples show matters.")
-    ] = "nearest",
-    calibration: Annotated[
-        int, Option(min=1, help="How many training histories those two calibrate on.")
-    ] = ConvertOptions.calibration,
-    trim_vocab: Annotated[
-        bool, Option("--trim-vocab", help="Drop the tokens that no item or template uses.")
-    ] = False,
-    merge: Annotated[
-        bool, Option("--merge", help="Multiply factors back, for other tools. It saves nothing.")
-    ] = False,
+    options: ConvertOptions,
     prompt: PromptOptions,
     index: Index = None,
-    seed: Seed = 0,
     json: Json = False,
 ) -> None:
     """Write a checkpoint, its prompt and its catalogue as one GGUF file."""
-    options = ConvertOptions(quant, rounding, calibration, seed, trim_vocab, merge)
     dataset, source = load_dataset(data, index), Path(checkpoint)
     if source.suffix.lower() == ".gguf":
         from edge_rec.convert.requantize import requantize
@@ -59,6 +44,6 @@ def command(
         f"Wrote {out} for {dataset.label}: {amount_of_bytes(result['file_bytes'])}, "
         f"{result['bits_per_weight']:.2f} bits a weight (tensors: {types})."
     )
-    if merge:
+    if options.merge:
         text += " Merged, it saves nothing: it is as large and as slow as the dense model."
     show(result, json, lambda _: plain(text))

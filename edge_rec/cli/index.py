@@ -5,27 +5,20 @@ from typing import Annotated
 
 from typer import Option
 
-from edge_rec.cli.options import DataArgument, Json, Seed
+from edge_rec.cli.options import DataArgument, Json
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import require_build_extra
 from edge_rec.core.writing import new_file
 from edge_rec.data.lcrec import write_index
 from edge_rec.data.sources import load_dataset
-from edge_rec.train.options import COOCCURRENCE, DEFAULT_EMBEDDER
+from edge_rec.train.options import COOCCURRENCE, IndexOptions
 
 
 def command(
     data: DataArgument,
     *,
     out: Annotated[Path, Option(help="The index file to write, in LC-Rec's layout.")],
-    embedder: Annotated[
-        str | None,
-        Option(
-            help=f"A text encoder's folder or Hugging Face name, or {COOCCURRENCE}.",
-            show_default=f"{DEFAULT_EMBEDDER}, if most items have text",
-        ),
-    ] = None,
-    seed: Seed = 0,
+    options: IndexOptions,
     json: Json = False,
 ) -> None:
     """Give each item a semantic code of its own."""
@@ -33,10 +26,10 @@ def command(
     dataset = load_dataset(data)
     from edge_rec.train.codes import embedder_for, make_codes
 
-    dataset = dataset if embedder == COOCCURRENCE else dataset.with_texts()
-    embedder = embedder or embedder_for(dataset)
+    dataset = dataset if options.embedder == COOCCURRENCE else dataset.with_texts()
+    embedder = options.embedder or embedder_for(dataset)
     with new_file(out) as draft:
-        codes = make_codes(dataset, embedder, seed)
+        codes = make_codes(dataset, embedder, options.seed)
         write_index(codes, draft)
     tokens = len({token for code in codes.values() for token in code})
     result = {"file": str(out), "items": len(codes), "tokens": tokens, "embedder": embedder}

@@ -24,6 +24,7 @@ from edge_rec.cli import (
     time,
     train,
 )
+from edge_rec.cli.options import with_flags
 from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, exit_at_once, plain
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError, on_abort
@@ -31,7 +32,7 @@ from edge_rec.core.errors import UserError, on_abort
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
 for module in (*_BUILDING, eval, score, time, compare, recommend, prompt, doctor):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+    app.command(module.__name__.rpartition(".")[2])(with_flags(module.command))
 
 
 def _show_version(asked: bool) -> None:

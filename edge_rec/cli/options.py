@@ -1,127 +1,94 @@
-"""Arguments and flags that several commands share."""
+"""Flags made from the steps' options, and the arguments that several commands share."""
 
 import functools
-import inspect
-import math
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Context, Option
 
-from edge_rec.data.split import Split
-from edge_rec.prompts.spec import ItemFormat, PromptOptions
-from edge_rec.runtime.options import EngineName
-
-
-def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise BadParameter(f"{value:g} is not a positive number.")
-    return value
-
-
-def with_newlines(text: str | None) -> str | None:
-    """A shell passes \\n as two characters."""
-    return text and text.replace("\\n", "\n")
-
-
-CheckpointName = Annotated[
-    str, Argument(metavar="CHECKPOINT", help="A folder, or a name on Hugging Face.")
-]
-_DATA = "A dataset's folder, or its name: instruments, games, arts, shop, or one in $EDGE_REC_DATA."
-Data = Annotated[str, Option(help=_DATA)]
-DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA)]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds whatever is drawn at random.")]
-Users = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many users.")]
-SplitName = Annotated[Split, Option(help="The target: the last item, or the one before it.")]
-ExcludeSeen = Annotated[
-    bool, Option("--exclude-seen", help="Never recommend an item that is in the history.")
-]
-Beams = Annotated[int, Option(min=1, help="How many prefixes the search keeps.")]
-Engine = Annotated[
-    EngineName | None,
-    Option(help="What runs the model.", show_default="llama, or ggml for factors"),
-]
-Threads = Annotated[
-    int | None, Option(min=1, max=512, help="CPU threads.", show_default="one for each core")
-]
-_SPEED = "Throughput (latencies are then not single-request figures)"
-Workers = Annotated[
-    int | None,
-    Option(min=1, max=512, help="Processes that share the users.", rich_help_panel=_SPEED),
-]
-Batch = Annotated[
-    int, Option(min=1, max=64, help="Users in each pass of the model.", rich_help_panel=_SPEED)
-]
-Scheduler = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help="Spread the users over a Dask cluster.", rich_help_panel=_SPEED),
-]
-
-
-def minutes_flag(help: str) -> Any:
-    return Option(callback=_positive, help=help)
-
-
-_PANEL = "Prompt (a model that has its own refuses another)"
-Index = Annotated[
-    Path | None, Option(help="Semantic codes to use in place of DATA's.", rich_help_panel=_PANEL)
-]
-
-
-def _text_flag(help: str) -> Any:
-    return Annotated[str | None, Option(help=help, callback=with_newlines, rich_help_panel=_PANEL)]
-
-
-def _count_flag(help: str) -> Any:
-    return Annotated[int | None, Option(min=1, help=help, rich_help_panel=_PANEL)]
-
-
-_SPEC_FLAGS = {
-    "item_format": Annotated[
-        ItemFormat | None, Option(help="How an item is written.", rich_help_panel=_PANEL)
-    ],
-    "template": _text_flag("The prompt, with {history} where the items go. \\n is a new line."),
-    "separator": _text_flag("What stands between the items of a history."),
-    "terminator": _text_flag("What ends an answer."),
-    "history": _count_flag("The most items that a prompt holds."),
-    "descriptions": Annotated[
-        bool | None,
-        Option("--descriptions", help="Show descriptions in the history.", rich_help_panel=_PANEL),
-    ],
-    "item_tokens": _count_flag("Cut each item of a history to this many tokens."),
-    "prompt_tokens": _count_flag("Drop the oldest items until a prompt has at most this many."),
-}
-
+from edge_rec.core.flag import flag_name
+from edge_rec.core.settings import Options
+from edge_rec.prompts.spec import PANEL
 
 Command = Callable[..., None]
 
+_DATA = "A dataset's folder, or its name: instruments, games, arts, shop, or one in $EDGE_REC_DATA."
+Data = Annotated[str, Option(help=_DATA)]
+DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA)]
+Index = Annotated[
+    Path | None, Option(help="Semantic codes to use in place of DATA's.", rich_help_panel=PANEL)
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
-def gathering(parameter: str, kind: type, flags: dict[str, Any]) -> Callable[[Command], Command]:
-    """A decorator that shows a command's dataclass parameter as the flags that make one up."""
 
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def gathered(**values: Any) -> None:
-            made = kind(**{name: values.pop(name) for name in flags})
-            command(**{parameter: made}, **values)
+class Only:
+    """In `Annotated[SomeOptions, Only(...)]`: the options that a command takes as flags."""
 
-        own = inspect.signature(command).parameters.values()
-        parameters = [p for p in own if p.name != parameter] + [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=getattr(kind, name),
-                annotation=annotation,
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
+def with_flags(command: Command) -> Command:
+    """The command with each `Options` parameter replaced by a flag for each of its fields."""
+    parameters = [Parameter("context", Parameter.KEYWORD_ONLY, annotation=Context)]
+    groups: dict[str, tuple[type[Options], tuple[str, ...]]] = {}
+    for parameter in signature(command).parameters.values():
+        annotation = parameter.annotation
+        kind, only = (
+            get_args(annotation) if get_origin(annotation) is Annotated else (annotation, None)
+        )
+        if isinstance(kind, type) and issubclass(kind, Options):
+            names = only.names if only else tuple(kind.model_fields)
+            groups[parameter.name] = kind, names
+            parameters += [_flag(kind, name) for name in names]
+        else:
+            parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def run(context: Context, **values: Any) -> None:
+        options = {}
+        for group, (kind, names) in groups.items():
+            flags = {name: values.pop(name) for name in names}
+            options[group] = kind.from_flags(
+                {n: v for n, v in flags.items() if _is_given(context, n)}
             )
-            for name, annotation in flags.items()
-        ]
-        gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        gathered.__annotations__ = {p.name: p.annotation for p in parameters}
-        return gathered
+        command(**options, **values)
 
-    return decorate
+    run.__signature__ = Signature([*parameters[1:], parameters[0]])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
-with_spec_flags = gathering("request", PromptOptions, _SPEC_FLAGS)
+def _is_given(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _flag(kind: type[Options], name: str) -> Parameter:
+    field, flag = kind.model_fields[name], kind.flag_of(name)
+    option = Option(
+        flag_name(name),
+        help=flag.help,
+        metavar=flag.metavar,
+        rich_help_panel=flag.panel,
+        show_default=flag.shown_default or True,
+        case_sensitive=False,
+        callback=_with_newlines if flag.multiline else None,
+    )
+    annotation = Annotated[_plain_type(field.annotation), option]  # type: ignore[valid-type]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def _plain_type(annotation: Any) -> Any:
+    """What typer can parse: no checks, and of a union the first type."""
+    if type(None) not in get_args(annotation):
+        return annotation
+    first = get_args(annotation)[0]
+    return (get_args(first)[0] if get_origin(first) is Annotated else first) | None
+
+
+def _with_newlines(text: str | None) -> str | None:
+    """A shell passes \\n as two characters."""
+    return text and text.replace("\\n", "\n")

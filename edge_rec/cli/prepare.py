@@ -7,13 +7,11 @@ from rich.console import Group
 from typer import Argument, Option
 
 from edge_rec.cli.inspect import inspection_view
-from edge_rec.cli.log_options import with_log_flags
 from edge_rec.cli.options import Json
 from edge_rec.cli.terminal import plain, show
 from edge_rec.data.raw.options import PrepareOptions
 
 
-@with_log_flags
 def command(
     log: Annotated[Path, Argument(metavar="LOG", help="Who took what when, in any usual format.")],
     *,

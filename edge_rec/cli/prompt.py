@@ -7,22 +7,22 @@ from typing import Annotated
 from rich.console import Group
 from typer import Argument, Option
 
-from edge_rec.cli.options import Data, Index, Json, SplitName, with_spec_flags
+from edge_rec.cli.options import Data, Index, Json, Only
 from edge_rec.cli.terminal import plain, show
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import case_of
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.prompts.options import PromptOptions
 
 log = logging.getLogger(__name__)
 
 
-@with_spec_flags
 def command(
     model: Annotated[Path, Argument(metavar="FILE.gguf", help="Any GGUF file.")],
     *,
     data: Data,
     user: Annotated[str, Option(help="A user's id in the dataset.")],
-    split: SplitName = "test",
+    protocol: Annotated[EvalProtocol, Only("split")],
     request: PromptOptions,
     index: Index = None,
     json: Json = False,
@@ -34,7 +34,7 @@ def command(
 
     file, dataset = read_gguf(model), load_dataset(data, index)
     prompter = bundle_for(file, dataset, request).prompter
-    case, catalog = case_of(dataset, user, split), prompter.catalog
+    case, catalog = case_of(dataset, user, protocol.split), prompter.catalog
     prompt = prompter.prompt(catalog.numbers(case.history))
     if prompt.dropped:
         log.warning("The %d oldest items did not fit the prompt.", prompt.dropped)

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from rich.console import Group
 from typer import Argument, Option
 
-from edge_rec.cli.options import Beams, Engine, ExcludeSeen, Json, Threads
+from edge_rec.cli.options import Json, Only
 from edge_rec.cli.tables import items_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import read_text
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.runtime.options import ServingOptions
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,10 @@ def command(
     history: Annotated[
         list[str] | None, Argument(metavar="ITEM...", help="Ids or titles, oldest first.")
     ] = None,
+    *,
     k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = ServingOptions.k,
-    exclude_seen: ExcludeSeen = False,
+    protocol: Annotated[EvalProtocol, Only("exclude_seen", "beams")],
+    execution: Annotated[ExecutionOptions, Only("engine", "threads")],
     allow: Annotated[
         Path | None, Option(help="Recommend only these items: an id or a title on each line.")
     ] = None,
@@ -34,9 +37,6 @@ def command(
     stdin: Annotated[
         bool, Option("--stdin", help="Stay loaded, and answer each JSON line with one.")
     ] = False,
-    beams: Beams = ServingOptions.beams,
-    engine: Engine = None,
-    threads: Threads = None,
     json: Json = False,
 ) -> None:
     """Recommend items for a history, from a GGUF file and nothing else."""
@@ -47,11 +47,13 @@ def command(
         raise UserError("With --stdin, histories come from there. Leave out the ITEM arguments.")
     request: dict[str, Any] = {
         "k": k,
-        "exclude_seen": exclude_seen,
+        "exclude_seen": protocol.exclude_seen,
         "allowed": _names(allow) if allow else None,
         "excluded": _names(exclude) if exclude else [],
     }
-    with Recommender(model, engine=engine, threads=threads, beams=beams) as recommender:
+    with Recommender(
+        model, engine=execution.engine, threads=execution.threads, beams=protocol.beams
+    ) as recommender:
         if stdin:
             serve(recommender, request, sys.stdin.buffer)
             return

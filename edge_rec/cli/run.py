@@ -6,18 +6,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edge_rec.cli.log_options import with_log_flags
-from edge_rec.cli.options import Json, Scheduler, Threads, Users, Workers, minutes_flag
+from edge_rec.cli.options import Json, Only
 from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.prompts.spec import ItemFormat
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.prompts.options import PromptOptions
 
 
-@with_log_flags
 def command(
     source: Annotated[
         Path,
@@ -34,38 +33,40 @@ def command(
         Path | None, Option(help="Only build, and write this folder for a device to evaluate.")
     ] = None,
     minutes: Annotated[
-        float | None, minutes_flag("For a log, the time to train. For a pack, each row's time.")
+        float | None, Option(help="For a log, the time to train. For a pack, each row's time.")
     ] = None,
-    item_format: Annotated[
-        ItemFormat | None,
-        Option(help="For a log, how an item is written.", show_default="semantic"),
-    ] = None,
-    users: Users = None,
-    threads: Threads = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
+    prompt: Annotated[PromptOptions, Only("item_format")],
+    protocol: Annotated[EvalProtocol, Only("users")],
+    execution: Annotated[ExecutionOptions, Only("threads", "workers", "scheduler")],
     preparation: PrepareOptions,
     json: Json = False,
 ) -> None:
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
-    from edge_rec.evaluate.options import ExecutionOptions
+
     from edge_rec.study.pack import MANIFEST
     from edge_rec.study.run import pack_study, run_pack, run_study
-    from edge_rec.study.study_file import read_study, study_of_log
+    from edge_rec.study.study_file import ModelTable, StudyFile, checked_study, read_study
 
     if not source.exists():
         raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
     source = source.parent if source.name == MANIFEST else source
+    builds = prompt.given or preparation != PrepareOptions()
+    model = ModelTable.from_flags({"minutes": minutes})
     if source.is_dir():
-        if pack or item_format or preparation != PrepareOptions():
+        if pack or builds:
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
-        execution = ExecutionOptions(None, threads, 0, workers or 1, 1, scheduler, minutes)
         out = out or Path("out") / f"{source.resolve().name}-runs"
-        comparison = run_pack(source, out, watch, users, execution)
+        comparison = run_pack(
+            source, out, watch, protocol.users, execution.replace(minutes=minutes)
+        )
     else:
         if source.suffix.lower() != ".toml":
-            study = study_of_log(source, preparation, item_format, minutes, users, threads)
-        elif item_format or minutes or users or threads or preparation != PrepareOptions():
+            study = checked_study(
+                StudyFile(
+                    log=source, prepare=preparation, model=model, prompt=prompt, protocol=protocol
+                )
+            )
+        elif builds or minutes or protocol.users or execution.threads:
             raise UserError(
                 f"Those flags are for a raw log or a pack. A study sets them in its file, {source}."
             )
@@ -83,5 +84,5 @@ def command(
             )
             show(result, json, lambda _: plain(text))
             return
-        comparison = run_study(study, out, watch, workers, scheduler)
+        comparison = run_study(study, out, watch, execution)
     show(comparison.as_json(), json, partial(comparison_view, comparison))

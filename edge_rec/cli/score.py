@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edge_rec.cli.options import Data, Json, Seed, SplitName, Users
+from edge_rec.cli.options import Data, Json, Only
 from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
+from edge_rec.evaluate.options import EvalProtocol
 
 
 def command(
@@ -18,17 +19,13 @@ def command(
     ],
     *,
     data: Data,
-    users: Users = None,
-    split: SplitName = "test",
+    protocol: Annotated[EvalProtocol, Only("users", "split", "seed")],
     out: Annotated[Path | None, Option(help="Also write a run folder, for `compare`.")] = None,
-    seed: Seed = 0,
     json: Json = False,
 ) -> None:
     """Score top-K lists that another system made."""
-    from edge_rec.evaluate.options import EvalProtocol
+
     from edge_rec.evaluate.score import score
 
-    summary = score(
-        lists, load_dataset(data), out, EvalProtocol(split=split, users=users, seed=seed)
-    )
+    summary = score(lists, load_dataset(data), out, protocol)
     show(summary, json, partial(run_view, summary))

@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from edge_rec.cli.options import Data, Index, Json, Threads
+from edge_rec.cli.options import Data, Index, Json
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS
+from edge_rec.evaluate.options import TimeOptions
 from edge_rec.report.budgets import Budgets
 
 
@@ -20,10 +20,7 @@ def command(
     ],
     *,
     data: Data,
-    rounds: Annotated[
-        int, Option(min=FEWEST_ROUNDS, max=1000, help="How many turns each model gets.")
-    ] = ROUNDS,
-    threads: Threads = None,
+    options: TimeOptions,
     index: Index = None,
     json: Json = False,
 ) -> None:
@@ -31,6 +28,6 @@ def command(
     from edge_rec.evaluate.timing import time_runs
     from edge_rec.report.compare import compare
 
-    time_runs(runs, load_dataset(data, index), threads, rounds)
+    time_runs(runs, load_dataset(data, index), options)
     comparison = compare(runs, Budgets())
     show(comparison.as_json(), json, partial(comparison_view, comparison))

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.train.examples import Example
 from edge_rec.train.job import TrainingJob
 
@@ -53,7 +53,7 @@ def compress(
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     minutes, tokens = options.training_minutes, [sample.tokens for sample in samples]
     # A resumed run may be given more time, or less.
-    inputs = [checkpoint.digest, tokens, asdict(options) | {"minutes": bool(minutes)}]
+    inputs = [checkpoint.digest, tokens, options.model_dump() | {"minutes": bool(minutes)}]
     resume = Resume(out, [*inputs, minutes and dataset.sequences_digest])
 
     if minutes:  # Shared work would give the later variants of a sweep more time to train.
@@ -63,7 +63,7 @@ def compress(
         with torch.no_grad():
             closed = BlockwiseCompression(checkpoint, samples, options, resume, tensor_cache)
         plan, before = closed.plan, parameters(shapes, {})
-        compression: dict[str, Any] = asdict(options) | {
+        compression: dict[str, Any] = options.model_dump() | {
             "minutes": minutes,
             "calibration": len(samples),
             "calibration_tokens": sum(map(len, tokens)),

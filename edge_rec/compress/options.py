@@ -1,34 +1,52 @@
-"""What a compression is asked to do. Importing this does not import torch."""
+"""The options of `compress`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from annotated_types import Ge
+from pydantic import AfterValidator, Field, model_validator
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
+from edge_rec.core.settings import Minutes, Options, Seed
 
 Method = Literal["svd", "whiten", "od-llm", "anchored", "distill", "narrow"]
 DISTILL_MINUTES = 5.0
 
 
-@dataclass(frozen=True)
-class CompressOptions:
-    method: Method = "od-llm"
-    keep: float = 0.5
-    calibration: int = 256
-    rank_multiple: int = 32
-    seed: int = 0
-    minutes: float | None = None
-    keep_tables: float | None = None
-    """The share kept of the embedding and the head. None leaves them whole."""
+def _share(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError("the share that is kept lies between 0 and 1. For half, pass 0.5")
+    return value
 
-    def __post_init__(self) -> None:
-        for flag, share in (("--keep", self.keep), ("--keep-tables", self.keep_tables)):
-            if share is not None and not 0 < share <= 1:
-                raise UserError(
-                    f"{flag} is the share of the parameters that is kept, between 0 and 1, "
-                    f"not {share:g}. For half, pass 0.5."
-                )
+
+Share = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_share)]
+Calibration = Annotated[int, Ge(1), Flag("How many training histories to calibrate on.", label="c")]
+CALIBRATION = 256
+
+
+class CompressOptions(Options):
+    method: Annotated[Method, Flag("How the layers are made smaller.")] = "od-llm"
+    keep: Annotated[Share, Flag("The share of the layers' parameters that is kept.")] = 0.5
+    calibration: Calibration = CALIBRATION
+    rank_multiple: Annotated[
+        int, Ge(1), Flag("Ranks are multiples of this. 32 quantizes; 1 is the paper's.", label="r")
+    ] = 32
+    keep_tables: Annotated[
+        Share | None, Flag("Factor the embedding and the head too, keeping this share.", label="t")
+    ] = None
+    minutes: Annotated[
+        Minutes | None,
+        Flag(
+            "The time for distill (5 by default). Given to narrow, it distills that too.", label="m"
+        ),
+    ] = None
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _tables_need_factors(self) -> Self:
         if self.keep_tables and self.method == "narrow":
             raise UserError("--keep-tables makes factors, and narrow is for a model without any.")
+        return self
 
     @property
     def training_minutes(self) -> float | None:

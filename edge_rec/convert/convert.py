@@ -18,7 +18,7 @@ from edge_rec.convert.writer import write_gguf
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)

@@ -1,9 +1,13 @@
-"""What a conversion is asked to do. Importing this imports nothing heavy."""
+"""The options of `convert`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, Self
 
+from pydantic import model_validator
+
+from edge_rec.compress.options import CALIBRATION, Calibration
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
+from edge_rec.core.settings import Options, Seed
 
 Quant = Literal[
     "f32", "f16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4_k_m", "iq4_nl", "q4_0", "q3_k_m", "q2_k"
@@ -17,16 +21,23 @@ def applies(rounding: Rounding, quant: Quant) -> bool:
     return rounding == "nearest" or quant not in ("f32", "f16", "q8_0")
 
 
-@dataclass(frozen=True)
-class ConvertOptions:
-    quant: Quant = "f16"
-    rounding: Rounding = "nearest"
-    calibration: int = 256
-    seed: int = 0
-    trim_vocab: bool = False
-    merge: bool = False
+class ConvertOptions(Options):
+    quant: Annotated[Quant, Flag("The weights' type.")] = "f16"
+    rounding: Annotated[
+        Rounding, Flag("imatrix and gptq (for q4_0) round by what calibration shows to matter.")
+    ] = "nearest"
+    calibration: Calibration = CALIBRATION
+    trim_vocab: Annotated[
+        bool, Flag("Drop the tokens that no item or template uses.", label="trimmed")
+    ] = False
+    merge: Annotated[
+        bool, Flag("Multiply factors back, for other tools. It saves nothing.", label="merged")
+    ] = False
+    seed: Seed = 0
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _rounding_applies(self) -> Self:
         if not applies(self.rounding, self.quant):
             needs = "q4_0" if self.rounding == "gptq" else "of 6 bits or fewer"
             raise UserError(f"--rounding {self.rounding} needs --quant {needs}, not {self.quant}.")
+        return self

@@ -15,7 +15,7 @@ from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
 

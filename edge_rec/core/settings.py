@@ -1,14 +1,17 @@
-"""TOML files as typed, frozen settings."""
+"""TOML files and the steps' options, as typed, frozen models."""
 
 import re
 import tomllib
-from dataclasses import is_dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from annotated_types import Ge, Lt
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
 from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.flag import Flag, flag_name
 from edge_rec.core.reading import check_version, read_text
 
 FORMAT_VERSION = 1
@@ -35,19 +38,53 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(table)
         except ValidationError as error:
-            faults = [_explain(dict(fault), cls) for fault in error.errors()]
+            faults = [_explain(fault, cls) for fault in error.errors()]
             raise UserError("\n".join(f"{path}: {fault}" for fault in faults[:5])) from error
 
 
-def _explain(fault: dict[str, Any], root: type[Settings]) -> str:
-    place = fault["loc"]
-    key = ".".join(str(part + 1) if isinstance(part, int) else part for part in place)
-    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"unknown key {key!r}.{did_you_mean(place[-1].lower(), _keys(root))}"
-    if fault["type"] == "missing":
-        return f"the key {key!r} is missing."
+class Options(Settings):
+    """A step's options. Its flags, TOML keys and cache key all come from these fields."""
+
+    @classmethod
+    def flag_of(cls, option: str) -> Flag:
+        return next(part for part in cls.model_fields[option].metadata if isinstance(part, Flag))
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, object]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            flag = flag_name(str(fault["loc"][0])) if fault["loc"] else ""
+            raise UserError(_message(flag, fault)) from error
+
+    def replace(self, **changes: object) -> Self:
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+
+def _positive(value: float) -> float:
+    if value <= 0:
+        raise ValueError("must be a positive number")
+    return value
+
+
+Minutes = Annotated[float, AfterValidator(_positive)]
+Seed = Annotated[int, Ge(0), Lt(2**32), Flag("Seeds whatever is drawn at random.")]
+
+
+def _message(key: str, fault: ErrorDetails) -> str:
     message = fault["msg"].removeprefix("Value error, ")
     return f"{key}: {message} (found {fault['input']!r})." if key else f"{message}."
+
+
+def _explain(fault: ErrorDetails, root: type[Settings]) -> str:
+    place = fault["loc"]
+    key = ".".join(str(part + 1) if isinstance(part, int) else part for part in place)
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {key!r}.{did_you_mean(str(place[-1]).lower(), _keys(root))}"
+    if fault["type"] == "missing":
+        return f"the key {key!r} is missing."
+    return _message(key, fault)
 
 
 def _keys(annotation: Any) -> set[str]:
@@ -55,6 +92,4 @@ def _keys(annotation: Any) -> set[str]:
     if isinstance(annotation, type) and issubclass(annotation, Settings):
         fields = annotation.model_fields
         return set(fields).union(*(_keys(field.annotation) for field in fields.values()))
-    if is_dataclass(annotation):
-        return set(annotation.__dataclass_fields__)
     return set().union(*map(_keys, get_args(annotation)))

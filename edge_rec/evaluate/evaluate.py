@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from edge_rec.evaluate.totals import RunTotals
 from edge_rec.evaluate.workers.dask_pool import dask_pool
 from edge_rec.evaluate.workers.pool import WorkerPool, local_pool
 from edge_rec.evaluate.workers.process import Job, Reply
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ def evaluate(
             "machine": identity["machine"],
             "versions": identity["versions"],
             "model_path": model_path,
-            "request": asdict(prompt),
+            "request": prompt.model_dump(),
             "identity": identity,
         }
         journal.finish(summary)

@@ -15,7 +15,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines.footprint import least_memory
 from edge_rec.runtime.files.bundle import bundle_for, has_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
@@ -73,7 +73,7 @@ def _language_model(
     if not protocol.writes_lists and protocol.list_template:
         raise UserError("--list-template needs --search list or held-list.")
     file = read_gguf(path)
-    if protocol.writes_lists and prompt.template and not protocol.list_template:
+    if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, prompt)
     if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):

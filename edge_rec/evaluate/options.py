@@ -1,56 +1,75 @@
-"""The choices that decide what an evaluation's figures mean, and those that decide how it runs."""
+"""The options of `eval` and `time`: what the figures mean, and how they are computed."""
 
-from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Self
 
-from pydantic import Field
+from annotated_types import Ge, Le
+from pydantic import model_validator
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
 from edge_rec.core.machine import default_threads
-from edge_rec.core.settings import Settings
+from edge_rec.core.settings import Minutes, Options
 from edge_rec.data.split import Split
 from edge_rec.evaluate.metrics import K
-from edge_rec.runtime.options import (
-    EXACT_TOKENS,
-    LIST_TOKENS,
-    EngineName,
-    SearchName,
-    ServingOptions,
-)
+from edge_rec.runtime.options import EngineName, SearchName, ServingOptions
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
-"""Of a timing in turns."""
+
+Threads = Annotated[
+    int | None, Ge(1), Le(512), Flag("CPU threads.", shown_default="one for each core")
+]
+_throughput = partial(Flag, panel="Throughput (latencies are then not single-request figures)")
 
 
-class EvalProtocol(Settings):
-    split: Split = "test"
-    users: int | None = Field(default=None, ge=1)
-    seed: int = Field(default=0, ge=0)
-    exclude_seen: bool = False
-    search: SearchName = "beam"
-    beams: int = Field(default=ServingOptions.beams, ge=1)
-    exact_tokens: int = Field(default=EXACT_TOKENS, ge=1)
-    list_template: str | None = None
-    list_tokens: int = Field(default=LIST_TOKENS, ge=1)
+class EvalProtocol(Options):
+    """What decides the lists, and so the meaning of the figures."""
+
+    split: Annotated[Split, Flag("The target: the last item, or the one before it.")] = "test"
+    users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
+    seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
+    exclude_seen: Annotated[bool, Flag("Never recommend an item that is in the history.")] = False
+    search: Annotated[
+        SearchName, Flag("Beam or exact search, a list in free text, or one held to the catalogue.")
+    ] = "beam"
+    beams: Annotated[int, Ge(1), Flag("How many prefixes the search keeps.")] = ServingOptions.beams
+    exact_tokens: Annotated[
+        int, Ge(1), Flag("The most tokens that exact search adds to its beam's.")
+    ] = 2048
+    list_template: Annotated[
+        str | None, Flag("The whole prompt that asks for a list.", multiline=True)
+    ] = None
+    list_tokens: Annotated[int, Ge(1), Flag("The most tokens of a list.")] = 512
 
     @property
     def writes_lists(self) -> bool:
         return self.search in ("list", "held-list")
 
 
-@dataclass(frozen=True)
-class ExecutionOptions:
-    engine: EngineName | None = None
-    threads: int | None = None
+class Parallelism(Options):
+    threads: Threads = None
     """For each worker."""
-    gpu_layers: int = 0
-    workers: int = 1
-    batch: int = 1
-    scheduler: str | None = None
-    minutes: float | None = None
+    workers: Annotated[int, Ge(1), Le(512), _throughput("Processes that share the users.")] = 1
+    batch: Annotated[int, Ge(1), Le(64), _throughput("Users in each pass of the model.")] = 1
 
-    def __post_init__(self) -> None:
+
+class ExecutionOptions(Parallelism):
+    engine: Annotated[
+        EngineName | None, Flag("What runs the model.", shown_default="llama, or ggml for factors")
+    ] = None
+    gpu_layers: Annotated[
+        int, Ge(0), Le(9999), Flag("Layers that the llama engine gives to Metal or CUDA.")
+    ] = 0
+    scheduler: Annotated[
+        str | None, _throughput("Spread the users over a Dask cluster.", metavar="ADDRESS")
+    ] = None
+    minutes: Annotated[Minutes | None, Flag("Stop within this time, with a smaller sample.")] = None
+
+    @model_validator(mode="after")
+    def _one_pool(self) -> Self:
         if self.scheduler and self.workers > 1:
             raise UserError("--workers is for this machine. With --scheduler, Dask has its own.")
+        return self
 
     @property
     def single_request(self) -> bool:
@@ -59,8 +78,19 @@ class ExecutionOptions:
 
     def serving(self, protocol: EvalProtocol) -> ServingOptions:
         share = 1 if self.scheduler else max(1, default_threads() // self.workers)
-        exact = protocol.exact_tokens if protocol.search == "exact" else None
-        threads = self.threads or share
         return ServingOptions(
-            self.engine, threads, protocol.beams, K, exact, self.batch, self.gpu_layers
+            engine=self.engine,
+            threads=self.threads or share,
+            beams=protocol.beams,
+            k=K,
+            exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
+            batch=self.batch,
+            gpu_layers=self.gpu_layers,
         )
+
+
+class TimeOptions(Options):
+    rounds: Annotated[int, Ge(FEWEST_ROUNDS), Le(1000), Flag("How many turns each model gets.")] = (
+        ROUNDS
+    )
+    threads: Threads = None

@@ -20,11 +20,11 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
-from edge_rec.evaluate.options import ROUNDS, EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 
 _MOST_USERS_A_TURN = 5
 _SECONDS_A_TURN = 2.0
@@ -61,15 +61,14 @@ class _TimedModel:
         self.description = worker.description
 
 
-def time_runs(
-    folders: Sequence[Path], dataset: Dataset, threads: int | None = None, rounds: int = ROUNDS
-) -> None:
+def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -> None:
     """Write timing.json into each run of a GGUF file among `folders`."""
+    rounds = options.rounds
     summaries = {folder.resolve(): read_summary(folder) for folder in folders}
     served = {folder: s for folder, s in summaries.items() if s.get("model_path")}
     if not served:
         raise UserError("None of these runs is of a GGUF file, so there is nothing to time.")
-    models = [_timed_model(folder, s, dataset, threads) for folder, s in served.items()]
+    models = [_timed_model(folder, s, dataset, options.threads) for folder, s in served.items()]
     slowest = max(model.seconds for model in models)
     each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
     protocol = next(iter(served.values()))["protocol"]
@@ -105,7 +104,10 @@ def _timed_model(
     protocol = EvalProtocol(**summary["protocol"])
     if summary["single_request"] and summary["machine"] == machine.describe():
         threads = threads or summary["threads"]
-    serving = ExecutionOptions(summary["engine"], threads, summary["gpu_layers"]).serving(protocol)
+    execution = ExecutionOptions(
+        engine=summary["engine"], threads=threads, gpu_layers=summary["gpu_layers"]
+    )
+    serving = execution.serving(protocol)
     evaluated = evaluated_model(
         str(path), dataset, protocol, PromptOptions(**summary["request"]), serving
     )

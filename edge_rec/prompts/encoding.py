@@ -14,7 +14,7 @@ from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.chat import ChatFormat
 from edge_rec.prompts.items import answer_texts, history_texts, item_codes
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import PromptOptions, PromptSpec
+from edge_rec.prompts.spec import PromptSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,6 @@ class Tokenizer(Protocol):
 
     def encode(self, texts: list[str], *, control: bool) -> list[list[int]]:
         """Token ids, with no BOS. Unless `control`, a control token's text is mere text."""
-
-
-def natural_spec(prompt: PromptOptions, dataset: Dataset, tokenizer: Tokenizer) -> PromptSpec:
-    """The spec for a model that states none: by default codes if it knows them, or else titles."""
-    tokens = {token for code in dataset.codes.values() for token in code}
-    knows_codes = not tokens.isdisjoint(tokenizer.vocabulary)
-    return prompt.completed("semantic" if knows_codes else "title", tokenizer.chat)
 
 
 def build_prompter(

@@ -1,28 +1,41 @@
 """The prompt spec: how a history and an answer are written as text."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Literal, get_args
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal, get_args
+
+from annotated_types import Ge
 
 from edge_rec.core.errors import UserError
-from edge_rec.prompts.chat import ChatFormat
+from edge_rec.core.flag import Flag
 
 ItemFormat = Literal["title", "semantic", "atomic"]
 SLOT = "{history}"
+BOUGHT = f"Items a customer bought, oldest first:\n{SLOT}\n"
+PANEL = "Prompt (a model that has its own refuses another)"
+
+_flag = partial(Flag, panel=PANEL)
+_text_flag = partial(_flag, multiline=True)
 
 
 @dataclass(frozen=True)
 class PromptSpec:
-    item_format: ItemFormat
-    template: str
-    separator: str
-    terminator: str
-    history: int = 20
-    descriptions: bool = False
-    """Whether a history shows each title with its description. An answer never does."""
-    item_tokens: int | None = None
-    """An item in a history is cut to this many tokens."""
-    prompt_tokens: int | None = None
-    """The oldest items are dropped until a prompt has at most this many."""
+    """Each field with a `Flag` is also a flag, and a key of a study's [prompt] table."""
+
+    item_format: Annotated[ItemFormat, _flag("How an item is written.")]
+    template: Annotated[
+        str, _text_flag("The prompt, with {history} where the items go. \\n is a new line.")
+    ]
+    separator: Annotated[str, _text_flag("What stands between the items of a history.")]
+    terminator: Annotated[str, _text_flag("What ends an answer.")]
+    history: Annotated[int, Ge(1), _flag("The most items that a prompt holds.")] = 20
+    descriptions: Annotated[bool, _flag("Show descriptions in the history.")] = False
+    item_tokens: Annotated[
+        int | None, Ge(1), _flag("Cut each item of a history to this many tokens.")
+    ] = None
+    prompt_tokens: Annotated[
+        int | None, Ge(1), _flag("Drop the oldest items until a prompt has at most this many.")
+    ] = None
     own_codes: bool = False
     """Whether `train` made the codes. They then travel with the model, not with the dataset."""
 
@@ -53,45 +66,3 @@ class PromptSpec:
 
     def render(self, texts: list[str]) -> str:
         return self.opening + self.separator.join(texts) + self.closing
-
-
-BOUGHT = f"Items a customer bought, oldest first:\n{SLOT}\n"
-_NEXT_TITLE = f"{BOUGHT}\nTitle of the next item they bought:\n"
-_QUESTION = f"{BOUGHT}\nWhich item will they buy next? Answer with its title only."
-_TOKENS_WITH_DESCRIPTION = 64
-
-
-@dataclass(frozen=True)
-class PromptOptions:
-    """The parts of a spec that a user asked for, by flags or in a study."""
-
-    item_format: ItemFormat | None = None
-    template: str | None = None
-    separator: str | None = None
-    terminator: str | None = None
-    history: int | None = None
-    descriptions: bool | None = None
-    item_tokens: int | None = None
-    prompt_tokens: int | None = None
-
-    def completed(self, fallback: ItemFormat, chat: ChatFormat | None = None) -> PromptSpec:
-        """The spec for a model that has none: the request over its item format's defaults."""
-        item_format = self.item_format or ("title" if self.descriptions else fallback)
-        spec = PromptSpec(item_format, SLOT, "", "\n" if item_format == "title" else "")
-        if item_format == "title":
-            spec = replace(spec, template=BOUGHT, separator="\n")
-            if self.descriptions:
-                spec = replace(spec, template=_NEXT_TITLE, item_tokens=_TOKENS_WITH_DESCRIPTION)
-            if chat and self.template is None:
-                spec = replace(spec, template=chat.wrap(_QUESTION), terminator=chat.end_of_turn)
-        return replace(spec, **{k: value for k, value in asdict(self).items() if value is not None})
-
-    def check(self, stored: PromptSpec, model: object) -> None:
-        """Refuse a request that contradicts the spec that a model was built with."""
-        for key, asked in asdict(self).items():
-            if asked is not None and asked != getattr(stored, key):
-                flag = "--" + key.replace("_", "-")
-                raise UserError(
-                    f"{model} was built with {flag} {getattr(stored, key)!r}, not {asked!r}. "
-                    "Leave the flag out, or build another model."
-                )

@@ -5,8 +5,6 @@ from typing import Literal
 
 EngineName = Literal["llama", "ggml"]
 SearchName = Literal["beam", "exact", "list", "held-list"]
-LIST_TOKENS = 512
-EXACT_TOKENS = 2048
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -12,27 +11,27 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress
 from edge_rec.convert.convert import convert
-from edge_rec.core.reading import digest, user_path
+from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.metrics import K
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
 from edge_rec.study.step_cache import StepCache
-from edge_rec.study.study_file import Study
+from edge_rec.study.study_file import Study, checkpoint_source
 from edge_rec.study.variants import Variant
-from edge_rec.train.recipe import FineTuneRecipe, Recipe
+from edge_rec.train.plan import plan_training
 from edge_rec.train.sasrec import LISTS, write_sasrec_lists
-from edge_rec.train.train import TrainOptions, fine_tune, train
+from edge_rec.train.train import train
 
 
 def build_variants(
     study: Study, dataset: Dataset, cache: StepCache, failures: Failures
 ) -> dict[str, Path]:
     """The file of each variant that could be built, by name."""
-    prompt = study.prompt
+    prompt = study.settings.prompt
     items = digest([dataset.titles, dataset.descriptions, dataset.codes])
-    data = [dataset.sequences_digest, items, asdict(prompt)]
+    data = [dataset.sequences_digest, items, prompt.model_dump()]
     source, dense_hash = _dense_checkpoint(study, dataset, cache, data)
     dense = open_checkpoint(source)
     checkpoints = {"dense": (dense, dense_hash or dense.digest)}
@@ -42,7 +41,7 @@ def build_variants(
         if options and name not in checkpoints:
             path, made = cache.make(
                 f"checkpoints/{name}",
-                [data, checkpoints["dense"][1], asdict(options)],
+                [data, checkpoints["dense"][1], options.model_dump()],
                 partial(
                     compress,
                     dense,
@@ -62,7 +61,7 @@ def build_variants(
                 (checkpoint, made), options = checkpoint_of(variant), variant.conversion
                 files[variant.name], _ = cache.make(
                     f"gguf/{variant.name}.gguf",
-                    [data, made, asdict(options)],
+                    [data, made, options.model_dump()],
                     partial(
                         convert,
                         checkpoint,
@@ -82,7 +81,7 @@ def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
         write_sasrec_lists,
         dataset,
         held_out(dataset, protocol.split),
-        history=settings.prompt.history,
+        history=settings.prompt.given.get("history"),
         k=K,
         seed=settings.seed,
     )
@@ -105,24 +104,19 @@ def _dense_checkpoint(
     study: Study, dataset: Dataset, cache: StepCache, data: object
 ) -> tuple[str, str | None]:
     """The checkpoint that the variants start from, and its hash if the study trained it."""
-    model, recipe, prompt = study.settings.model, study.recipe, study.prompt
-    if model.checkpoint:
-        return _source(study, model.checkpoint), None
-    options = TrainOptions(model.minutes, study.settings.seed, model.device)
-    inputs = [data, recipe and recipe.model_dump(), options.minutes, options.seed]
-    if model.base:
-        base = open_checkpoint(_source(study, model.base))
-        inputs.append(base.digest)
-        tuning = recipe if isinstance(recipe, FineTuneRecipe) else FineTuneRecipe()
-        step = partial(fine_tune, base, dataset, prompt=prompt, tuning=tuning, options=options)
-    else:
-        shape = recipe if isinstance(recipe, Recipe) else None
-        step = partial(train, dataset, prompt=prompt, recipe=shape, options=options)
-    path, made = cache.make("checkpoints/dense", inputs, step)
+
+    if named := study.settings.model.checkpoint:
+        return checkpoint_source(study.folder, named), None
+    plan = plan_training(dataset, study.settings.prompt, study.training, study.recipe)
+    inputs = [
+        data,
+        study.recipe and study.recipe.model_dump(),
+        plan.options.minutes,
+        plan.options.seed,
+    ]
+    path, made = cache.make(
+        "checkpoints/dense",
+        inputs + ([plan.base.digest] if plan.base else []),
+        partial(train, plan),
+    )
     return str(path), made
-
-
-def _source(study: Study, named: str) -> str:
-    """A folder relative to the study's file, or else a name on Hugging Face."""
-    local = study.folder / user_path(named)
-    return str(local) if local.exists() else named

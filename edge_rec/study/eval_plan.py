@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.evaluate import evaluate
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
 from edge_rec.evaluate.runs import read_timing
 from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare
 from edge_rec.report.exports import export
@@ -69,7 +69,7 @@ def run_plan(
                     folder,
                     protocol=plan.protocol,
                     prompt=PromptOptions(),
-                    execution=replace(execution, engine=engine) if engine else ExecutionOptions(),
+                    execution=execution.replace(engine=engine) if engine else ExecutionOptions(),
                     replace_unfinished=True,
                 )
             runs.append(folder)
@@ -91,6 +91,6 @@ def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:
     try:
         contests = {(timing := read_timing(run)) and timing["contest"] for run in runs}
         if None in contests or len(contests) > 1:
-            time_runs(runs, plan.dataset, threads, plan.rounds)
+            time_runs(runs, plan.dataset, TimeOptions(rounds=plan.rounds, threads=threads))
     except (UserError, RuntimeError) as error:
         log.warning("The rows could not be timed in turns. %s", error)

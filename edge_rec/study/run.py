@@ -1,7 +1,7 @@
 """`run`: do what a study has not done yet, and compare its rows."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.prepare import account_of, prepare
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import ExecutionOptions
+from edge_rec.evaluate.options import ExecutionOptions, Parallelism
 from edge_rec.report.compare import Comparison
 from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_plan
@@ -25,16 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def run_study(
-    study: Study,
-    out: Path,
-    watch: Watcher,
-    workers: int | None = None,
-    scheduler: str | None = None,
+    study: Study, out: Path, watch: Watcher, overrides: ExecutionOptions = ExecutionOptions()
 ) -> Comparison:
-    """`workers` or a `scheduler` take the place of the study's own workers."""
-    settings = study.settings
-    workers = workers or (1 if scheduler else settings.workers)
-    execution = ExecutionOptions(None, settings.threads, 0, workers, settings.batch, scheduler)
+    """What is set in `overrides` takes the place of the study's own settings."""
+    own = study.settings.model_dump(include=set(Parallelism.model_fields))
+    if overrides.scheduler:
+        del own["workers"]
+    execution = ExecutionOptions(**own | overrides.model_dump(exclude_unset=True))
     with locked(out):
         tracker = _tracker(study, out, watch)
         return run_plan(_build(study, out, tracker), out, execution, tracker.ready)
@@ -51,7 +48,7 @@ def run_pack(
     plan = read_pack(pack)
     ggml()  # A broken install is no variant's fault.
     if users:
-        plan = replace(plan, protocol=plan.protocol.model_copy(update={"users": users}))
+        plan = replace(plan, protocol=plan.protocol.replace(users=users))
     with locked(out):
         tracker = Tracker(out, {}, [contestant.row for contestant in plan.rows], watch)
         return run_plan(plan, out, execution, tracker.ready)
@@ -83,7 +80,7 @@ def _dataset(study: Study, cache: StepCache) -> Dataset:
         folder / settings.log,
         settings.prepare.items and folder / settings.prepare.items,
     )
-    options = replace(settings.prepare, items=items)
+    options = settings.prepare.replace(items=items)
 
     def step(out: Path) -> None:
         result = prepare(source, out, options)
@@ -96,7 +93,7 @@ def _dataset(study: Study, cache: StepCache) -> Dataset:
     inputs = [
         file_digest(source),
         items and file_digest(items),
-        asdict(replace(options, items=None)),
+        options.model_dump(exclude={"items"}),
     ]
     path, _ = cache.make(_prepared(study), inputs, step)
     return load_dataset(str(path.resolve()), settings.index, folder)

@@ -7,22 +7,20 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.settings import Settings
+from edge_rec.core.reading import user_path
+from edge_rec.core.settings import Seed
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.baselines import Baseline
-from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol
-from edge_rec.prompts.spec import ItemFormat, PromptOptions
+from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
-from edge_rec.train.options import Device
-from edge_rec.train.recipe import FineTuneRecipe, Recipe
+from edge_rec.train.options import TrainOptions
+from edge_rec.train.recipe import FineTuneRecipe, Recipe, read_recipe
 
 
-class ModelTable(Settings):
-    recipe: Path | None = None
+class ModelTable(TrainOptions):
     checkpoint: str | None = None
-    base: str | None = None
-    device: Device = "cpu"
-    minutes: float | None = Field(default=None, gt=0)
+    """A model to use as it is, in place of training one."""
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
@@ -31,18 +29,7 @@ class ModelTable(Settings):
         return self
 
 
-class PromptTable(Settings):
-    item_format: ItemFormat | None = None
-    template: str | None = None
-    separator: str | None = None
-    terminator: str | None = None
-    history: int | None = Field(default=None, ge=1)
-    descriptions: bool | None = None
-    item_tokens: int | None = Field(default=None, ge=1)
-    prompt_tokens: int | None = Field(default=None, ge=1)
-
-
-class StudyFile(Settings):
+class StudyFile(Parallelism):
     data: str | None = Field(default=None, min_length=1)
     log: Path | None = None
     prepare: PrepareOptions = PrepareOptions()
@@ -50,13 +37,10 @@ class StudyFile(Settings):
     variants: Path | None = None
     baselines: tuple[Literal[Baseline, "sasrec"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
-    threads: int | None = Field(default=None, ge=1)
-    workers: int = Field(default=1, ge=1)
-    batch: int = Field(default=1, ge=1, le=64)
-    rounds: int = Field(default=ROUNDS, ge=0)
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    rounds: int = Field(default=ROUNDS, ge=0, le=1000)
+    seed: Seed = 0
     model: ModelTable = ModelTable()
-    prompt: PromptTable = PromptTable()
+    prompt: PromptOptions = PromptOptions()
     protocol: EvalProtocol = EvalProtocol()
 
     @model_validator(mode="after")
@@ -75,56 +59,47 @@ class Study:
     folder: Path
     """Where the file's relative paths start."""
     settings: StudyFile
+    training: TrainOptions
     recipe: Recipe | FineTuneRecipe | None
     variants: list[Variant]
     on_llama: list[str]
 
-    @property
-    def prompt(self) -> PromptOptions:
-        return PromptOptions(**self.settings.prompt.model_dump())
-
 
 def read_study(path: Path) -> Study:
-    """Read and check everything, so that no slip is found after an hour of training."""
-    return _study(StudyFile.read(path), path)
+    return checked_study(StudyFile.read(path), path)
 
 
-def study_of_log(
-    log: Path,
-    preparation: PrepareOptions,
-    item_format: ItemFormat | None,
-    minutes: float | None,
-    users: int | None,
-    threads: int | None,
-) -> Study:
-    """The usual study: a small model, over semantic codes by default, quantized and factored."""
-    settings = StudyFile(
-        log=log,
-        prepare=preparation,
-        threads=threads,
-        model=ModelTable(minutes=minutes),
-        prompt=PromptTable(item_format=item_format or "semantic"),
-        protocol=EvalProtocol(users=users),
-    )
-    return _study(settings, Path())
+def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
+    """Read and check all that it names, so that no mistake is found after an hour of training."""
+    folder, model = path.parent, settings.model
+    resolved = {
+        "recipe": model.recipe and folder / model.recipe,
+        "base": model.base and checkpoint_source(folder, model.base),
+    }
+    given = model.model_dump(exclude={"checkpoint"}, exclude_unset=True)
+    training = TrainOptions.model_validate({"seed": settings.seed} | given | resolved)
+    recipe = read_recipe(training)
+    if isinstance(recipe, Recipe) and (named := settings.prompt.asked_format or recipe.item_format):
+        recipe.check_ranker(named)
+
+    tables = VariantRecipe.read(folder / settings.variants if settings.variants else USUAL_VARIANTS)
+    variants = tables.variants(settings.seed)
+    dense = [variant.name for variant in variants if _is_dense(variant)]
+    on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama
+    if unknown := [name for name in on_llama if name not in dense]:
+        raise UserError(
+            f"{path}: also_on_llama names {unknown[0]!r}, which is not one of the dense "
+            f"variants ({', '.join(dense) or 'there are none'})."
+        )
+    return Study(folder, settings, training, recipe, variants, list(dict.fromkeys(on_llama)))
+
+
+def checkpoint_source(folder: Path, named: str) -> str:
+    """A folder relative to the study's, or else a name on Hugging Face."""
+    local = folder / user_path(named)
+    return str(local) if local.exists() else named
 
 
 def _is_dense(variant: Variant) -> bool:
     compression = variant.compression
     return compression is None or compression.method == "narrow" or variant.conversion.merge
-
-
-def _study(settings: StudyFile, path: Path) -> Study:
-    folder = path.parent
-    tables = VariantRecipe.read(folder / settings.variants) if settings.variants else USUAL_VARIANTS
-    kind = FineTuneRecipe if settings.model.base else Recipe
-    recipe = kind.read(folder / settings.model.recipe) if settings.model.recipe else None
-    variants = tables.variants(settings.seed)
-    dense = [variant.name for variant in variants if _is_dense(variant)]
-    on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama
-    if strangers := [name for name in on_llama if name not in dense]:
-        raise UserError(
-            f"{path}: also_on_llama names {strangers[0]!r}, which is not one of the dense "
-            f"variants ({', '.join(dense) or 'there are none'})."
-        )
-    return Study(folder, settings, recipe, variants, list(dict.fromkeys(on_llama)))

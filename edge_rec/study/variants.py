@@ -1,20 +1,19 @@
 """A recipe of variants, as under convert/. A list in place of a value is a sweep."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Annotated, Literal, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic.fields import FieldInfo
 
 from edge_rec.compress.options import CompressOptions, Method
-from edge_rec.convert.options import ConvertOptions, Quant, Rounding, applies
-from edge_rec.core.settings import Settings
+from edge_rec.convert.options import ConvertOptions, applies
+from edge_rec.core.settings import Options, Settings
 
-T = TypeVar("T")
-Sweep = Annotated[
-    list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
-]
-Share = Annotated[float, Field(gt=0, le=1)]
+USUAL_VARIANTS = Path(__file__).with_name("variants.toml")
 
 
 @dataclass(frozen=True)
@@ -24,92 +23,100 @@ class Variant:
 
     @property
     def checkpoint_name(self) -> str:
-        if (asked := self.compression) is None:
+        if (options := self.compression) is None:
             return "dense"
-        marks = {"c": "calibration", "r": "rank_multiple", "t": "keep_tables", "m": "minutes"}
-        unusual = (
-            f"-{mark}{getattr(asked, key):g}"
-            for mark, key in marks.items()
-            if getattr(asked, key) != getattr(CompressOptions, key)
-        )
-        return f"{asked.method}-{asked.keep:g}{''.join(unusual)}"
+        return "-".join([options.method, f"{options.keep:g}", *_labels(options, "method", "keep")])
 
     @property
     def name(self) -> str:
-        asked = self.conversion
-        parts = [self.checkpoint_name, asked.quant]
-        if asked.rounding != "nearest":
-            parts.append(asked.rounding)
-        if asked.calibration != (self.compression or ConvertOptions).calibration and len(parts) > 2:
-            parts.append(f"c{asked.calibration}")
-        return "-".join(parts + ["trimmed"] * asked.trim_vocab + ["merged"] * asked.merge)
+        options, compression = self.conversion, self.compression
+        named = (
+            ["calibration"]
+            if compression and compression.calibration == options.calibration
+            else []
+        )
+        return "-".join([self.checkpoint_name, options.quant, *_labels(options, "quant", *named)])
 
 
-class VariantTable(Settings):
-    """One `[[variant]]`: a row for each combination of its lists."""
+def _labels(options: Options, *named: str) -> Iterator[str]:
+    """For a name: each option that is not at its default, such as gptq, c64 or trimmed."""
+    for key, value in options.model_dump(exclude={"seed", *named}, exclude_defaults=True).items():
+        label = options.flag_of(key).label or key
+        yield value if isinstance(value, str) else label if value is True else f"{label}{value:g}"
 
-    method: Sweep[Literal["dense"] | Method] = Field(default=["dense"])
-    keep: Sweep[Share] = Field(default=[CompressOptions.keep])
-    calibration: Sweep[Annotated[int, Field(ge=1)]] = Field(default=[CompressOptions.calibration])
-    quant: Sweep[Quant] = Field(default=["f16"])
-    rounding: Sweep[Rounding] = Field(default=["nearest"])
-    trim_vocab: Sweep[bool] = Field(default=[False])
-    rank_multiple: int = Field(default=CompressOptions.rank_multiple, ge=1)
-    minutes: float | None = Field(default=None, gt=0)
-    keep_tables: Share | None = None
-    merge: bool = False
+
+def _swept(field: FieldInfo) -> Any:
+    """The type and default of a key that takes an option's value, or a list of them."""
+    one: Any = Annotated[field.annotation, *field.metadata]
+    listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+    return Annotated[list[one], listed, Field(min_length=1)], [field.default]
+
+
+if TYPE_CHECKING:
+    _SweptOptions = Settings
+else:
+    _FIELDS = CompressOptions.model_fields | ConvertOptions.model_fields
+    _FIELDS["method"] = FieldInfo.from_annotated_attribute(
+        Annotated[Literal["dense", Method], "dense is no compression"], "dense"
+    )
+    _SweptOptions = create_model(
+        "_SweptOptions",
+        __base__=Settings,
+        **{key: _swept(field) for key, field in _FIELDS.items() if key != "seed"},
+    )
+
+
+def _with_effect(values: Mapping[str, Any]) -> tuple[set[str], set[str]]:
+    """The keys that have an effect on one combination's compression, and on its conversion."""
+    method = values["method"]
+    compressing = set() if method == "dense" else set(CompressOptions.model_fields)
+    converting = set(ConvertOptions.model_fields)
+    if method in ("dense", "narrow"):
+        compressing.discard("keep_tables")
+        converting.discard("merge")
+    if method not in ("distill", "narrow"):
+        compressing.discard("minutes")
+    if method == "svd" and not values["keep_tables"]:
+        compressing.discard("calibration")
+    if values["rounding"] == "nearest" or not applies(values["rounding"], values["quant"]):
+        converting -= {"rounding", "calibration", "seed"}
+    return compressing, converting
+
+
+class VariantTable(_SweptOptions):
+    """One `[[variant]]`. Its keys are the options of `compress` and `convert`."""
+
+    def _combinations(self) -> list[dict[str, Any]]:
+        lists = self.model_dump()
+        return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
 
     @model_validator(mode="after")
     def _all_have_an_effect(self) -> Self:
-        of_dense = {"method", "quant", "rounding", "trim_vocab"}
-        of_dense |= {"calibration"} if self.rounding != ["nearest"] else set()
-        if self.method == ["dense"] and (stray := self.model_fields_set - of_dense):
-            raise ValueError(f"{min(stray)} has no effect without a method, such as 'od-llm'")
-        if self.minutes and not {"distill", "narrow"}.intersection(self.method):
-            raise ValueError("minutes has no effect without the method 'distill' or 'narrow'")
-        if self.keep_tables and {"dense", "narrow"}.issuperset(self.method):
-            raise ValueError("keep_tables needs a method that makes factors")
-        for rounding in self.rounding:
-            if not any(applies(rounding, quant) for quant in self.quant):
+        lists = self.model_dump()
+        for rounding in lists["rounding"]:
+            if not any(applies(rounding, quant) for quant in lists["quant"]):
                 raise ValueError(f"the rounding {rounding!r} applies to none of these quants")
+        used = set[str]().union(*(keys for c in self._combinations() for keys in _with_effect(c)))
+        unused = self.model_fields_set - used - {"method", "rounding"}
+        if unused and lists["method"] == ["dense"]:
+            raise ValueError(f"{min(unused)} has no effect without a method, such as 'od-llm'")
+        if unused := unused - {"calibration", "merge"}:
+            raise ValueError(f"{min(unused)} has no effect on {' or '.join(lists['method'])}")
         return self
 
-    def variants(self, seed: int) -> list[Variant]:
+    def variants(self, seed: int) -> Iterator[Variant]:
         """A setting that has no effect on a combination is left at its default there."""
-        found = []
-        for method, keep, samples, quant, rounding, trim in product(
-            self.method, self.keep, self.calibration, self.quant, self.rounding, self.trim_vocab
-        ):
-            compression = None
-            if method != "dense":
-                uses_samples = method != "svd" or self.keep_tables
-                compression = CompressOptions(
-                    method,
-                    keep,
-                    samples if uses_samples else CompressOptions.calibration,
-                    self.rank_multiple,
-                    seed,
-                    self.minutes if method in ("distill", "narrow") else None,
-                    None if method == "narrow" else self.keep_tables,
-                )
-            merge = self.merge and method not in ("dense", "narrow")
-            conversion = ConvertOptions(quant, trim_vocab=trim, merge=merge)
-            if rounding != "nearest" and applies(rounding, quant):
-                conversion = ConvertOptions(quant, rounding, samples, seed, trim, merge)
-            found.append(Variant(compression, conversion))
-        return found
+        for values in self._combinations():
+            values["seed"] = seed
+            compressing, converting = (
+                {k: values[k] for k in keys} for keys in _with_effect(values)
+            )
+            compression = CompressOptions(**compressing) if compressing else None
+            yield Variant(compression, ConvertOptions(**converting))
 
 
 class VariantRecipe(Settings):
     variant: list[VariantTable] = Field(min_length=1)
 
     def variants(self, seed: int) -> list[Variant]:
-        return list(dict.fromkeys(v for table in self.variant for v in table.variants(seed)))
-
-
-USUAL_VARIANTS = VariantRecipe(
-    variant=[
-        VariantTable(quant=["f16", "q8_0", "q4_0"]),
-        VariantTable(method=["od-llm"], quant=["f16", "q4_0"]),
-    ]
-)
+        return list({v.name: v for table in self.variant for v in table.variants(seed)}.values())

@@ -1,8 +1,44 @@
-"""Choices for training and for codes. Importing this imports nothing heavy."""
+"""The options of `train` and `index`."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-Device = Literal["cpu", "mps", "cuda"]
+from annotated_types import Ge
+from pydantic import model_validator
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
+from edge_rec.core.settings import Minutes, Options, Seed
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 COOCCURRENCE = "cooccurrence"
+
+
+class TrainOptions(Options):
+    recipe: Annotated[Path | None, Flag("A TOML recipe.", shown_default="a built-in one")] = None
+    base: Annotated[str | None, Flag("Fine-tune this pretrained model.", metavar="CHECKPOINT")] = (
+        None
+    )
+    lora: Annotated[
+        int | None, Ge(1), Flag("Fine-tune by LoRA, not every weight.", metavar="RANK")
+    ] = None
+    minutes: Annotated[Minutes | None, Flag("Stop training within this time.")] = None
+    device: Annotated[Literal["cpu", "mps", "cuda"], Flag("Where to train.")] = "cpu"
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _lora_has_a_base(self) -> Self:
+        if self.lora and not self.base:
+            raise UserError("--lora adapts a pretrained model. Name one with --base.")
+        return self
+
+
+class IndexOptions(Options):
+    embedder: Annotated[
+        str | None,
+        Flag(
+            f"A text encoder's folder or Hugging Face name, or {COOCCURRENCE}.",
+            shown_default=f"{DEFAULT_EMBEDDER}, if most items have text",
+        ),
+    ] = None
+    seed: Seed = 0

@@ -1,5 +1,6 @@
 """Recipes: what to train, and how."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,7 +8,9 @@ from pydantic import Field, model_validator
 from edge_rec.core.errors import UserError
 from edge_rec.core.settings import Settings
 from edge_rec.prompts.spec import ItemFormat
+from edge_rec.train.options import TrainOptions
 
+BUILT_IN = Path(__file__).with_name("recipes")
 LEAST_VOCABULARY = 260
 """The bytes, the special tokens, and room for a merge."""
 
@@ -61,7 +64,7 @@ class Recipe(Schedule):
             return
         if item_format == "title":
             raise UserError("A recipe with a [ranker] is for atomic or semantic items, not titles.")
-        grown = self if item_format == "atomic" else RANKER_BLOCKS
+        grown = self if item_format == "atomic" else built_in("ranker-blocks")
         if not grown.tied_head or grown.kv_heads not in (None, grown.heads):
             raise UserError(
                 "For atomic items, [ranker] needs tied_head = true, and as many kv_heads as heads."
@@ -87,31 +90,15 @@ class FineTuneRecipe(Schedule):
     """Of the weights that LoRA leaves frozen."""
 
 
-RANKER_BLOCKS = Recipe(layers=2, width=32, heads=1, feed_forward=192, tied_head=True)
-"""Of a semantic model's ranker, which has as many of these heads as its own width holds."""
+def built_in(name: str) -> Recipe:
+    """An item format's own recipe, or another one under recipes/."""
+    return Recipe.read(BUILT_IN / f"{name}.toml")
 
-BUILT_IN: dict[ItemFormat, Recipe] = {
-    "semantic": Recipe(
-        item_format="semantic",
-        minutes=45,
-        ranker=RankerRecipe(),
-        epochs=4,
-        batch_tokens=2048,
-        dropout=0,
-    ),
-    "title": Recipe(dropout=0.1),
-    "atomic": Recipe(
-        item_format="atomic",
-        width=160,
-        feed_forward=192,
-        heads=5,
-        tied_head=True,
-        ranker=RankerRecipe(),
-        minutes=45,
-        epochs=6,
-        batch_tokens=1024,
-        learning_rate=4e-3,
-        weight_decay=0,
-        dropout=0,
-    ),
-}
+
+def read_recipe(options: TrainOptions) -> Recipe | FineTuneRecipe | None:
+    """The one that the options name, if any."""
+    return (
+        (FineTuneRecipe if options.base else Recipe).read(options.recipe)
+        if options.recipe
+        else None
+    )

@@ -23,13 +23,11 @@ from edge_rec.train.examples import IGNORED, Example, as_tensors
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer
 from edge_rec.train.objectives import ndcg_error
-from edge_rec.train.recipe import Schedule
+from edge_rec.train.recipe import Recipe, built_in
 from edge_rec.train.scratch import item_prompter
 
 log = logging.getLogger(__name__)
 
-_WIDTH, _HEADS, _BLOCKS, _DROPOUT, _MINUTES = 64, 2, 2, 0.05, 24
-_SCHEDULE = Schedule(epochs=6, batch_tokens=1024, dropout=0)
 _USERS_AT_ONCE = 256
 LISTS = {False: "sasrec.jsonl", True: "sasrec-unseen.jsonl"}
 """As `score` reads them, by whether seen items are excluded."""
@@ -38,24 +36,30 @@ LISTS = {False: "sasrec.jsonl", True: "sasrec-unseen.jsonl"}
 class SASRec(nn.Module):
     """Learned positions, causal attention, ReLU layers, and a head tied to the embedding."""
 
-    def __init__(self, tokens: int, length: int) -> None:
+    def __init__(self, tokens: int, length: int, recipe: Recipe) -> None:
         super().__init__()
-        self.table = nn.Parameter(0.02 * torch.randn(tokens, _WIDTH))
-        self.positions = nn.Parameter(0.02 * torch.randn(length, _WIDTH))
+        width, self._dropout = recipe.width, recipe.dropout
+        self.table = nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(length, width))
         block = nn.TransformerEncoderLayer(
-            _WIDTH, _HEADS, 4 * _WIDTH, _DROPOUT, batch_first=True, norm_first=True
+            width,
+            recipe.heads,
+            recipe.feed_forward,
+            recipe.dropout,
+            batch_first=True,
+            norm_first=True,
         )
         self.blocks = nn.TransformerEncoder(
-            block, _BLOCKS, nn.LayerNorm(_WIDTH), enable_nested_tensor=False
+            block, recipe.layers, nn.LayerNorm(width), enable_nested_tensor=False
         )
         for weight in self.blocks.parameters():  # The blocks begin as copies of one.
             if weight.ndim > 1:
                 nn.init.xavier_uniform_(weight)
 
     def states(self, tokens: Tensor, rng: Generator | None = None) -> Tensor:
-        length = tokens.shape[1]
-        x = functional.embedding(tokens, self.table) * _WIDTH**0.5 + self.positions[:length]
-        x = drop(x, _DROPOUT, rng) if rng else x
+        length, width = tokens.shape[1], self.table.shape[1]
+        x = functional.embedding(tokens, self.table) * width**0.5 + self.positions[:length]
+        x = drop(x, self._dropout, rng) if rng else x
         return self.blocks(
             x, nn.Transformer.generate_square_subsequent_mask(length), is_causal=True
         )
@@ -82,10 +86,11 @@ def write_sasrec_lists(
     torch.manual_seed(seed)
     torch.set_num_threads(default_threads())
     prompter, tokenizer = item_prompter(dataset, history)
-    model = SASRec(len(tokenizer), prompter.context)
+    recipe = built_in("sasrec")
+    model = SASRec(len(tokenizer), prompter.context, recipe)
     resume = Resume(out, [dataset.sequences_digest, dataset.items, asdict(prompter.spec), seed])
-    job = TrainingJob(prompter, dataset, seed, time.monotonic() + 60 * _MINUTES, resume)
-    schedule = job.sized(_SCHEDULE)
+    job = TrainingJob(prompter, dataset, seed, time.monotonic() + 60 * recipe.minutes, resume)
+    schedule = job.sized(recipe.model_copy(update={"dropout": 0}))  # It has its own dropout.
     end = Trainer(model, model, schedule, "Training SASRec").fit(job)
     if end.epochs < schedule.epochs:
         log.warning("SASRec had time for only %.1f of its %d epochs.", end.epochs, schedule.epochs)

@@ -7,8 +7,9 @@ from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, history_texts
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.spec import PromptOptions, PromptSpec
+from edge_rec.prompts.spec import PromptSpec
 from edge_rec.train.recipe import LEAST_VOCABULARY, Recipe
 
 _BOS, _EOS = "<s>", "</s>"
@@ -42,7 +43,7 @@ def item_prompter(
     dataset: Dataset, history: int | None
 ) -> tuple[Prompter, PreTrainedTokenizerFast]:
     """For a model that is never served: a start token, and then one token an item."""
-    spec = PromptOptions(history=history).completed("atomic")
+    spec = PromptOptions().replace(history=history).completed("atomic")
     tokenizer = new_tokenizer(spec, dataset, LEAST_VOCABULARY)
     prompter = build_prompter(spec, dataset, CheckpointTokenizer(tokenizer), spec.history + 2)
     return prompter, tokenizer

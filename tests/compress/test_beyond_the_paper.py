@@ -186,7 +186,7 @@ def test_factored_tables_are_served_and_merged_exactly(dataset, tmp_path, tied):
     expected = torch_log_probs(model, TOKENS)
     path = to_gguf(small, dataset, tmp_path / "m.gguf")
     merged = to_gguf(
-        small, dataset, tmp_path / "merged.gguf", options=ConvertOptions("f32", merge=True)
+        small, dataset, tmp_path / "merged.gguf", options=ConvertOptions(quant="f32", merge=True)
     )
     np.testing.assert_allclose(engine_log_probs(path, "ggml"), expected, atol=2e-3)
     np.testing.assert_allclose(engine_log_probs(merged, "llama"), expected, atol=2e-3)

@@ -68,7 +68,7 @@ def test_calibrated_rounding_loses_less_in_the_same_bytes(request, dataset, tmp_
     tokens = prompter_of(exact).prompt(list(range(9, 29))).tokens
     expected = engine_log_probs(exact, "ggml", tokens)
     for rounding in ("nearest", "imatrix", "gptq"):
-        options = ConvertOptions("q4_0", rounding, 64)
+        options = ConvertOptions(quant="q4_0", rounding=rounding, calibration=64)
         path = to_gguf(folder, dataset, tmp_path / f"{rounding}.gguf", options=options)
         losses.append(np.square(engine_log_probs(path, None, tokens) - expected).mean())
         sizes.add(read_gguf(path).weight_bytes)
@@ -95,7 +95,7 @@ def test_a_trimmed_file_normalises_over_the_tokens_that_are_left(
         tmp_path / "c", dataset, tokenizer=tokenizer, tie_word_embeddings=spm
     )
     whole = to_gguf(folder, dataset, tmp_path / "whole.gguf", prompt=request)
-    options = ConvertOptions("f32", trim_vocab=True)
+    options = ConvertOptions(quant="f32", trim_vocab=True)
     small = to_gguf(folder, dataset, tmp_path / "small.gguf", prompt=request, options=options)
     before, after = (
         GGUFReader(p).fields["tokenizer.ggml.tokens"].contents() for p in (whole, small)

@@ -2,7 +2,7 @@ import pytest
 
 from edge_rec.evaluate.evaluate import evaluate
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, to_gguf
 from tests.support.processes import lists_of

@@ -5,9 +5,9 @@ import pytest
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.chat import ChatFormat
-from edge_rec.prompts.encoding import build_prompter, natural_spec, share_joined_differently
+from edge_rec.prompts.encoding import build_prompter, share_joined_differently
 from edge_rec.prompts.items import fingerprint
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from tests.support.datasets import AWKWARD
 from tests.support.models import CHATML, bpe_tokenizer, sentencepiece_tokenizer
 
@@ -90,7 +90,9 @@ def test_descriptions_keep_to_both_budgets_and_stay_out_of_answers(dataset, toke
 def test_a_chat_model_is_asked_in_its_own_template(dataset):
     tokenizer = bpe_tokenizer(dataset)
     tokenizer.chat_template = CHATML
-    spec = natural_spec(PromptOptions("title"), dataset, CheckpointTokenizer(tokenizer))
+    spec = PromptOptions(item_format="title").for_pretrained(
+        dataset, CheckpointTokenizer(tokenizer)
+    )
     request = spec.template.removeprefix("<s>user\n").partition("</s>")[0]
     turn = [{"role": "user", "content": request}]
     assert spec.template == tokenizer.apply_chat_template(
@@ -102,7 +104,11 @@ def test_a_chat_model_is_asked_in_its_own_template(dataset):
 def test_a_fingerprint_covers_only_what_the_spec_uses(dataset):
     retitled = replace(dataset, titles=dataset.titles | {"3": "Other"})
     redescribed = replace(dataset, descriptions={"3": "Other"})
-    requests = PromptOptions("semantic"), PromptOptions("title"), PromptOptions(descriptions=True)
+    requests = (
+        PromptOptions(item_format="semantic"),
+        PromptOptions(item_format="title"),
+        PromptOptions(descriptions=True),
+    )
     specs = [request.completed("title") for request in requests]
     same = [
         [fingerprint(changed, spec) == fingerprint(dataset, spec) for spec in specs]

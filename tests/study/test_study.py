@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,7 +102,7 @@ def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatc
         protocol = study.settings.protocol.model_copy(update={"users": 20})
         settings = study.settings.model_copy(update={"protocol": protocol})
         recipe = study.recipe.model_copy(update={"minutes": 0.1})
-        return type(study)(study.folder, settings, recipe, study.variants, study.on_llama)
+        return replace(study, settings=settings, recipe=recipe)
 
     monkeypatch.setattr("edge_rec.study.study_file.read_study", shortened)
     shown = cli("demo", "--out", tmp_path).out
@@ -128,6 +129,7 @@ def test_a_terminal_shows_the_steps_and_the_table_filling_in(
     assert max(map(len, final.splitlines())) <= width and "…" not in final
 
 
+@pytest.mark.usefixtures("few_steps")
 def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     rows = (f"{user},{item}" for user, items in dataset.sequences.items() for item in items)
     (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
@@ -140,10 +142,11 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
         "popularity",
         "markov",
     ]
-    assert (runs[0]["dataset"]["name"], runs[0]["prompt"]["item_format"]) == ("orders", "semantic")
+    assert (runs[0]["dataset"]["name"], runs[0]["prompt"]["item_format"]) == ("orders", "atomic")
+    assert runs[0]["provenance"]["training"]["ranker"]["epochs"] == 8
 
     # The same, written as a study, finds it all done.
-    tables = '[prepare]\nmin_count = 5\n[prompt]\nitem_format = "semantic"\n[protocol]\nusers = 5'
+    tables = "[prepare]\nmin_count = 5\n[protocol]\nusers = 5"
     (tmp_path / "s.toml").write_text(f'log = "orders.csv"\n{tables}')
     again = cli("run", tmp_path / "s.toml", "--out", tmp_path / "out", "--json")
     assert again.json["runs"] == runs and "took" not in again.err
@@ -151,11 +154,12 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     assert cli("run", tmp_path / "s.toml").refused("Did you mean 'min_count'")
 
 
-def test_a_raw_log_may_have_one_token_an_item(cli, dataset, study, tmp_path):
+@pytest.mark.usefixtures("few_steps")
+def test_a_raw_log_may_have_semantic_codes(cli, dataset, study, tmp_path):
     rows = (f"{user},{item}" for user, items in dataset.sequences.items() for item in items)
     (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
-    flags = ("--item-format", "atomic", "--out", tmp_path / "out")
+    flags = ("--item-format", "semantic", "--out", tmp_path / "out")
     found = cli("run", tmp_path / "orders.csv", "--users", 5, *flags, "--json").json
-    assert found["runs"][0]["prompt"]["item_format"] == "atomic" and not found["failed"]
+    assert found["runs"][0]["prompt"]["item_format"] == "semantic" and not found["failed"]
     assert found["runs"][0]["provenance"]["training"]["ranker"]["epochs"] == 8
     assert cli("run", study(), *flags).refused("A study sets them in its file")

@@ -48,7 +48,7 @@ def test_a_sweep_has_one_row_for_each_combination_that_differs(tmp_path):
 
 def test_the_usual_variants_are_the_recipe_that_the_docs_name():
     recipe = VariantRecipe.read(Path(__file__).parents[2] / "convert/quantized-or-svd.toml")
-    assert recipe.variants(0) == USUAL_VARIANTS.variants(0)
+    assert recipe.variants(0) == VariantRecipe.read(USUAL_VARIANTS).variants(0)
 
 
 def test_a_sweep_decomposes_each_layer_once_and_gets_the_same_weights(

@@ -1,7 +1,6 @@
 import io
 import json
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import sentencepiece
@@ -15,10 +14,13 @@ from edge_rec.convert.convert import convert
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.items import code_tokens
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.train.options import TrainOptions
+from edge_rec.train.plan import plan_training
 from edge_rec.train.scratch import new_tokenizer
+from edge_rec.train.train import train
 
-TITLES, CODES = PromptOptions("title"), PromptOptions("semantic")
+TITLES, CODES = PromptOptions(item_format="title"), PromptOptions(item_format="semantic")
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -94,10 +96,14 @@ def to_gguf(folder, dataset, out, quant="f32", prompt=TITLES, options=None, **sp
         checkpoint,
         dataset,
         out,
-        prompt=replace(prompt, **spec),
-        options=options or ConvertOptions(quant),
+        prompt=prompt.replace(**spec),
+        options=options or ConvertOptions(quant=quant),
     )
     return out
+
+
+def train_model(dataset, out, *, prompt, recipe, **options):
+    return train(plan_training(dataset, prompt, TrainOptions(**options), recipe), out)
 
 
 def factor(folder, dataset, out, prompt=TITLES, **options):

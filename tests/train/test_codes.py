@@ -17,9 +17,8 @@ from edge_rec.train.codes import make_codes, residual_clusters
 from edge_rec.train.embeddings import cooccurrence_vectors
 from edge_rec.train.options import COOCCURRENCE, DEFAULT_EMBEDDER
 from edge_rec.train.recipe import Recipe
-from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import tiny_dataset, write_dataset
-from tests.support.models import CODES, bpe_tokenizer, unless_downloadable
+from tests.support.models import CODES, bpe_tokenizer, train_model, unless_downloadable
 
 
 def test_each_level_brings_the_code_nearer_to_the_vector():
@@ -66,12 +65,12 @@ def test_no_target_reaches_codes_calibration_popularity_or_training(seed, tmp_pa
         dataset = replace(dataset, codes=make_codes(dataset, COOCCURRENCE, seed))
         tokenizer = CheckpointTokenizer(bpe_tokenizer(dataset))
         prompter = build_prompter(CODES.completed("semantic"), dataset, tokenizer, 512)
-        train(
+        train_model(
             dataset,
             tmp_path / str(number),
             prompt=CODES,
             recipe=recipe,
-            options=TrainOptions(seed=seed),
+            seed=seed,
         )
         weights = (tmp_path / str(number) / "model.safetensors").read_bytes()
         samples = calibration_samples(prompter, dataset, 16, seed)

@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.train import loop
-from edge_rec.train.recipe import BUILT_IN, RankerRecipe
+from edge_rec.train.recipe import RankerRecipe, built_in
 from edge_rec.train.sasrec import write_sasrec_lists
-from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import tiny_dataset
-from tests.support.models import factor
+from tests.support.models import factor, train_model
 
 DATASET = tiny_dataset(users=24)
 
@@ -39,9 +38,9 @@ def weights_of(folder):
 @pytest.mark.parametrize("item_format", ["atomic", "semantic"])
 def test_the_two_stages_and_distillation_see_no_target(datasets, tmp_path, item_format):
     shorter = {"epochs": 2, "layers": 1, "ranker": RankerRecipe(width=32, epochs=2)}
-    recipe, prompt = BUILT_IN[item_format].model_copy(update=shorter), PromptOptions()
+    recipe, prompt = built_in(item_format).model_copy(update=shorter), PromptOptions()
     for name, dataset in datasets.items():
-        train(dataset, tmp_path / name, prompt=prompt, recipe=recipe, options=TrainOptions())
+        train_model(dataset, tmp_path / name, prompt=prompt, recipe=recipe)
         small = tmp_path / f"{name}-small"
         factor(tmp_path / name, dataset, small, prompt, method="distill", minutes=99)
     for ending in ("", "-small"):

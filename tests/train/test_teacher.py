@@ -11,9 +11,9 @@ from transformers import LlamaForCausalLM
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.train.examples import IGNORED, as_tensors, sequence_examples
-from edge_rec.train.recipe import BUILT_IN, Recipe
+from edge_rec.train.recipe import Recipe, built_in
 from edge_rec.train.scratch import item_prompter, new_config, new_tokenizer
 from edge_rec.train.teacher import sampled_softmax
 from edge_rec.train.teacher.code_distillation import CodeDistillation
@@ -35,7 +35,7 @@ DATASET = Dataset(
 def taught():
     torch.manual_seed(0)
     prompter, tokenizer = item_prompter(DATASET, None)
-    config = new_config(BUILT_IN["atomic"], tokenizer)
+    config = new_config(built_in("atomic"), tokenizer)
     config.initializer_range = 0.2  # So that the chances depend much on the history.
     softmax = sampled_softmax.SampledSoftmax(prompter, config.vocab_size)
     ranker = Ranker(config, 32, softmax, list(DATASET.codes.values()), dropout=0, unseen_only=True)

@@ -1,6 +1,5 @@
 import random
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -12,13 +11,12 @@ from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core import progress
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.muon import orthogonalise
-from edge_rec.train.recipe import BUILT_IN, Recipe
-from edge_rec.train.train import TrainOptions, train
-from tests.support.models import CODES, TITLES, random_checkpoint, to_gguf
+from edge_rec.train.recipe import Recipe, built_in
+from tests.support.models import CODES, TITLES, random_checkpoint, to_gguf, train_model
 from tests.support.oracles import brute_force, load_with_transformers, serve
 
 
@@ -60,15 +58,13 @@ def test_the_saved_epoch_has_the_validation_loss_reported(trained_on_codes, data
 def test_the_seed_decides_the_weights(dataset, small_recipe, tmp_path):
     recipe = small_recipe.model_copy(update={"epochs": 1, "dropout": 0.1})
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        train(
-            dataset, tmp_path / name, prompt=CODES, recipe=recipe, options=TrainOptions(seed=seed)
-        )
+        train_model(dataset, tmp_path / name, prompt=CODES, recipe=recipe, seed=seed)
     assert same(weights(tmp_path / "a"), weights(tmp_path / "b"))
     assert not same(weights(tmp_path / "a"), weights(tmp_path / "c"))
 
 
 def test_every_item_of_a_long_sequence_is_taught(dense, dataset):
-    prompter = prompter_for(open_checkpoint(str(dense)), dataset, replace(TITLES, history=4))
+    prompter = prompter_for(open_checkpoint(str(dense)), dataset, TITLES.replace(history=4))
     examples = sequence_examples(prompter, [range(9, 20)], random.Random(0))
     windows = [range(15, 20), range(11, 16), range(9, 12)]
     assert [[t for t in example.labels if t >= 0] for example in examples] == [
@@ -101,7 +97,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
         yield update
 
     def run(name):
-        train(dataset, tmp_path / name, prompt=CODES, recipe=recipe, options=TrainOptions())
+        train_model(dataset, tmp_path / name, prompt=CODES, recipe=recipe)
 
     with progress.shown_on(stopping_half_way):
         with pytest.raises(KeyboardInterrupt):
@@ -157,4 +153,4 @@ def test_a_muon_step_is_near_the_polar_factor():
 @pytest.mark.parametrize("name", ["semantic-taught", "atomic-small"])
 def test_the_built_in_recipe_is_the_one_under_models(name):
     shipped = Recipe.read(Path(__file__).parents[2] / "models" / f"{name}.toml")
-    assert shipped == BUILT_IN[shipped.item_format]
+    assert shipped == built_in(shipped.item_format)

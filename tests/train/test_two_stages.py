@@ -13,19 +13,18 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.prompts.spec import PromptOptions
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.objectives import ndcg_error
-from edge_rec.train.recipe import BUILT_IN, RankerRecipe, Recipe
+from edge_rec.train.recipe import RankerRecipe, Recipe, built_in
 from edge_rec.train.teacher import sampled_softmax
 from edge_rec.train.teacher.ranker import answers
-from edge_rec.train.train import TrainOptions, train
 from tests.support.datasets import write_dataset
-from tests.support.models import factor, to_gguf
+from tests.support.models import factor, to_gguf, train_model
 from tests.support.oracles import load_with_transformers, serve
 
-RECIPE = BUILT_IN["atomic"].model_copy(
+RECIPE = built_in("atomic").model_copy(
     update={"layers": 1, "width": 96, "heads": 3, "feed_forward": 64, "epochs": 4}
     | {"ranker": RankerRecipe(width=32, epochs=4)}
 )
@@ -46,7 +45,7 @@ def once():
 
 @pytest.fixture(scope="module")
 def trained(once, shared):
-    train(once, shared / "atomic", prompt=PromptOptions(), recipe=RECIPE, options=TrainOptions())
+    train_model(once, shared / "atomic", prompt=PromptOptions(), recipe=RECIPE)
     return shared / "atomic"
 
 
@@ -73,9 +72,7 @@ def test_the_folded_model_lists_the_unseen_items_of_the_club(trained, once, tmp_
 )
 def test_a_semantic_model_learns_the_clubs_from_its_teacher(once, tmp_path, asked):
     recipe = Recipe(width=64, feed_forward=128, heads=2, epochs=3, dropout=0, ranker=RECIPE.ranker)
-    train(
-        once, tmp_path / "c", prompt=PromptOptions(**asked), recipe=recipe, options=TrainOptions()
-    )
+    train_model(once, tmp_path / "c", prompt=PromptOptions(**asked), recipe=recipe)
     path = to_gguf(tmp_path / "c", once, tmp_path / "m.gguf", prompt=PromptOptions())
     assert shares_of_top_three(path, once)[0] > 0.95
 
@@ -101,7 +98,7 @@ def test_transformers_finds_the_validation_loss_that_training_did(trained, once)
 def test_seen_items_stay_in_the_running_where_users_repeat(tmp_path):
     again = clubs(lambda rng, club: rng.sample(club, 2) * 3)
     request = PromptOptions(template="Bought: {history}, ", separator=", ")
-    train(again, tmp_path / "c", prompt=request, recipe=RECIPE, options=TrainOptions())
+    train_model(again, tmp_path / "c", prompt=request, recipe=RECIPE)
     path = to_gguf(tmp_path / "c", again, tmp_path / "m.gguf", prompt=PromptOptions())
     assert shares_of_top_three(path, again)[1] > 0.4  # A user has two items, so 2/3 at most.
 
@@ -131,7 +128,7 @@ def test_a_stopped_run_resumes_in_its_stage(once, tmp_path, monkeypatch, item_fo
 
     def run(name, **asked):
         recipe = RECIPE.model_copy(update=changes | asked)
-        train(few, tmp_path / name, prompt=PromptOptions(), recipe=recipe, options=TrainOptions())
+        train_model(few, tmp_path / name, prompt=PromptOptions(), recipe=recipe)
         return file_digest(tmp_path / name / "model.safetensors")
 
     unbroken = run("unbroken")

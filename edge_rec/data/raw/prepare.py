@@ -4,7 +4,6 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,7 @@ def prepare(source: Path, out: Path, options: PrepareOptions) -> dict[str, Any]:
             "dropped": dict(+drops.counts),
             "faulty_lines": drops.lines,
             "item_file_dropped": dict(+item_drops.counts),
-            "options": asdict(options) | {"items": options.items and options.items.name},
+            "options": options.model_dump() | {"items": options.items and options.items.name},
         }
         write_folder(dataset, folder, account)
         inspection = inspect(dataset)

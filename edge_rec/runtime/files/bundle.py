@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,12 +10,15 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import check_version
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.catalog import Catalog, TokenLists
-from edge_rec.prompts.encoding import build_prompter, natural_spec
+from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import PromptOptions, PromptSpec
+from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
+
+if TYPE_CHECKING:  # It loads pydantic, which would add to every serving process's memory.
+    from edge_rec.prompts.options import PromptOptions
 
 FORMAT_VERSION = 1
 _VERSION = "edge_rec.format_version"
@@ -112,7 +115,7 @@ def _token_lists(
     return lists
 
 
-def bundle_for(file: GgufFile, dataset: Dataset, prompt: PromptOptions) -> Bundle:
+def bundle_for(file: GgufFile, dataset: Dataset, prompt: "PromptOptions") -> Bundle:
     """The file's own, which `prompt` and `dataset` must match, or else one made from them."""
     if has_bundle(file):
         bundle = read_bundle(file)
@@ -121,6 +124,6 @@ def bundle_for(file: GgufFile, dataset: Dataset, prompt: PromptOptions) -> Bundl
         return bundle
     context = file.get(f"{file.get('general.architecture', str)}.context_length", int)
     with FileTokenizer(file) as tokenizer:
-        spec = natural_spec(prompt, dataset, tokenizer)
+        spec = prompt.for_pretrained(dataset, tokenizer)
         prompter = build_prompter(spec, dataset, tokenizer, context)
     return Bundle(prompter, fingerprint(dataset, spec), {"source": file.path.name})

@@ -12,7 +12,7 @@ from edge_rec.train.examples import Example, batches, sequence_examples
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState, mean_loss
 from edge_rec.train.objectives import NextToken
-from edge_rec.train.recipe import RANKER_BLOCKS, RankerRecipe, Schedule
+from edge_rec.train.recipe import RankerRecipe, Schedule, built_in
 from edge_rec.train.scratch import item_prompter, new_config
 from edge_rec.train.teacher.code_distillation import CodeDistillation
 from edge_rec.train.teacher.ranker import Ranker, bidirectional_epoch
@@ -40,7 +40,10 @@ def train_in_stages(
     if spec.item_format == "semantic":
         coded = replace(job.dataset, titles={})  # An item with only a title is in no list.
         prompter, tokenizer = item_prompter(coded, spec.history)
-        first, config = replace(first, prompter=prompter), new_config(RANKER_BLOCKS, tokenizer)
+        first, config = (
+            replace(first, prompter=prompter),
+            new_config(built_in("ranker-blocks"), tokenizer),
+        )
     teacher, before = _make_teacher(first, config, ranking, model)
 
     # The ranker's time counts, even if it was spent before a stop.
