@@ -1,88 +1,54 @@
-"""The methods without gradients: a dense checkpoint in, a smaller one out, a block at a time."""
+"""Runs a method over a checkpoint, one block in memory at a time, and writes the result."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from torch import nn
 
-from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
+from edge_rec.checkpoint.checkpoint import TABLES
 from edge_rec.checkpoint.resume import Resume, save_tensors
-from edge_rec.checkpoint.tensor_cache import TensorCache
-from edge_rec.compress.blocks import factor_block
 from edge_rec.compress.calibration import Activations
-from edge_rec.compress.methods.anchored import anchor_block
-from edge_rec.compress.methods.narrow import narrow_block, narrowed_config
-from edge_rec.compress.options import CompressOptions
-from edge_rec.compress.ranks import Shapes, choose_ranks, least_ranks, parameters, share_budget
-from edge_rec.compress.sensitivity import losses_by_rank
+from edge_rec.compress.plan import (
+    BlockJob,
+    CompressionJob,
+    CompressionPlan,
+    MethodModule,
+    factored_plan,
+)
 from edge_rec.compress.tables import factor_tables, table_rank
 from edge_rec.core import progress
 from edge_rec.core.families import LINEARS
 from edge_rec.core.writing import write_json
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.train.examples import Example
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The shape of the smaller model."""
-
-    config: Any
-    ranks: dict[str, int]
-    layer_parameters: int
-
-
-def linear_shapes(checkpoint: Checkpoint) -> Shapes:
-    blocks = range(checkpoint.config.num_hidden_layers)
-    names = [f"model.layers.{index}.{linear}" for index in blocks for linear in LINEARS]
-    stored = {name: checkpoint.shapes[f"{name}.weight"] for name in names}
-    return {name: (shape[0], shape[1]) for name, shape in stored.items()}
-
-
 class BlockwiseCompression:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        samples: list[Example],
-        options: CompressOptions,
-        resume: Resume,
-        tensor_cache: TensorCache,
-    ) -> None:
-        self._checkpoint, self._samples, self._options = checkpoint, samples, options
-        self._resume, self._streams = resume, dict[str, Activations]()
-        self._tensor_cache = tensor_cache.of(
-            checkpoint.digest, [sample.tokens for sample in samples]
-        )
+    def __init__(self, job: CompressionJob, resume: Resume) -> None:
+        self._checkpoint, self._resume = job.checkpoint, resume
+        tokens = [sample.tokens for sample in job.samples]
+        self._job = replace(job, tensor_cache=job.tensor_cache.of(job.checkpoint.digest, tokens))
+        self._method = cast(MethodModule, import_module(job.options.traits.module))
+        self._streams: dict[str, Activations] = {}
         self._hidden, self._facts = resume.load() or ({}, {"blocks": 0})
         self.plan = self._plan()
 
-    def _plan(self) -> Plan:
-        checkpoint, options = self._checkpoint, self._options
-        shapes, budget = linear_shapes(checkpoint), (options.keep, options.rank_multiple)
-        if options.method == "narrow":
-            config = narrowed_config(checkpoint, *budget)
-            return Plan(
-                config, {}, parameters(linear_shapes(replace(checkpoint, config=config)), {})
-            )
-        tables = {}
+    def _plan(self) -> CompressionPlan:
+        if ranks := self._facts.get("ranks"):
+            return factored_plan(self._checkpoint, ranks)
+        options, tables = self._job.options, {}
         if options.keep_tables:
-            tables[TABLES] = table_rank(checkpoint, options.keep_tables, options.rank_multiple)
-        if "ranks" in self._facts:
-            ranks = self._facts["ranks"]
-        elif options.method in ("anchored", "distill"):
-            least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
-            measure = partial(losses_by_rank, checkpoint, self._samples, self._tensor_cache)
-            losses = self._tensor_cache.of("losses").get(measure)
-            ranks = share_budget(shapes, {n: loss.tolist() for n, loss in losses.items()}, *budget)
-        else:
-            ranks = choose_ranks(shapes, *budget)
-        return Plan(checkpoint.config, ranks | tables, parameters(shapes, ranks))
+            tables[TABLES] = table_rank(
+                self._checkpoint, options.keep_tables, options.rank_multiple
+            )
+        plan = self._method.plan(self._job)
+        return replace(plan, ranks=plan.ranks | tables)
 
     def write(
         self, folder: Path, prompter: Prompter, deliver: Callable[[Path, Path], object]
@@ -106,15 +72,15 @@ class BlockwiseCompression:
 
     def _reduce_blocks(self) -> list[Path]:
         """Each block that is not done yet. Returns the files of all, in the resume folder."""
-        resume, streams, method = self._resume, self._streams, self._options.method
-        if self._samples:
-            streams["dense"] = Activations(self._samples, self._checkpoint)
-        if method not in ("svd", "whiten"):
+        resume, streams, options = self._resume, self._streams, self._job.options
+        if self._job.samples:
+            streams["dense"] = Activations(self._job.samples, self._checkpoint)
+        if options.traits.corrects_drift:
             streams["compressed"] = streams["dense"].fork()
         count = self._checkpoint.config.num_hidden_layers
         files = [resume.folder / f"block-{index:03}.safetensors" for index in range(count)]
         done = self._restore(files)
-        with progress.task(f"Compressing by {method}", count - done, "blocks") as update:
+        with progress.task(f"Compressing by {options.method}", count - done, "blocks") as update:
             for index in range(done, count):
                 tensors = self._reduce(index).state_dict(prefix=f"model.layers.{index}.")
                 resume.keep_file(files[index].name, tensors, format="pt")
@@ -126,36 +92,22 @@ class BlockwiseCompression:
 
     def _reduce(self, index: int) -> nn.Module:
         """One block, with the streams moved past it."""
-        checkpoint, method, tensor_cache = (
-            self._checkpoint,
-            self._options.method,
-            self._tensor_cache.of(index),
+        checkpoint = self._checkpoint
+        ranks = {name: self.plan.ranks.get(f"model.layers.{index}.{name}") for name in LINEARS}
+        job = BlockJob(
+            block=checkpoint.block(index),
+            load_original=partial(checkpoint.block, index),
+            ranks={name: rank for name, rank in ranks.items() if rank},
+            old_config=checkpoint.config,
+            new_config=self.plan.config,
+            dense=self._streams.get("dense"),
+            compressed=self._streams.get("compressed"),
+            tensor_cache=self._job.tensor_cache.of(index),
         )
-        dense, compressed = self._streams.get("dense"), self._streams.get("compressed")
-        named = {name: self.plan.ranks.get(f"model.layers.{index}.{name}") for name in LINEARS}
-        ranks, block = {name: r for name, r in named.items() if r}, checkpoint.block(index)
-        if method == "svd":
-            if dense:  # For the head's factors.
-                dense.advance(block)
-            factor_block(block, ranks, None, None, tensor_cache)
-        elif method in ("whiten", "od-llm"):
-            assert dense
-            factor_block(
-                block, ranks, dense.advance_for_grams(block, tensor_cache), compressed, tensor_cache
-            )
-        else:
-            assert dense and compressed
-            original = checkpoint.block(index)
-            if method == "narrow":
-                narrow_block(
-                    original, block, checkpoint.config, self.plan.config, dense, compressed
-                )
-            else:
-                anchor_block(original, block, ranks, dense, compressed)
-            dense.advance(original)
-        if compressed:
-            compressed.advance(block)
-        return block
+        self._method.reduce_block(job)
+        if job.compressed:
+            job.compressed.advance(job.block)
+        return job.block
 
     def _restore(self, files: list[Path]) -> int:
         """Move the activations to where a stopped run had them. Returns the blocks it had done."""

@@ -14,10 +14,14 @@ from edge_rec.checkpoint.metadata import FILE, CheckpointMetadata, new_checkpoin
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.checkpoint.weights import Weights, weight_files
-from edge_rec.compress.blockwise import BlockwiseCompression, linear_shapes
+from edge_rec.compress.blockwise import BlockwiseCompression
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.compress.distill import distill
 from edge_rec.compress.options import CompressOptions
+from edge_rec.compress.plan import (
+    CompressionJob,
+    linear_shapes,
+)
 from edge_rec.compress.ranks import parameters
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
@@ -48,7 +52,7 @@ def compress(
     torch.set_num_threads(default_threads())
     prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
     samples = []
-    if options.method != "svd" or options.keep_tables:
+    if options.calibrates:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     minutes, tokens = options.training_minutes, [sample.tokens for sample in samples]
@@ -61,7 +65,9 @@ def compress(
 
     with new_checkpoint(out) as folder:
         with torch.no_grad():
-            closed = BlockwiseCompression(checkpoint, samples, options, resume, tensor_cache)
+            closed = BlockwiseCompression(
+                CompressionJob(checkpoint, options, samples, tensor_cache), resume
+            )
         plan, before = closed.plan, parameters(shapes, {})
         compression: dict[str, Any] = options.model_dump() | {
             "minutes": minutes,

@@ -1,16 +1,14 @@
 """The options of `compress`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from annotated_types import Ge
 from pydantic import AfterValidator, Field, model_validator
 
+from edge_rec.compress.methods import METHODS, Method, MethodName
 from edge_rec.core.errors import UserError
 from edge_rec.core.flag import Flag
 from edge_rec.core.settings import Minutes, Options, Seed
-
-Method = Literal["svd", "whiten", "od-llm", "anchored", "distill", "narrow"]
-DISTILL_MINUTES = 5.0
 
 
 def _share(value: float) -> float:
@@ -25,7 +23,7 @@ CALIBRATION = 256
 
 
 class CompressOptions(Options):
-    method: Annotated[Method, Flag("How the layers are made smaller.")] = "od-llm"
+    method: Annotated[MethodName, Flag("How the layers are made smaller.")] = "od-llm"
     keep: Annotated[Share, Flag("The share of the layers' parameters that is kept.")] = 0.5
     calibration: Calibration = CALIBRATION
     rank_multiple: Annotated[
@@ -44,13 +42,19 @@ class CompressOptions(Options):
 
     @model_validator(mode="after")
     def _tables_need_factors(self) -> Self:
-        if self.keep_tables and self.method == "narrow":
-            raise UserError("--keep-tables makes factors, and narrow is for a model without any.")
+        if self.keep_tables and not self.traits.makes_factors:
+            raise UserError(f"--keep-tables makes factors, and {self.method} makes a dense model.")
         return self
+
+    @property
+    def traits(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def calibrates(self) -> bool:
+        return self.traits.calibrates or self.keep_tables is not None
 
     @property
     def training_minutes(self) -> float | None:
         """The time for the whole compression, if it ends in distillation."""
-        if self.method == "distill":
-            return self.minutes or DISTILL_MINUTES
-        return self.minutes if self.method == "narrow" else None
+        return (self.minutes or self.traits.default_minutes) if self.traits.distills else None

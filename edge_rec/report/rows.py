@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from edge_rec.compress.methods import METHODS
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.overlap import coverage, list_agreement
@@ -49,7 +50,8 @@ class ComparedRun:
     @property
     def is_factored(self) -> bool:
         merged = self.row.get("provenance", {}).get("merged")
-        return bool(self.compression and self.compression["method"] != "narrow" and not merged)
+        method = METHODS.get(self.compression["method"]) if self.compression else None
+        return bool(method and method.makes_factors and not merged)
 
     @property
     def quant(self) -> str | None:

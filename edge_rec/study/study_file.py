@@ -102,4 +102,4 @@ def checkpoint_source(folder: Path, named: str) -> str:
 
 def _is_dense(variant: Variant) -> bool:
     compression = variant.compression
-    return compression is None or compression.method == "narrow" or variant.conversion.merge
+    return compression is None or not compression.traits.makes_factors or variant.conversion.merge

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic.fields import FieldInfo
 
-from edge_rec.compress.options import CompressOptions, Method
+from edge_rec.compress.methods import METHODS, MethodName
+from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.options import ConvertOptions, applies
 from edge_rec.core.settings import Options, Settings
 
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
 else:
     _FIELDS = CompressOptions.model_fields | ConvertOptions.model_fields
     _FIELDS["method"] = FieldInfo.from_annotated_attribute(
-        Annotated[Literal["dense", Method], "dense is no compression"], "dense"
+        Annotated[Literal["dense", MethodName], "dense is no compression"], "dense"
     )
     _SweptOptions = create_model(
         "_SweptOptions",
@@ -68,15 +69,15 @@ else:
 
 def _with_effect(values: Mapping[str, Any]) -> tuple[set[str], set[str]]:
     """The keys that have an effect on one combination's compression, and on its conversion."""
-    method = values["method"]
-    compressing = set() if method == "dense" else set(CompressOptions.model_fields)
+    method = METHODS.get(values["method"])
+    compressing = set(CompressOptions.model_fields) if method else set()
     converting = set(ConvertOptions.model_fields)
-    if method in ("dense", "narrow"):
+    if not (method and method.makes_factors):
         compressing.discard("keep_tables")
         converting.discard("merge")
-    if method not in ("distill", "narrow"):
+    if method and not method.distills:
         compressing.discard("minutes")
-    if method == "svd" and not values["keep_tables"]:
+    if method and not method.calibrates and not values["keep_tables"]:
         compressing.discard("calibration")
     if values["rounding"] == "nearest" or not applies(values["rounding"], values["quant"]):
         converting -= {"rounding", "calibration", "seed"}

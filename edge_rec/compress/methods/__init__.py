@@ -1,1 +1,33 @@
-"""One module for each compression method."""
+"""The compression methods. The table imports none of them, so that reading it needs no torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+
+@dataclass(frozen=True)
+class Method:
+    module: str
+    """It has the two functions of `compress.plan.MethodModule`."""
+    calibrates: bool = True
+    corrects_drift: bool = True
+    """Whether it needs each block's inputs in the compressed model too."""
+    makes_factors: bool = True
+    """Otherwise the result is an ordinary dense model."""
+    distills: bool = False
+    """Whether it goes on to distillation if it has minutes."""
+    default_minutes: float | None = None
+
+
+METHODS = {
+    "svd": Method("edge_rec.compress.methods.svd", calibrates=False, corrects_drift=False),
+    "whiten": Method("edge_rec.compress.methods.whiten", corrects_drift=False),
+    "od-llm": Method("edge_rec.compress.methods.od_llm"),
+    "anchored": Method("edge_rec.compress.methods.anchored"),
+    "distill": Method("edge_rec.compress.methods.anchored", distills=True, default_minutes=5.0),
+    "narrow": Method("edge_rec.compress.methods.narrow", makes_factors=False, distills=True),
+}
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[*METHODS]

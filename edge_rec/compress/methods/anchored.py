@@ -6,6 +6,7 @@ best W′ of rank r is W̃ truncated under the whitening of X′.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,15 @@ from torch import Tensor, nn
 from edge_rec.compress.blocks import set_factors, set_weight, weight_of
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.lowrank import balance, truncate, whitening
+from edge_rec.compress.plan import (
+    BlockJob,
+    CompressionJob,
+    CompressionPlan,
+    factored_plan,
+    linear_shapes,
+)
+from edge_rec.compress.ranks import least_ranks, share_budget
+from edge_rec.compress.sensitivity import losses_by_rank
 from edge_rec.core.families import LINEAR_GROUPS
 
 RIDGE = 0.2
@@ -44,16 +54,24 @@ def refits(
             yield name, refit(weight_of(original, name), drift, s), s
 
 
-def anchor_block(
-    original: nn.Module,
-    block: nn.Module,
-    ranks: dict[str, int],
-    dense: Activations,
-    compressed: Activations,
-) -> None:
-    """Factor `block`, a copy of `original`. A layer without a rank is refitted and stays dense."""
-    for name, weight, s in refits(original, block, dense, compressed):
-        if name in ranks:
-            set_factors(block, name, *balance(*truncate(weight, s, ranks[name]), s))
+def plan(job: CompressionJob) -> CompressionPlan:
+    """Ranks go where a parameter saves the most loss."""
+    shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
+    least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
+    measure = partial(losses_by_rank, job.checkpoint, job.samples, job.tensor_cache)
+    losses = {
+        name: loss.tolist() for name, loss in job.tensor_cache.of("losses").get(measure).items()
+    }
+    return factored_plan(job.checkpoint, share_budget(shapes, losses, *budget))
+
+
+def reduce_block(job: BlockJob) -> None:
+    """A layer without a rank is refitted and stays dense."""
+    assert job.dense and job.compressed
+    original = job.load_original()
+    for name, weight, s in refits(original, job.block, job.dense, job.compressed):
+        if name in job.ranks:
+            set_factors(job.block, name, *balance(*truncate(weight, s, job.ranks[name]), s))
         else:
-            set_weight(block, name, weight)
+            set_weight(job.block, name, weight)
+    job.dense.advance(original)

@@ -5,6 +5,7 @@ llama.cpp wants every block of one shape, so all are narrowed alike.
 
 import copy
 import math
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -13,8 +14,14 @@ from torch import Tensor, nn
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.compress.blocks import set_weight
-from edge_rec.compress.calibration import Activations
 from edge_rec.compress.methods.anchored import refits
+from edge_rec.compress.plan import (
+    BlockJob,
+    CompressionJob,
+    CompressionPlan,
+    linear_shapes,
+)
+from edge_rec.compress.ranks import parameters
 from edge_rec.core.errors import UserError
 
 _ROUNDS = 12
@@ -59,20 +66,20 @@ def narrowed_config(checkpoint: Checkpoint, keep: float, multiple: int) -> Any:
     return config
 
 
-def narrow_block(
-    original: nn.Module,
-    block: nn.Module,
-    before: Any,
-    after: Any,
-    dense: Activations,
-    compressed: Activations,
-) -> None:
-    """Narrow `block`, a copy of `original`, from the config `before` to the config `after`."""
+def plan(job: CompressionJob) -> CompressionPlan:
+    config = narrowed_config(job.checkpoint, job.options.keep, job.options.rank_multiple)
+    shapes = linear_shapes(replace(job.checkpoint, config=config))
+    return CompressionPlan(config, {}, parameters(shapes, {}))
+
+
+def reduce_block(job: BlockJob) -> None:
+    assert job.dense and job.compressed
+    original, block, before, after = job.load_original(), job.block, job.old_config, job.new_config
     counts = {
         "self_attn.o_proj": (before.num_key_value_heads, after.num_key_value_heads),
         "mlp.down_proj": (before.intermediate_size, after.intermediate_size),
     }
-    for name, weight, s in refits(original, block, dense, compressed):
+    for name, weight, s in refits(original, block, job.dense, job.compressed):
         if name in counts:
             gram, (groups, count) = s @ s.T, counts[name]
             chosen = most_needed(weight, gram, groups, count)
@@ -81,6 +88,7 @@ def narrow_block(
             for feeder in _FEEDERS[name]:
                 _keep_outputs(block.get_submodule(feeder), chosen, groups)
         set_weight(block, name, weight)
+    job.dense.advance(original)
 
 
 def restricted(weight: Tensor, gram: Tensor, kept: Tensor) -> Tensor:
