@@ -10,9 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from edge_rec import __version__
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import digest
 from edge_rec.core.writing import new_file
 
 _MARKER = "edge_rec.resume"
@@ -21,13 +19,13 @@ PARAMETERS_SAVED_A_SECOND = 2e7
 
 
 class Resume:
-    """`inputs` is all that the job's result depends on: a state from others is refused."""
+    """`key` is the job's cache key, without its minutes: a state of another job is refused."""
 
-    def __init__(self, out: Path, inputs: object) -> None:
+    def __init__(self, out: Path, key: str) -> None:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.resume")
         self._state = self.folder / "main.state"
-        self._key = digest([__version__, inputs])
+        self._key = key
         if self.folder.exists() and not (self.folder / _MARKER).exists():
             raise UserError(f"{self.folder} is in the way: unfinished work on {out} is kept there.")
 

@@ -3,13 +3,13 @@
 import logging
 import shutil
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
 from edge_rec.checkpoint.metadata import FILE, CheckpointMetadata, new_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache
@@ -23,6 +23,7 @@ from edge_rec.compress.plan import (
     linear_shapes,
 )
 from edge_rec.compress.ranks import parameters
+from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
@@ -34,6 +35,19 @@ from edge_rec.train.job import TrainingJob
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_END = 3.0
+
+
+def compress_key(
+    checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions, options: CompressOptions
+) -> str:
+    spec = spec_for(checkpoint, dataset, prompt)
+    resolved = options.model_dump() | {"minutes": options.training_minutes}
+    sequences = options.calibrates and dataset.sequences_digest
+    return cache_key(
+        __name__,
+        [resolved, asdict(spec)],
+        [checkpoint.digest, fingerprint(dataset, spec), sequences],
+    )
 
 
 def compress(
@@ -57,9 +71,8 @@ def compress(
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     minutes, tokens = options.training_minutes, [sample.tokens for sample in samples]
     # A resumed run may be given more time, or less.
-    inputs = [checkpoint.digest, tokens, options.model_dump() | {"minutes": bool(minutes)}]
-    resume = Resume(out, [*inputs, minutes and dataset.sequences_digest])
-
+    timeless = options.replace(minutes=minutes and 1)
+    resume = Resume(out, compress_key(checkpoint, dataset, prompt, timeless))
     if minutes:  # Shared work would give the later variants of a sweep more time to train.
         tensor_cache = TensorCache()
 

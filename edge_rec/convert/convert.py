@@ -1,12 +1,13 @@
 """`convert`, from a checkpoint."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import calibration_samples
 from edge_rec.convert.architecture import check_supported, plan_tensors, write_settings
@@ -15,6 +16,7 @@ from edge_rec.convert.inputs import LayerInputs
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.vocabulary import write_vocabulary
 from edge_rec.convert.writer import write_gguf
+from edge_rec.core.cache_key import cache_key
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
@@ -22,6 +24,15 @@ from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
+
+
+def convert_key(
+    checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions, options: ConvertOptions
+) -> str:
+    spec = spec_for(checkpoint, dataset, prompt)
+    catalog = [dataset.label, fingerprint(dataset, spec), dict(dataset.titles)]
+    inputs = [checkpoint.digest, dataset.sequences_digest, catalog]
+    return cache_key(__name__, [options.model_dump(), asdict(spec)], inputs)
 
 
 def convert(

@@ -20,12 +20,17 @@ _DRIFT, _STANDARD_ERRORS, _FEWEST_IN_PART = 1.2, 4, 8
 
 
 class ConditionMonitor:
-    """It looks between requests, never during one. `earlier` is a stopped sitting's report."""
+    """It looks between requests, never during one.
 
-    def __init__(self, earlier: dict[str, Any] | None = None) -> None:
+    `earlier` is the report of a run that now resumes. `shared` says that requests do not have the
+    machine to themselves.
+    """
+
+    def __init__(self, earlier: dict[str, Any] | None = None, *, shared: bool = False) -> None:
         self._seen: dict[str, Any] = {"peak_rss_bytes": 0, "swapping": False, "paging": False}
         self._seen |= dict.fromkeys(("celsius", "throttled", "under_voltage"), UNAVAILABLE)
         self._seen |= earlier or {}
+        self._seen["shared"] = shared or self._seen.get("shared", False)
         self._seen["sittings"] = self._seen.get("sittings", 0) + 1
         self._first, self._swap, self._due = read_sensors(), _swap_used(), 0.0
 

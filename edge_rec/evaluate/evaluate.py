@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from edge_rec import __version__
-from edge_rec.core import machine, progress
+from edge_rec.core import progress
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
+from edge_rec.evaluate.identity import identity_of
 from edge_rec.evaluate.journal import open_journal
 from edge_rec.evaluate.metrics import K
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
@@ -58,6 +58,8 @@ def evaluate(
         if known := journal.replay(cases, execution.batch, totals.add):
             if journal.finished:
                 log.info("Up to date: %s. To measure it afresh, delete it.", out)
+                if execution.single_request and not journal.finished["single_request"]:
+                    log.info("For the latency of single requests, run `edge-rec time` on it.")
                 if journal.finished["model_path"] != model_path:
                     replace_json(out / SUMMARY, journal.finished | {"model_path": model_path})
                 return journal.finished | {"model_path": model_path}
@@ -68,7 +70,9 @@ def evaluate(
             _open_pool(evaluated, execution, whole._replace(cases=cases[:1]), key) as pool,
             progress.task(f"Evaluating {out.resolve().name}", len(whole.cases), "users") as update,
         ):
-            monitor, began = ConditionMonitor(journal.earlier if known else None), time.monotonic()
+            earlier = journal.earlier if known else None
+            monitor = ConditionMonitor(earlier, shared=not execution.single_request)
+            began = time.monotonic()
             for lines, usage in _replies(pool, whole, deadline):
                 for line in lines:
                     annotator.add(line, cases[totals.users], totals.users)
@@ -83,14 +87,15 @@ def evaluate(
         stated = protocol.model_dump() | (
             {"users": totals.users} if totals.users < len(cases) else {}
         )
-        timed = execution.single_request and evaluated.path is not None
+        single_request = not monitor.report()["shared"]
+        timed = single_request and evaluated.path is not None
         conditions = monitor.report() | {"drift": drift(totals.costs()) if timed else None}
         summary = summarise(Path(model).name, dataset, stated, totals) | {
             **evaluated.facts,
             **pool.description,
             "users_asked": len(cases),
             "users_per_second": rate,
-            "single_request": execution.single_request,
+            "single_request": single_request,
             "peak_rss_bytes": conditions["peak_rss_bytes"],
             "flags": flags_of(conditions) if timed else [],
             "conditions": conditions,
@@ -103,29 +108,6 @@ def evaluate(
         journal.finish(summary)
     _warn(summary)
     return summary
-
-
-def identity_of(
-    evaluated: EvaluatedModel, dataset: Dataset, protocol: EvalProtocol, execution: ExecutionOptions
-) -> dict[str, Any]:
-    """All that a run's lines depend on. The number of users is not: a larger sample extends it."""
-    facts = evaluated.facts
-    versions: dict[str, str | None] = {"edge-rec": __version__}
-    if evaluated.path:
-        versions |= {name: machine.version_of(name) for name in ("llama-cpp-python", "numpy")}
-    return {
-        "model": facts.get("model_sha256", evaluated.name),
-        "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
-        "prompt": facts.get("prompt"),
-        **protocol.model_dump(exclude={"users"}),
-        "engine": execution.engine,
-        "threads": facts["threads"],
-        "gpu_layers": execution.gpu_layers,
-        "workers": execution.workers,
-        "batch": execution.batch,
-        "machine": {"cpu": "a Dask cluster"} if execution.scheduler else machine.describe(),
-        "versions": versions,
-    }
 
 
 def _open_pool(

@@ -19,6 +19,7 @@ from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.writing import clear_drafts, new_file, replace_json
 from edge_rec.data.split import Case
+from edge_rec.evaluate.identity import Identity, differences
 from edge_rec.evaluate.runs import FORMAT_VERSION, SUMMARY, TIMING, UNFINISHED, USERS, Line
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,7 @@ _PREVIOUS = "previous"
 
 
 @contextmanager
-def open_journal(
-    folder: Path, identity: dict[str, Any], replace_unfinished: bool
-) -> Iterator["Journal"]:
+def open_journal(folder: Path, identity: Identity, replace_unfinished: bool) -> Iterator["Journal"]:
     with locked(folder):
         clear_drafts(folder)
         journal = Journal(folder, identity, replace_unfinished)
@@ -44,21 +43,25 @@ def open_journal(
 class Journal:
     """`identity` is all that the lines depend on. Lines of another are never added to."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], replace_unfinished: bool) -> None:
+    def __init__(self, folder: Path, identity: Identity, replace_unfinished: bool) -> None:
         self._folder, self._identity = folder, identity
         self._file: FileIO | None = None
         self._kept_bytes, self._flush_due = 0, 0.0
         self.finished: dict[str, Any] | None = None
         """The summary, if the folder holds a whole run of this identity."""
         self.earlier: dict[str, Any] | None = None
-        """The conditions of the sittings before, if there is anything to resume."""
+        """The conditions so far, if there is anything to resume."""
         self._unfinished = (folder / UNFINISHED).exists()
         stored = self._read(UNFINISHED if self._unfinished else SUMMARY)
         self._guarded = self._unfinished and not replace_unfinished
         self._replacing: str | None = None
         """How the run in the folder differs, if it is to make way."""
-        if stored.get("identity") == identity:
-            self.earlier = stored.get("conditions", {})
+        changed = differences(stored.get("identity", {}), identity)
+
+        if stored and not changed:
+            self.earlier = {"shared": stored["identity"].get("workers") != 1} | stored.get(
+                "conditions", {}
+            )
             self.finished = None if self._unfinished else stored
             if self.finished and stored.get("users_sha256") != _digest(folder / USERS):
                 log.warning(
@@ -66,9 +69,7 @@ class Journal:
                 )
                 self.earlier = self.finished = None
         elif stored and _size(folder / USERS):
-            old = stored.get("identity", {})
-            changed = ", ".join(key for key in identity if old.get(key) != identity[key])
-            self._make_way(f"that differs in: {changed}")
+            self._make_way(f"that differs in: {', '.join(changed)}")
 
     def _read(self, name: str) -> dict[str, Any]:
         path, names = self._folder / name, {entry.name for entry in self._folder.iterdir()}

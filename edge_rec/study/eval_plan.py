@@ -87,10 +87,11 @@ def run_plan(
 
 
 def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:
-    """Unless they have all met in one contest since they were made."""
+    """Unless they have all been timed together, for this many rounds, since they were made."""
     try:
-        contests = {(timing := read_timing(run)) and timing["contest"] for run in runs}
-        if None in contests or len(contests) > 1:
+        timings = [timing for run in runs if (timing := read_timing(run))]
+        sessions = {(timing["contest"], len(timing["round_ms"])) for timing in timings}
+        if len(timings) < len(runs) or [rounds for _, rounds in sessions] != [plan.rounds]:
             time_runs(runs, plan.dataset, TimeOptions(rounds=plan.rounds, threads=threads))
     except (UserError, RuntimeError) as error:
         log.warning("The rows could not be timed in turns. %s", error)

@@ -7,9 +7,8 @@ from typing import Any
 
 from edge_rec.core.errors import require_build_extra
 from edge_rec.core.locking import locked
-from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.raw.prepare import account_of, prepare
+from edge_rec.data.raw.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluate.options import ExecutionOptions, Parallelism
 from edge_rec.report.compare import Comparison
@@ -90,12 +89,7 @@ def _dataset(study: Study, cache: StepCache) -> Dataset:
         for line in [*account_of(result), size.format(**result), f"More: edge-rec inspect {out}"]:
             log.info("%s", line)
 
-    inputs = [
-        file_digest(source),
-        items and file_digest(items),
-        options.model_dump(exclude={"items"}),
-    ]
-    path, _ = cache.make(_prepared(study), inputs, step)
+    path = cache.make(_prepared(study), prepare_key(source, options), step)
     return load_dataset(str(path.resolve()), settings.index, folder)
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from edge_rec import __version__
 from edge_rec.core.reading import check_version, digest, file_digest, read_json_object
 from edge_rec.core.writing import clear_drafts, replace_json
 
@@ -23,22 +22,27 @@ class StepCache:
             check_version(stored.get("format_version"), FORMAT_VERSION, self._file)
             self._steps = stored.get("steps", {})
 
-    def make(self, name: str, inputs: object, step: Callable[[Path], object]) -> tuple[Path, str]:
-        """Run `step`, unless its output is there, unchanged, from the same inputs.
+    def is_current(self, name: str, key: str) -> bool:
+        """Whether an output is there, unchanged, and was made under this key."""
+        path = self.folder / name
+        return path.exists() and self._steps.get(name) == {"inputs": key, "output": _hash(path)}
 
-        Returns the output's path and its hash, which is an input of the steps after it.
-        """
-        path, asked = self.folder / name, digest([__version__, inputs])
-        if path.exists() and self._steps.get(name) == {"inputs": asked, "output": _hash(path)}:
+    def record(self, name: str, key: str) -> None:
+        self._steps[name] = {"inputs": key, "output": _hash(self.folder / name)}
+        replace_json(self._file, {"format_version": FORMAT_VERSION, "steps": self._steps})
+
+    def make(self, name: str, key: str, step: Callable[[Path], object]) -> Path:
+        """Run `step` on the output's path, unless the output is up to date."""
+        path = self.folder / name
+        if self.is_current(name, key):
             log.info("Up to date: %s", path)
         else:
             clear_drafts(path.parent)
             clear_drafts(path)
             step(path)
-            self._steps[name] = {"inputs": asked, "output": _hash(path)}
-            replace_json(self._file, {"format_version": FORMAT_VERSION, "steps": self._steps})
+            self.record(name, key)
         self._on_ready(name)
-        return path, self._steps[name]["output"]
+        return path
 
 
 def _hash(path: Path) -> str:

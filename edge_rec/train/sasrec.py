@@ -4,7 +4,6 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edge_rec.checkpoint.resume import Resume
+from edge_rec.core.cache_key import cache_key
 from edge_rec.core.machine import default_threads
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import Case
+from edge_rec.data.split import Case, Split, held_out
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import IGNORED, Example, as_tensors
@@ -79,21 +79,27 @@ class SASRec(nn.Module):
         return logits, labels[labels != IGNORED]
 
 
+def sasrec_key(dataset: Dataset, split: Split, *, history: int | None, k: int, seed: int) -> str:
+    options = [built_in("sasrec").model_dump(), split, history, k, seed]
+    return cache_key(__name__, options, [dataset.sequences_digest, dataset.items])
+
+
 def write_sasrec_lists(
-    dataset: Dataset, cases: list[Case], out: Path, *, history: int | None, k: int, seed: int
+    dataset: Dataset, split: Split, out: Path, *, history: int | None, k: int, seed: int
 ) -> None:
-    """Train on the training part, and write each case's top `k` into the folder `out`."""
+    """Train on the training part, and write each user's top `k` into the folder `out`."""
     torch.manual_seed(seed)
     torch.set_num_threads(default_threads())
     prompter, tokenizer = item_prompter(dataset, history)
     recipe = built_in("sasrec")
     model = SASRec(len(tokenizer), prompter.context, recipe)
-    resume = Resume(out, [dataset.sequences_digest, dataset.items, asdict(prompter.spec), seed])
+    resume = Resume(out, sasrec_key(dataset, split, history=history, k=k, seed=seed))
     job = TrainingJob(prompter, dataset, seed, time.monotonic() + 60 * recipe.minutes, resume)
     schedule = job.sized(recipe.model_copy(update={"dropout": 0}))  # It has its own dropout.
     end = Trainer(model, model, schedule, "Training SASRec").fit(job)
     if end.epochs < schedule.epochs:
         log.warning("SASRec had time for only %.1f of its %d epochs.", end.epochs, schedule.epochs)
+    cases = held_out(dataset, split)
     for exclude_seen, name in LISTS.items():
         lists = _lists(model, prompter, cases, k, exclude_seen)
         with new_file(out / name) as draft, draft.open("w", encoding="utf-8") as file:

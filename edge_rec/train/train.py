@@ -14,8 +14,10 @@ from transformers.utils import logging as transformers_logging
 from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
+from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
+from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, fingerprint
@@ -25,7 +27,7 @@ from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.plan import TrainingPlan
 from edge_rec.train.pretrained import add_lora, load_for_tuning
-from edge_rec.train.recipe import Recipe
+from edge_rec.train.recipe import Recipe, built_in
 from edge_rec.train.scratch import new_config, new_tokenizer
 from edge_rec.train.teacher.stages import train_in_stages
 
@@ -40,6 +42,19 @@ class Student:
     tokenizer: CheckpointTokenizer
     finish: Callable[[], object] = lambda: None
     """Folds any adapters into the model."""
+
+
+def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
+    """A run that resumes may be given more time or less, so its key leaves the minutes out."""
+    dataset, spec = plan.dataset, plan.spec
+    options = plan.options.model_dump(exclude={"recipe", "base", "lora", "minutes", "device"})
+    options["recipe"] = plan.recipe.model_dump(exclude=set() if with_minutes else {"minutes"})
+    inputs = [dataset.sequences_digest, fingerprint(dataset, spec), plan.base and plan.base.digest]
+    if spec.item_format != "title":  # The ranker builds its rows from codes, in either format.
+        inputs.append(digest([dict(dataset.codes), built_in("ranker-blocks").model_dump()]))
+    if plan.makes_codes:
+        inputs.append(digest([dict(dataset.titles), dict(dataset.descriptions)]))
+    return cache_key(__name__, [options, asdict(spec)], inputs)
 
 
 def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[str, Any]:
@@ -63,18 +78,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         spec, dataset, student.tokenizer, model.config.max_position_embeddings
     )
     catalog = fingerprint(dataset, spec)
-    resume = Resume(
-        out,
-        [
-            plan.base and plan.base.digest,
-            dataset.sequences_digest,
-            catalog,
-            asdict(spec),
-            seed,
-            dict(dataset.codes),
-            recipe.model_dump(exclude={"minutes"}),
-        ],
-    )
+    resume = Resume(out, train_key(plan, with_minutes=False))
     saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:

@@ -146,7 +146,7 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     assert runs[0]["provenance"]["training"]["ranker"]["epochs"] == 8
 
     # The same, written as a study, finds it all done.
-    tables = "[prepare]\nmin_count = 5\n[protocol]\nusers = 5"
+    tables = '[prepare]\nmin_count = 5\n[prompt]\nitem_format = "atomic"\n[protocol]\nusers = 5'
     (tmp_path / "s.toml").write_text(f'log = "orders.csv"\n{tables}')
     again = cli("run", tmp_path / "s.toml", "--out", tmp_path / "out", "--json")
     assert again.json["runs"] == runs and "took" not in again.err

@@ -1,11 +1,11 @@
 """With held-out targets changed at random, nothing that is learned may change."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
 
-from edge_rec.data.split import held_out
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.recipe import RankerRecipe, built_in
@@ -49,8 +49,8 @@ def test_the_two_stages_and_distillation_see_no_target(datasets, tmp_path, item_
 
 
 def test_sasrec_sees_no_target(datasets, tmp_path):
-    cases = held_out(DATASET, "valid")
     for name, dataset in datasets.items():
-        write_sasrec_lists(dataset, cases, tmp_path / name, history=None, k=10, seed=0)
-    original, changed = ((tmp_path / name / "sasrec.jsonl").read_text() for name in datasets)
+        write_sasrec_lists(dataset, "valid", tmp_path / name, history=None, k=10, seed=0)
+    files = ((tmp_path / name / "sasrec.jsonl").read_text().splitlines() for name in datasets)
+    original, changed = ([json.loads(line)["items"] for line in lines] for lines in files)
     assert original == changed

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
+from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import inspect
 from edge_rec.data.lcrec import new_dataset, write_folder
@@ -36,6 +38,11 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def prepare_key(source: Path, options: PrepareOptions) -> str:
+    files = [file_digest(file) for file in (source, options.items) if file]
+    return cache_key(__name__, options.model_dump(exclude={"items"}), files)
 
 
 def prepare(source: Path, out: Path, options: PrepareOptions) -> dict[str, Any]:

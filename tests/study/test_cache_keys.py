@@ -1,0 +1,120 @@
+"""A study makes again what has changed, and nothing else."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from edge_rec.core import cache_key
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.train import recipe
+from edge_rec.train.options import TrainOptions
+from edge_rec.train.plan import plan_training
+from edge_rec.train.train import train_key
+from tests.support.datasets import tiny_dataset, write_dataset
+from tests.support.processes import lists_of
+
+DATASET = replace(tiny_dataset(users=12), codes={})
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the package, from which revisions and built-in recipes are read."""
+    copy = shutil.copytree(cache_key.SOURCE_ROOT / "edge_rec", tmp_path / "source/edge_rec")
+    monkeypatch.setattr(cache_key, "SOURCE_ROOT", copy.parent)
+    monkeypatch.setattr(recipe, "BUILT_IN", copy / "train/recipes")
+    for name in ("atomic", "sasrec"):
+        edit(recipe.BUILT_IN / f"{name}.toml", "epochs = 6", "epochs = 1")
+    edit(recipe.BUILT_IN / "atomic.toml", "epochs = 8", "epochs = 1")
+    yield copy
+    cache_key.revision.cache_clear()
+
+
+@pytest.fixture
+def remade(few_steps, cli, package, tmp_path):
+    """Builds a study that has no recipe file, and gives the outputs that were not up to date."""
+    write_dataset(DATASET, tmp_path / "data")
+    (tmp_path / "v.toml").write_text('[[variant]]\nmethod = "whiten"')
+    (tmp_path / "s.toml").write_text('data = "data"\nvariants = "v.toml"\nbaselines = ["sasrec"]')
+    outputs = {
+        "train": "checkpoints/dense",
+        "compress": "checkpoints/whiten-0.5",
+        "convert": "gguf/whiten-0.5-f16.gguf",
+        "sasrec": "lists",
+    }
+
+    def run():
+        cache_key.revision.cache_clear()
+        cache_key._read_source.cache_clear()
+        outcome = cli("run", tmp_path / "s.toml", "--out", tmp_path / "o", "--pack", tmp_path / "p")
+        assert outcome.status == 0, outcome.err
+        kept = outcome.err.splitlines()
+        return [s for s, name in outputs.items() if f"Up to date: {tmp_path}/o/{name}" not in kept]
+
+    assert run() == list(outputs)
+    return run
+
+
+def test_a_changed_built_in_recipe_is_trained_again(remade, package):
+    assert remade() == []
+    edit(package / "train/recipes/atomic.toml", "learning_rate = 4e-3", "learning_rate = 3e-3")
+    assert remade() == ["train", "compress", "convert"]
+    edit(package / "train/recipes/sasrec.toml", "dropout = 0.05", "dropout = 0.2")
+    assert remade() == ["sasrec"]
+
+
+def test_changed_code_makes_its_own_step_again_and_a_comment_none(remade, package):
+    edit(package / "compress/lowrank.py", "The three steps", "# Another docstring")
+    assert remade() == []
+    edit(package / "compress/methods/whiten.py", "assert job.dense", "assert job.block")
+    assert "compress" in (steps := remade()) and "train" not in steps
+    edit(package / "convert/mixes.py", "model.blocks // 8", "model.blocks // 9")
+    assert remade() == ["convert"]
+    edit(package / "train/teacher/pairs.py", "_BACKWARDS = 0.7", "_BACKWARDS = 0.6")
+    assert "train" in remade()
+
+
+def test_a_corrected_title_is_converted_and_trains_nothing(remade, tmp_path):
+    write_dataset(replace(DATASET, titles=DATASET.titles | {"9": "Corrected"}), tmp_path / "data")
+    assert remade() == ["convert"]
+
+
+@pytest.mark.parametrize("item_format", ["title", "semantic"])
+def test_a_model_that_reads_titles_or_makes_codes_from_them_depends_on_them(item_format):
+    prompt, changed = PromptOptions(item_format=item_format), DATASET.titles | {"9": "Corrected"}
+    datasets = DATASET, replace(DATASET, titles=changed)
+    assert len({train_key(plan_training(each, prompt, TrainOptions())) for each in datasets}) == 2
+
+
+def test_more_rounds_time_again_and_more_workers_evaluate_nothing(cli, dense, data, tmp_path):
+    def run(rounds, *flags):
+        top = f'data = "{data}"\nvariants = "v.toml"\nbaselines = []\nalso_on_llama = []'
+        tables = f'[model]\ncheckpoint = "{dense}"\n[protocol]\nusers = 4'
+        (tmp_path / "s.toml").write_text(f"{top}\nrounds = {rounds}\n{tables}")
+        said = cli("run", tmp_path / "s.toml", "--out", tmp_path, *flags).err
+        timing = json.loads((tmp_path / "runs/dense-f16/timing.json").read_text())
+        return "Evaluating" in said, "Timing" in said, len(timing["round_ms"])
+
+    (tmp_path / "v.toml").write_text("[[variant]]")
+    assert run(6) == (True, True, 6)
+    assert run(6, "--workers", 2) == (False, False, 6)
+    assert run(8) == (False, True, 8)
+
+
+def test_a_run_carried_on_by_other_workers_has_no_single_request_latency(
+    cli, codes_gguf, data, tmp_path
+):
+    def run(name, *flags):
+        return cli("eval", codes_gguf, "--data", data, "--out", tmp_path / name, "--json", *flags)
+
+    run("mixed", "--users", 4, "--workers", 2)
+    assert "edge-rec time" in run("mixed", "--users", 4).err
+    assert not run("mixed", "--users", 8).json["single_request"]
+    assert run("alone", "--users", 8).json["single_request"]
+    assert lists_of(tmp_path / "mixed") == lists_of(tmp_path / "alone")
