@@ -11,6 +11,7 @@ from typer import Argument, BadParameter, Exit, Option
 from edge_rec.cli.options import Json
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.budgets import Budgets
 
 _NOTHING_FITS = 3
@@ -52,7 +53,7 @@ def command(
     max_memory: Annotated[float | None, _budget("SIZE", "Peak, such as 1GB.", _size)] = None,
     max_latency: Annotated[float | None, _budget("TIME", "Warm p95, such as 200ms.", _time)] = None,
     max_loss: Annotated[
-        float | None, _budget("SHARE", "Of the first run's NDCG@10, such as 2%.", _share)
+        float | None, _budget("SHARE", f"Of the first run's {PRIMARY}, such as 2%.", _share)
     ] = None,
     html: Annotated[Path | None, _file("one offline page, with pictures")] = None,
     markdown: Annotated[Path | None, _file("the table as Markdown")] = None,

@@ -7,12 +7,13 @@ from rich.text import Text
 
 from edge_rec.cli.tables import grid
 from edge_rec.cli.terminal import BACKDROP, plain
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.table import table_of
 
 if TYPE_CHECKING:
     from edge_rec.study.progress import StudyProgress
 
-_SHOWN = ("HR@10", "NDCG@10", "file", "memory", "p50 ms", "p95 ms")
+_SHOWN = (f"HR@{PRIMARY.k}", str(PRIMARY), "file", "memory", "p50 ms", "p95 ms")
 _MOST_ROWS = 12
 """More would push the progress bar off a terminal of 24 lines."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import training_counts, training_part
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import LIST_LENGTH
 
 Baseline = Literal["popularity", "markov"]
 BASELINES = get_args(Baseline)
@@ -25,7 +25,7 @@ class CountRanker:
     def _top(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
         skipped = set(history) if exclude_seen else set()
         candidates = chain(self._followers.get(history[-1], ()), self._popular)
-        return list(islice(_unseen(candidates, skipped), K))
+        return list(islice(_unseen(candidates, skipped), LIST_LENGTH))
 
     def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
         return [{} for _ in targets]

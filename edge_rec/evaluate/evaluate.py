@@ -19,7 +19,7 @@ from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.identity import identity_of
 from edge_rec.evaluate.journal import open_journal
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.runs import SUMMARY, LineAnnotator, summarise
@@ -79,7 +79,7 @@ def evaluate(
                     totals.add(line)
                 monitor.note(usage)
                 journal.append(lines, monitor.report)
-                update(totals.users - known, f"NDCG@{K} {totals.gain / totals.users:.4f}")
+                update(totals.users - known, f"{PRIMARY} {totals.gain / totals.users:.4f}")
             rate = (totals.users - known) / (time.monotonic() - began)
             monitor.note(usage, last=True)
 

@@ -11,7 +11,7 @@ from edge_rec.core.flag import Flag
 from edge_rec.core.machine import default_threads
 from edge_rec.core.settings import Minutes, Options
 from edge_rec.data.split import Split
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.runtime.options import EngineName, SearchName, ServingOptions
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
@@ -82,7 +82,7 @@ class ExecutionOptions(Parallelism):
             engine=self.engine,
             threads=self.threads or share,
             beams=protocol.beams,
-            k=K,
+            k=LIST_LENGTH,
             exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
             batch=self.batch,
             gpu_layers=self.gpu_layers,

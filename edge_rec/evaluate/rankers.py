@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.prompts.matching import KINDS, Matcher
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features
@@ -84,7 +84,7 @@ class ListRanker:
             self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
         else:
             self._text = self._writer.write(self._prompt.tokens)
-            matched = self._matcher.match(self._text, K, history if exclude_seen else ())
+            matched = self._matcher.match(self._text, LIST_LENGTH, history if exclude_seen else ())
             self._items, self._counts = matched.items, matched.counts
         return [self._items]
 

@@ -15,7 +15,7 @@ from edge_rec.core.reading import check_version, read_json_lines, read_json_obje
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, training_counts
-from edge_rec.evaluate.metrics import K, Rank, ndcg, rank_of
+from edge_rec.evaluate.metrics import PRIMARY, Rank, rank_of
 from edge_rec.evaluate.totals import RunTotals
 
 FORMAT_VERSION = 1
@@ -37,8 +37,8 @@ class Run:
 
     @cached_property
     def gains(self) -> dict[str, float]:
-        """Each user's NDCG@10."""
-        return {user: ndcg(line_rank(line), K) for user, line in self.lines.items()}
+        """Each user's primary metric."""
+        return {user: PRIMARY.of(line_rank(line)) for user, line in self.lines.items()}
 
 
 def line_rank(line: Line) -> Rank:

@@ -9,7 +9,7 @@ from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.runs import USERS, Line, LineAnnotator, new_run, summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
@@ -39,7 +39,7 @@ def score(
     if written := [line for line in lines if "items" not in line]:
         matcher = Matcher(answer_texts(dataset, "title"))
         for line in written:
-            matched = matcher.match(line["text"], K)
+            matched = matcher.match(line["text"], LIST_LENGTH)
             line |= {"items": matched.items, "parse": matched.counts}
 
     annotator, totals = LineAnnotator(dataset), RunTotals()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_rec.evaluate.metrics import K, Rank, mean_metrics, ndcg, rank_of
+from edge_rec.evaluate.metrics import LIST_LENGTH, PRIMARY, Rank, mean_metrics, rank_of
 from edge_rec.prompts.matching import FUZZY_THRESHOLD, KINDS
 
 _TIMES = ("latency_ms", "prompt_ms", "search_ms")
@@ -31,7 +31,7 @@ class RunTotals:
 
     def add(self, line: dict[str, Any]) -> None:
         self._ranks.append(rank := rank_of(line["target"], line["items"]))
-        self.users, self.gain = self.users + 1, self.gain + ndcg(rank, K)
+        self.users, self.gain = self.users + 1, self.gain + PRIMARY.of(rank)
         self._lengths[len(line["items"])] += 1
         self._parsed.update(line.get("parse"))
         if "path_rank" in line:
@@ -72,7 +72,7 @@ class RunTotals:
         return {
             "lines": total,
             **{kind: self._parsed[kind] / max(total, 1) for kind in KINDS},
-            "short_lists": sum(lengths[length] for length in range(K)) / self.users,
+            "short_lists": sum(lengths[length] for length in range(LIST_LENGTH)) / self.users,
             "empty_lists": lengths[0] / self.users,
             "fuzzy_threshold": FUZZY_THRESHOLD,
         }

@@ -13,7 +13,7 @@ class Budgets:
     latency: float | None = None
     """The warm p95, in milliseconds."""
     loss: float | None = None
-    """A share of the first run's NDCG@10."""
+    """A share of the first run's primary metric."""
 
     @property
     def margin(self) -> float:

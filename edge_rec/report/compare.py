@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.rows import ComparedRun, entries_of
@@ -113,6 +114,6 @@ def _joining(entry: ComparedRun) -> str:
     if not (agreement := entry.row.get("agreement")):
         return f"{taken} They share no user, so their lists could not be checked."
     return (
-        f"{taken} On the {agreement['users']:,} users they share, the top 10 overlap by "
+        f"{taken} On the {agreement['users']:,} users they share, the top {PRIMARY.k} overlap by "
         f"{agreement['overlap']:.0%}, and {agreement['identical']:.0%} of the lists are identical."
     )

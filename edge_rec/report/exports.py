@@ -8,8 +8,9 @@ from typing import Literal
 
 from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
+from edge_rec.evaluate.metrics import METRICS
 from edge_rec.report.compare import Comparison
-from edge_rec.report.table import METRICS, Row, Table
+from edge_rec.report.table import Row, Table
 
 Form = Literal["html", "markdown", "csv", "latex"]
 
@@ -104,7 +105,7 @@ def _csv_record(row: Row) -> Row:
         "synthetic": row["dataset"]["synthetic"],
         **{key: row["protocol"][key] for key in ("split", "exclude_seen")},
         "users": row["users"],
-        **{metric: row["metrics"][metric] for metric in METRICS},
+        **{name: row["metrics"].get(name) for name in map(str, METRICS)},
         "delta": row.get("delta"),
         "delta_low": low,
         "delta_high": high,

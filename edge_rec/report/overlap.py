@@ -3,13 +3,13 @@
 from statistics import fmean
 from typing import Any
 
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Line, Run
 from edge_rec.report.paired import common_users
 
 
 def _top(line: Line) -> set[str]:
-    return set(line["items"][:K]) - {None}
+    return set(line["items"][: PRIMARY.k]) - {None}
 
 
 def _overlap(a: Line, b: Line) -> float:
@@ -29,7 +29,7 @@ def list_agreement(reference: Run, run: Run) -> dict[str, Any]:
     scored = all("target_score" in line for line in pairs[0])
     return {
         "overlap": fmean(_overlap(a, b) for a, b in pairs),
-        "identical": fmean(a["items"][:K] == b["items"][:K] for a, b in pairs),
+        "identical": fmean(a["items"][: PRIMARY.k] == b["items"][: PRIMARY.k] for a, b in pairs),
         "target_score_delta": (
             fmean(b["target_score"] - a["target_score"] for a, b in pairs) if scored else None
         ),

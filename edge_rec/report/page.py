@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 
 from edge_rec import __version__
 from edge_rec.core.text import printable
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.compare import Comparison
 from edge_rec.report.plots import pictures
 from edge_rec.report.rows import ComparedRun
@@ -44,8 +44,8 @@ def _samples(entries: list[ComparedRun]) -> list[dict[str, Any]]:
                 "recent": first["recent"],
                 "target": first["target"],
                 "titles": titles,
-                "reference": first["items"][:K],
-                "lists": [(name, line["items"][:K]) for name, line in lines],
+                "reference": first["items"][: PRIMARY.k],
+                "lists": [(name, line["items"][: PRIMARY.k]) for name, line in lines],
             }
         )
     return samples

@@ -1,4 +1,4 @@
-"""The mean of paired differences in NDCG, how sure it is, and what may be said of it."""
+"""The mean paired difference in the primary metric, its interval, and its judgement."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run
 
 FEWEST_DIFFERING = 30
@@ -59,10 +60,10 @@ def common_users(first: Run, second: Run) -> list[str]:
 
 
 def run_difference(reference: Run, run: Run, comparisons: int) -> Difference | None:
-    """In NDCG@10, over the users that both runs have. None if there are none."""
+    """In the primary metric, over the users that both runs have. None if there are none."""
     if not (users := common_users(reference, run)):
         return None
     if run is reference:
-        return Difference(0, 0, 0, len(users), 0, run.summary["metrics"]["NDCG@10"])
+        return Difference(0, 0, 0, len(users), 0, run.summary["metrics"][str(PRIMARY)])
     before, after = ([r.gains[user] for user in users] for r in (reference, run))
     return difference(before, after, comparisons)

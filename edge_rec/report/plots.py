@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.rows import ComparedRun
-from edge_rec.report.series import group_labels, ndcg_by_group, pareto_front, sweeps
+from edge_rec.report.series import group_labels, pareto_front, quality_by_group, sweeps
 from edge_rec.report.table import Row
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -61,17 +62,19 @@ def _against_cost(
 ) -> Legend:
     legend: Legend = []
     priced = [entry for entry in entries if (entry.is_timed if timed else entry.is_file)]
-    points = [(cost(entry.row), entry.ndcg) for entry in priced]
+    points = [(cost(entry.row), entry.quality) for entry in priced]
     if not points:
         return []
     for number, entry in enumerate(entries):
         row, look = entry.shown, _look(number)
         if entry in priced:
             delta, (low, high) = row.get("delta", 0), row.get("delta_ci", (0, 0))
-            reach = [[min(delta - low, entry.ndcg)], [high - delta]]
-            drawn: Any = axes.errorbar(cost(row), entry.ndcg, reach, capsize=3, ls="none", **look)
-        elif not entry.is_file and entry.ndcg > min(q for _, q in points) / 2:  # Or it flattens.
-            drawn = axes.axhline(entry.ndcg, color=look["color"], ls="--", lw=1)
+            reach = [[min(delta - low, entry.quality)], [high - delta]]
+            drawn: Any = axes.errorbar(
+                cost(row), entry.quality, reach, capsize=3, ls="none", **look
+            )
+        elif not entry.is_file and entry.quality > min(q for _, q in points) / 2:  # Or it flattens.
+            drawn = axes.axhline(entry.quality, color=look["color"], ls="--", lw=1)
         else:
             continue
         legend.append((drawn, entry.name))
@@ -79,18 +82,18 @@ def _against_cost(
     [front] = axes.step([*costs, max(points)[0]], [*qualities, qualities[-1]], where="post")
     front.set(color="#999999", linewidth=1, zorder=0)
     _scale_x(axes, [cost for cost, _ in points])
-    axes.set(xlabel=label, ylabel="NDCG@10")
+    axes.set(xlabel=label, ylabel=str(PRIMARY))
     return [*legend, (front, "Pareto front")]
 
 
 def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend:
     if not (lines := sweeps(entries, swept)):
         return []
-    legend: Legend = [(axes.axhline(entries[0].ndcg, color="#999999", ls="--"), entries[0].name)]
+    legend: Legend = [(axes.axhline(entries[0].quality, color="#999999", ls="--"), entries[0].name)]
     for number, (name, points) in enumerate(lines.items()):
         legend.append((axes.plot(*zip(*points, strict=True), **_look(number))[0], name))
     _scale_x(axes, [x for points in lines.values() for x, _ in points])
-    axes.set(xlabel=label, ylabel="NDCG@10")
+    axes.set(xlabel=label, ylabel=str(PRIMARY))
     return legend
 
 
@@ -116,13 +119,13 @@ def _by_group(
     legend: Legend = []
     users: dict[int, int] = {}
     for number, entry in enumerate(entries):
-        if groups := ndcg_by_group(entry.fullest, key, starts):
+        if groups := quality_by_group(entry.fullest, key, starts):
             means = [mean for mean, _ in groups.values()]
             legend.append((axes.plot(list(groups), means, **_look(number))[0], entry.name))
             users = {group: count for group, (_, count) in groups.items()} | users
     names = group_labels(starts)
     axes.set_xticks(list(users), [f"{names[group]}\n({count:,})" for group, count in users.items()])
-    axes.set(xlabel=f"{label} (users)", ylabel="NDCG@10", ylim=(0, None))
+    axes.set(xlabel=f"{label} (users)", ylabel=str(PRIMARY), ylim=(0, None))
     return legend
 
 

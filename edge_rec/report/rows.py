@@ -5,6 +5,7 @@ from typing import Any
 
 from edge_rec.compress.methods import METHODS
 from edge_rec.core.errors import UserError
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.overlap import coverage, list_agreement
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
@@ -31,8 +32,8 @@ class ComparedRun:
         return self.row | self.row.get("joined", {})
 
     @property
-    def ndcg(self) -> float:
-        return self.fullest.summary["metrics"]["NDCG@10"]
+    def quality(self) -> float:
+        return self.fullest.summary["metrics"][str(PRIMARY)]
 
     @property
     def is_file(self) -> bool:

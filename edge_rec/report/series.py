@@ -24,14 +24,14 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
 
 
 def sweeps(entries: Sequence[ComparedRun], swept: str) -> dict[str, list[Point]]:
-    """NDCG@10 against a compression setting, for each set of files that differ in it alone."""
+    """Quality against a compression setting, for each set of files that differ in it alone."""
     lines: dict[str, dict[float, float]] = defaultdict(dict)
     for entry in entries:
         if settings := entry.compression:
             held = [key for key in ("keep", "calibration", "rank_multiple") if key != swept]
             fixed = [f"{key.replace('_', ' ')} {settings[key]:g}" for key in held]
             label = ", ".join([settings["method"], str(entry.quant), *fixed])
-            lines[label][settings[swept]] = entry.ndcg
+            lines[label][settings[swept]] = entry.quality
     return {label: sorted(points.items()) for label, points in lines.items() if len(points) > 1}
 
 
@@ -40,8 +40,8 @@ def group_labels(starts: Sequence[int]) -> list[str]:
     return [*inner, f"{starts[-1]}+"]
 
 
-def ndcg_by_group(run: Run, key: str, starts: Sequence[int]) -> dict[int, tuple[float, int]]:
-    """Mean NDCG@10 and the number of users, for each range of `key` with users enough."""
+def quality_by_group(run: Run, key: str, starts: Sequence[int]) -> dict[int, tuple[float, int]]:
+    """The mean quality and the number of users, for each range of `key` with enough users."""
     groups = defaultdict(list)
     for user, line in run.lines.items():
         if key in line:

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
+from edge_rec.evaluate.metrics import LIST_LENGTH, METRICS, PRIMARY
 
 Row = dict[str, Any]
 Columns = dict[str, list[str]]
 """A heading, and the cell of each run under it."""
 
-METRICS = ("HR@5", "HR@10", "NDCG@5", "NDCG@10")
+
 _LEGEND = {
-    "Δ": "Δ: NDCG@10 against the first row, paired by user. The intervals hold all together.",
+    "Δ": f"Δ: {PRIMARY} against the first row, paired by user, with Bonferroni intervals.",
     "judgement": "No worse: shown to lose under {margin:g}% of it.",
-    "overlap": "Overlap: of the top 10 with the first row's.",
+    "overlap": f"Overlap: of the top {PRIMARY.k} with the first row's.",
     "log p": "Log p: the held-out item's mean log-probability.",
     "coverage": "Coverage: the catalogue's share that is ever listed.",
     "time": "Time: against the first row's, in turns with it. Equal: shown to be within 10%.",
@@ -97,7 +98,10 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
         )
         return [mark + cell for mark, cell in zip(marks, timed, strict=True)]
 
-    quality = {metric: cells("metrics", f"{{0[{metric}]:.4f}}") for metric in METRICS}
+    quality = {
+        name: [f"{row['metrics'][name]:.4f}" if name in row["metrics"] else "" for row in rows]
+        for name in map(str, METRICS)
+    }
     quality["Δ"] = cells("delta", "{:+.4f}")
     quality["95% interval"] = [_interval(row) if "delta" in row else "" for row in rows]
     list_agreement = {
@@ -149,9 +153,12 @@ def _shared_paths(row: Row) -> str:
     lenient = row.get("shared_path_metrics")
     if not lenient or lenient == row["metrics"] or "joined" in row:
         return ""
+    figures = " and ".join(
+        f"{name} {lenient[name]:.4f}" for name in (f"HR@{PRIMARY.k}", str(PRIMARY))
+    )
     return (
         "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
-        f"have HR@10 {lenient['HR@10']:.4f} and NDCG@10 {lenient['NDCG@10']:.4f}."
+        f"have {figures}."
     )
 
 
@@ -160,7 +167,7 @@ def _proven(row: Row) -> str:
         return ""
     # Rounded down, so that one user in doubt never shows as 100%.
     share = math.floor(1000 * row["proven"]) / 1000
-    return f"{_name(row)}: the top 10 is proven for {share:.1%} of users."
+    return f"{_name(row)}: the top {LIST_LENGTH} is proven for {share:.1%} of users."
 
 
 def _caveats(rows: list[Row]) -> list[str]:

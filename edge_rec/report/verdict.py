@@ -5,6 +5,7 @@ from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
+from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.paired import run_difference
 from edge_rec.report.rows import ComparedRun
@@ -120,6 +121,10 @@ def _cost(entry: ComparedRun) -> str:
     )
 
 
+def _quality_and_cost(entry: ComparedRun) -> str:
+    return f"{PRIMARY} {entry.quality:.4f}, {_cost(entry)}"
+
+
 def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str:
     within = f"within {100 * budgets.margin:g}% of the first row"
     reasons = {
@@ -131,8 +136,8 @@ def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str
     }
     twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
     return (
-        f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} (NDCG@10 {choice.ndcg:.4f}, "
-        f"{_cost(choice)}): {reasons[choice.shown.get('judgement')]}."
+        f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} "
+        f"({_quality_and_cost(choice)}): {reasons[choice.shown.get('judgement')]}."
     )
 
 
@@ -149,7 +154,7 @@ def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Bu
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
     name, file = best.row["model"].removesuffix(".jsonl"), chosen.row["model"]
-    rival = f"The {name} baseline (NDCG@10 {best.ndcg:.4f})"
+    rival = f"The {name} baseline ({PRIMARY} {best.quality:.4f})"
     if judgement == "too few users":
         return f"{rival} may be as good: these users do not tell it from {file}."
     return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."
@@ -180,6 +185,6 @@ def _quantized_or_svd(
         "too few users": "cannot be told on these users from",
     }[found.judged(budgets.margin)]
     return (
-        f"Quantization alone ({quantized.name}: NDCG@10 {quantized.ndcg:.4f}, {_cost(quantized)}) "
-        f"{relation} SVD alone ({svd.name}: NDCG@10 {svd.ndcg:.4f}, {_cost(svd)})."
+        f"Quantization alone ({quantized.name}: {_quality_and_cost(quantized)}) "
+        f"{relation} SVD alone ({svd.name}: {_quality_and_cost(svd)})."
     )

@@ -12,7 +12,7 @@ from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress, compress_key
 from edge_rec.convert.convert import convert, convert_key
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.metrics import K
+from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
 from edge_rec.study.migration import adopt_released_model
@@ -67,7 +67,12 @@ def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
     """The file of its lists."""
     protocol, history = study.settings.protocol, study.settings.prompt.given.get("history")
     step = partial(
-        write_sasrec_lists, dataset, protocol.split, history=history, k=K, seed=study.settings.seed
+        write_sasrec_lists,
+        dataset,
+        protocol.split,
+        history=history,
+        k=LIST_LENGTH,
+        seed=study.settings.seed,
     )
     key = sasrec_key(*step.args, **step.keywords)
     return cache.make(SASREC_LISTS, key, step) / LISTS[protocol.exclude_seen]

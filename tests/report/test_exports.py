@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 from edge_rec.evaluate.runs import read_run
-from edge_rec.report.series import ndcg_by_group, pareto_front
+from edge_rec.report.series import pareto_front, quality_by_group
 from tests.support.runs import BASELINE, file_facts, ranks
 
 NAME = "=1+1 <img src=x onerror=alert(1)> | *a* $x_{2}$ 50% é"
@@ -70,7 +70,7 @@ def test_the_pareto_front_drops_what_something_cheaper_beats():
 
 def test_groups_hold_the_users_of_their_range(run):
     folder = run("a", ranks(100, 40), None, lambda user: {"history_length": user})
-    groups = ndcg_by_group(read_run(folder), "history_length", [0, 30, 50, 95])
+    groups = quality_by_group(read_run(folder), "history_length", [0, 30, 50, 95])
     assert groups == {0: (1, 30), 1: (0.5, 20), 2: (0, 45)}
 
 
