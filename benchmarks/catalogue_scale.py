@@ -19,7 +19,7 @@ from edge_rec.data.lcrec import write_copy
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.runtime.engines.ggml_layout import read_layout
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
@@ -44,7 +44,7 @@ def main(folder: Path, quant: str = "q4_0", users: int = 12, rounds: int = 3) ->
             write_copy(enlarged(games, times), data)
             flags = ("--data", data, "--quant", quant, "--out", path)
             measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
-        prompter = read_bundle(file := read_gguf(path)).prompter
+        prompter = read_prompter(file := read_gguf(path))
         name = f"{len(prompter.catalog.ids):,} titles"
         searchers[name] = Searcher(file, prompter, ServingOptions("ggml"))
         layout, cells = read_layout(file), searchers[name].engine.capacity.tokens

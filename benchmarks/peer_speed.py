@@ -38,7 +38,7 @@ from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
@@ -62,8 +62,7 @@ def write_checkpoints(dataset: Dataset, folder: Path) -> None:
     table[known:] = table[torch.randperm(known)[: len(table) - known]]
     model.save_pretrained(folder / "dense")
     base.tokenizer.inner.save_pretrained(folder / "dense")
-    # An empty record of training spares `convert` its check that the model knows the codes.
-    CheckpointMetadata(SPEC, fingerprint(dataset, SPEC), provenance={"training": {}}).write(
+    CheckpointMetadata(SPEC, fingerprint(dataset, SPEC), provenance=base.provenance).write(
         folder / "dense"
     )
     dense = open_checkpoint(str(folder / "dense"))
@@ -122,7 +121,7 @@ def main(folder: Path, users: int = 12, rounds: int = 3) -> None:
             checkpoint = open_checkpoint(str(folder / name))
             convert(checkpoint, dataset, path, prompt=PromptOptions(), options=options)
         file = read_gguf(path)
-        return Searcher(file, read_bundle(file).prompter, ServingOptions(engine))
+        return Searcher(file, read_prompter(file), ServingOptions(engine))
 
     with serve("dense", "f32", "llama") as stock, serve("dense", "f32", "ggml") as ours:
         peer = Peer(open_checkpoint(str(folder / "dense")).model(), stock.prompter)

@@ -45,7 +45,8 @@ STYLE: Any = {
 def rows_of(study: Path, *others: Path) -> list[Row]:
     """Each with its method, its settings, and the percentage of the first row's NDCG@10."""
     names = [row["name"] for row in json.loads((study / "comparison.json").read_text())["runs"]]
-    rows = compare([*(study / "runs" / name for name in names), *others], Budgets()).rows
+    compared = compare([*(study / "runs" / name for name in names), *others], Budgets())
+    rows: list[Row] = [dict(row) for row in compared.rows]
     whole = rows[0]["metrics"]["NDCG@10"] / 100
     for row in rows:
         delta, (low, high) = row.get("delta", 0), row.get("delta_ci", (0, 0))

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import typer
 
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 
 
@@ -29,7 +29,7 @@ def request(number: int, ids: Sequence[str], rng: random.Random) -> str:
 
 
 def main(model: Path, requests: int = 100_000, engine: str = "ggml") -> None:
-    ids, rng = read_bundle(read_gguf(model)).prompter.catalog.ids, random.Random(0)
+    ids, rng = read_prompter(read_gguf(model)).catalog.ids, random.Random(0)
     command = [sys.executable, "-m", "edge_rec", "recommend", str(model), "--stdin"]
     pipes = subprocess.PIPE
     with psutil.Popen([*command, "--engine", engine], stdin=pipes, stdout=pipes) as server:

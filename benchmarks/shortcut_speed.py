@@ -15,7 +15,7 @@ from measuring import measure
 
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
@@ -25,7 +25,7 @@ def plain_and_tuned(folder: Path, quant: str) -> list[Searcher]:
     if not (path := folder / f"{quant}.gguf").exists():
         flags = ("--data", "games", "--quant", quant, "--out", path)
         measure("convert", "HuggingFaceTB/SmolLM2-135M", *flags)
-    prompter = read_bundle(file := read_gguf(path)).prompter
+    prompter = read_prompter(file := read_gguf(path))
     return [Searcher(file, prompter, ServingOptions("ggml", shortcuts=on)) for on in (False, True)]
 
 

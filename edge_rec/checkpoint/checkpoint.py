@@ -16,6 +16,9 @@ from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Shape, Weights
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES, Family
+from edge_rec.core.provenance import (
+    Provenance,
+)
 from edge_rec.core.reading import digest, file_digest, user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
@@ -72,12 +75,13 @@ class Checkpoint:
         return min(longest, getattr(self.config, "sliding_window", None) or longest)
 
     @property
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
         """Where the model came from, without the layout of its owner's disk."""
-        local = user_path(self.name).is_dir()
+        if self.metadata.spec:
+            return self.metadata.provenance
         return {
-            "source": self.folder.resolve().name if local else self.name
-        } | self.metadata.provenance
+            "source": self.folder.resolve().name if user_path(self.name).is_dir() else self.name
+        }
 
     def with_own_codes(self, dataset: Dataset) -> Dataset:
         """The dataset, with the codes that `train` made for this model, if it made any."""

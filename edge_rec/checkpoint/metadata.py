@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from edge_rec.core.errors import UserError
+from typing_extensions import TypedDict
+
+from edge_rec.core.provenance import (
+    Provenance,
+)
 from edge_rec.core.reading import check_version, read_json_object
+from edge_rec.core.records import validated
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import read_index, write_index
-from edge_rec.prompts.spec import PromptSpec
+from edge_rec.prompts.spec import PromptSpec, read_spec
 
 FILE = "edge_rec.json"
 FORMAT_VERSION = 1
@@ -23,6 +27,13 @@ _WRITTEN = re.compile(
 )
 
 
+class _Stored(TypedDict):
+    spec: dict[str, object]
+    catalog: str
+    ranks: dict[str, int]
+    provenance: Provenance
+
+
 @dataclass(frozen=True)
 class CheckpointMetadata:
     spec: PromptSpec | None = None
@@ -30,7 +41,7 @@ class CheckpointMetadata:
     """The fingerprint of the catalogue that the model was trained or calibrated on."""
     ranks: dict[str, int] = field(default_factory=dict)
     """By module name. A layer that is not among them is dense."""
-    provenance: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=lambda: Provenance(source=""))
     codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """If the spec has `own_codes`. They are kept in an index file of their own."""
 
@@ -42,13 +53,10 @@ class CheckpointMetadata:
             return cls()
         stored = read_json_object(path)
         check_version(stored.get("format_version"), FORMAT_VERSION, path)
-        try:
-            spec = PromptSpec(**stored["spec"])
-            codes = read_index(folder / _CODES) if spec.own_codes else {}
-            ranks, provenance = dict(stored["ranks"]), dict(stored["provenance"])
-            return cls(spec, stored["catalog"], ranks, provenance, codes)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{path} is damaged: {error!r}.") from error
+        record = validated(_Stored, stored, path)
+        spec = read_spec(record["spec"], path)
+        codes = read_index(folder / _CODES) if spec.own_codes else {}
+        return cls(spec, record["catalog"], record["ranks"], record["provenance"], codes)
 
     def write(self, folder: Path) -> None:
         stored = asdict(self)

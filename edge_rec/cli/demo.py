@@ -30,5 +30,5 @@ def command(
         plain(f"\n{example['file']} recommends:", "bold"),
         items_view(example["items"], example["target"]),
     ]
-    result = comparison.as_json() | {"example": example}
+    result = {**comparison.as_json(), "example": example}
     show(result, json, lambda width: Group(comparison_view(comparison, width), *story))

@@ -19,7 +19,7 @@ def command(
     ],
     *,
     data: Data,
-    protocol: Annotated[EvalProtocol, Only("users", "split", "seed")],
+    protocol: Annotated[EvalProtocol, Only("users", "split", "seed", "exclude_seen")],
     out: Annotated[Path | None, Option(help="Also write a run folder, for `compare`.")] = None,
     json: Json = False,
 ) -> None:

@@ -9,7 +9,15 @@ from rich.table import Table as Grid
 
 from edge_rec.cli.terminal import plain
 from edge_rec.core.text import milliseconds
-from edge_rec.report.table import Columns, Row, Table, table_of
+from edge_rec.evaluate.records import (
+    RunSummary,
+)
+from edge_rec.report.notes import leakage_notes
+from edge_rec.report.records import (
+    Row,
+    as_row,
+)
+from edge_rec.report.table import Columns, Table, table_of
 
 if TYPE_CHECKING:
     from edge_rec.report.compare import Comparison
@@ -55,8 +63,9 @@ def _table_view(table: Table, width: int) -> list[RenderableType]:
     return [*shown, *(plain(note, "dim") for note in table.notes)]
 
 
-def run_view(summary: Row, width: int) -> RenderableType:
-    return Group(*_table_view(table_of([summary], _measured(summary)), width))
+def run_view(summary: RunSummary, width: int) -> RenderableType:
+    row = as_row(summary, summary["model"])
+    return Group(*_table_view(table_of([row], leakage_notes([row]) + _measured(row)), width))
 
 
 def _measured(summary: Row) -> list[str]:
@@ -67,19 +76,16 @@ def _measured(summary: Row) -> list[str]:
         f"load {summary['load_seconds']:.2f} s",
         f"warm-up {milliseconds(summary['warm_up_ms'])} ms",
     ]
-    for name, key, at in (
-        ("prompt p50", "prompt_ms", "p50"),
-        ("search p50", "search_ms", "p50"),
-        ("p99", "latency_ms", "p99"),
-    ):
-        if key in summary:
-            times.append(f"{name} {milliseconds(summary[key][at])} ms")
+    if "prompt_ms" in summary and "search_ms" in summary:
+        times.append(f"prompt p50 {milliseconds(summary['prompt_ms']['p50'])} ms")
+        times.append(f"search p50 {milliseconds(summary['search_ms']['p50'])} ms")
+    times.append(f"p99 {milliseconds(summary['latency_ms']['p99'])} ms")
     seen = summary["conditions"]
     heat = (
         seen["celsius"] if isinstance(seen["celsius"], str) else f"up to {seen['celsius']:.0f} °C"
     )
-    words = {True: "yes", False: "no"}
-    throttled, low = (words.get(seen[key], seen[key]) for key in ("throttled", "under_voltage"))
+    words: dict[object, str] = {True: "yes", False: "no"}
+    throttled, low = (words.get(x, x) for x in (seen["throttled"], seen["under_voltage"]))
     return [
         f"Times: {', '.join(times)}.",
         f"Temperature: {heat}. Throttling: {throttled}. Under-voltage: {low}.",

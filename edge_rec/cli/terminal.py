@@ -5,11 +5,11 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -39,7 +39,9 @@ def error_console() -> Console:
     return _SCREEN.get() or Console(stderr=True, highlight=False)
 
 
-def show(result: dict[str, Any], as_json: bool, view: Callable[[int], RenderableType]) -> None:
+def show(
+    result: Mapping[str, object], as_json: bool, view: Callable[[int], RenderableType]
+) -> None:
     """Print a command's result: the JSON object, or its `view` for the terminal's width."""
     if as_json:
         print(json.dumps(result))

@@ -5,7 +5,7 @@ import shutil
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,12 +20,18 @@ from edge_rec.compress.distill import distill
 from edge_rec.compress.options import CompressOptions
 from edge_rec.compress.plan import (
     CompressionJob,
+    CompressionPlan,
     linear_shapes,
 )
 from edge_rec.compress.ranks import parameters
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
+from edge_rec.core.provenance import (
+    CompressionRecord,
+    Provenance,
+    having_seen,
+)
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.options import PromptOptions
@@ -69,7 +75,7 @@ def compress(
     if options.calibrates:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
         _warn_if_few(samples, max(n for _, n in shapes.values()))
-    minutes, tokens = options.training_minutes, [sample.tokens for sample in samples]
+    minutes = options.training_minutes
     # A resumed run may be given more time, or less.
     timeless = options.replace(minutes=minutes and 1)
     resume = Resume(out, compress_key(checkpoint, dataset, prompt, timeless))
@@ -77,45 +83,50 @@ def compress(
         tensor_cache = TensorCache()
 
     with new_checkpoint(out) as folder:
+        job = CompressionJob(checkpoint, options, samples, tensor_cache)
         with torch.no_grad():
-            closed = BlockwiseCompression(
-                CompressionJob(checkpoint, options, samples, tensor_cache), resume
-            )
-        plan, before = closed.plan, parameters(shapes, {})
-        compression: dict[str, Any] = options.model_dump() | {
-            "minutes": minutes,
-            "calibration": len(samples),
-            "calibration_tokens": sum(map(len, tokens)),
-            "kept": plan.layer_parameters / before,
-            "layer_parameters": plan.layer_parameters,
-            "dense_layer_parameters": before,
-        }
-        provenance = checkpoint.provenance | {"compression": compression}
+            blockwise = BlockwiseCompression(job, resume)
+            (closed_form := folder.parent / "closed-form").mkdir()
+            blockwise.write(closed_form, prompter, shutil.copyfile if minutes else shutil.move)
+        plan, record = blockwise.plan, _record(job, blockwise.plan)
+        provenance: Provenance = {**checkpoint.provenance, "compression": record}
+        if samples:
+            provenance = having_seen(provenance, dataset.sequences_digest)
         catalog = fingerprint(dataset, prompter.spec)
         metadata = CheckpointMetadata(
             prompter.spec, catalog, plan.ranks, provenance, checkpoint.metadata.codes
         )
         checkpoint.tokenizer.inner.save_pretrained(folder)
-        (start := folder.parent / "start").mkdir()
-        with torch.no_grad():
-            closed.write(start, prompter, shutil.copyfile if minutes else shutil.move)
-        saving = _SECONDS_TO_END + before / PARAMETERS_SAVED_A_SECOND
-        state = resume.part("training")
-        deadline = started + 60 * (minutes or 0) - saving
+
+        saving = _SECONDS_TO_END + record["dense_layer_parameters"] / PARAMETERS_SAVED_A_SECOND
+        deadline, state = started + 60 * (minutes or 0) - saving, resume.part("training")
         if minutes and (deadline > time.monotonic() or state.saved):
-            weights = Weights(weight_files(start))
+            weights = Weights(weight_files(closed_form))
             student = replace(checkpoint, config=plan.config, weights=weights, metadata=metadata)
-            job = TrainingJob(prompter, dataset, options.seed, deadline, state)
-            compression["training"] = distill(student, checkpoint, job, folder)
+            training = TrainingJob(prompter, dataset, options.seed, deadline, state)
+            record["training"] = distill(student, checkpoint, training, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
         else:
-            for file in start.iterdir():
+            for file in closed_form.iterdir():
                 file.rename(folder / file.name)
-        if minutes and not compression.get("training", {}).get("epochs"):
+        if minutes and not ("training" in record and record["training"]["epochs"]):
             log.warning("%s is the closed form alone: training had too few --minutes.", out)
         metadata.write(folder)
     resume.clear()
-    return {"checkpoint": str(out), "dataset": dataset.label, **compression}
+    return {"checkpoint": str(out), "dataset": dataset.label, **record}
+
+
+def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:
+    before = parameters(linear_shapes(job.checkpoint), {})
+    resolved = job.options.model_dump() | {"minutes": job.options.training_minutes}
+    return {
+        **cast(CompressionRecord, resolved),
+        "calibration": len(job.samples),
+        "calibration_tokens": sum(len(sample.tokens) for sample in job.samples),
+        "kept": plan.layer_parameters / before,
+        "layer_parameters": plan.layer_parameters,
+        "dense_layer_parameters": before,
+    }
 
 
 def _check(checkpoint: Checkpoint, out: Path, options: CompressOptions) -> None:

@@ -2,13 +2,15 @@
 
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.checkpoint import TABLES, Checkpoint
 from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.core.provenance import (
+    DistillationRecord,
+)
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer
 from edge_rec.train.objectives import Imitation
@@ -26,7 +28,7 @@ _LARGE_MODEL = 3 * 10**7
 
 def distill(
     student: Checkpoint, teacher: Checkpoint, job: TrainingJob, folder: Path
-) -> dict[str, Any]:
+) -> DistillationRecord:
     """Write the trained student. Both are whole in memory, and see the training part alone."""
     model = student.model()
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):

@@ -17,6 +17,9 @@ from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.vocabulary import write_vocabulary
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.cache_key import cache_key
+from edge_rec.core.provenance import (
+    having_seen,
+)
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
@@ -63,11 +66,12 @@ def convert(
         write_settings(writer, checkpoint.config)
         write_vocabulary(writer, checkpoint)
 
-    bundle = Bundle(prompter, fingerprint(dataset, prompter.spec), checkpoint.provenance)
-    inputs = None
+    provenance, inputs = checkpoint.provenance, None
     if options.rounding != "nearest":
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
         inputs = LayerInputs(checkpoint, samples, tensor_cache)
+        provenance = having_seen(provenance, dataset.sequences_digest)
+    bundle = Bundle(prompter, fingerprint(dataset, prompter.spec), provenance)
     tensors = plan_tensors(checkpoint, inputs)
     contents = Contents(checkpoint.family.architecture, settings, tensors, bundle)
     return write_gguf(contents, dataset, out, options)

@@ -23,7 +23,7 @@ def merged(contents: Contents) -> Contents:
             dense.append(_product(layer, tensor, tensors[f"{layer}.right"]))
         elif part != "right":
             dense.append(tensor)
-    bundle = replace(contents.bundle, provenance=contents.bundle.provenance | {"merged": True})
+    bundle = replace(contents.bundle, provenance={**contents.bundle.provenance, "merged": True})
     return replace(contents, tensors=dense, bundle=bundle)
 
 

@@ -49,7 +49,7 @@ def trimmed(contents: Contents) -> Contents:
     bundle = replace(
         contents.bundle,
         prompter=_renumbered(contents.bundle.prompter, kept),
-        provenance={"trimmed_from": vocabulary} | contents.bundle.provenance,
+        provenance={"trimmed_from": vocabulary, **contents.bundle.provenance},
     )
     return Contents(contents.architecture, write_settings, tensors, bundle)
 

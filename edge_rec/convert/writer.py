@@ -26,6 +26,9 @@ from edge_rec.convert.options import ConvertOptions, Quant, Rounding
 from edge_rec.convert.quantize import gptq, quantize
 from edge_rec.convert.trim import trimmed
 from edge_rec.core import progress
+from edge_rec.core.provenance import (
+    Provenance,
+)
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.runtime.files.bundle import Bundle
@@ -45,9 +48,14 @@ def write_gguf(
         contents = trimmed(contents)
     tensors, quant = contents.tensors, options.quant
     kinds = _choose_types(tensors, quant)
-    facts = {"quant": quant, "rounding": options.rounding}
-    origin = {"dataset": dataset.name, "synthetic": dataset.synthetic}
-    bundle = replace(contents.bundle, provenance=contents.bundle.provenance | facts | origin)
+    provenance: Provenance = {
+        **contents.bundle.provenance,
+        "quant": quant,
+        "rounding": options.rounding,
+        "dataset": dataset.name,
+        "synthetic": dataset.synthetic,
+    }
+    bundle = replace(contents.bundle, provenance=provenance)
     with new_file(out) as draft:
         with closing(GGUFWriter(draft, contents.architecture)) as writer:
             writer.add_name(f"edge-rec recommender for {dataset.label}")
@@ -63,7 +71,8 @@ def write_gguf(
     return {
         "file": str(out),
         "dataset": dataset.label,
-        **facts,
+        "quant": quant,
+        "rounding": options.rounding,
         "merged": options.merge,
         "vocabulary": next(t.shape[0] for t in tensors if t.name == "token_embd.weight"),
         "file_bytes": out.stat().st_size,

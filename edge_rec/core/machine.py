@@ -7,8 +7,10 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
+from typing import NotRequired
 
 import psutil
+from typing_extensions import TypedDict
 
 
 def _lines(path: str) -> list[str]:
@@ -95,7 +97,13 @@ def version_of(package: str) -> str | None:
         return None
 
 
-def describe() -> dict[str, str]:
+class MachineRecord(TypedDict):
+    cpu: str
+    system: NotRequired[str]
+    python: NotRequired[str]
+
+
+def describe() -> MachineRecord:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
     board = "".join(_lines("/proc/device-tree/model")).strip("\0")
     return {

@@ -3,11 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice, pairwise
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import training_counts, training_part
 from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.evaluate.records import (
+    LineDetails,
+    WorkerFacts,
+)
 
 Baseline = Literal["popularity", "markov"]
 BASELINES = get_args(Baseline)
@@ -27,11 +31,11 @@ class CountRanker:
         candidates = chain(self._followers.get(history[-1], ()), self._popular)
         return list(islice(_unseen(candidates, skipped), LIST_LENGTH))
 
-    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
         return [{} for _ in targets]
 
-    def describe(self) -> dict[str, Any]:
-        return {}
+    def describe(self) -> WorkerFacts:
+        return {"engine": None}
 
 
 def _unseen(items: Iterable[str], seen: set[str]) -> Iterable[str]:

@@ -3,12 +3,15 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
 
 from edge_rec.core.sensors import SINCE_BOOT, THROTTLED, UNDER_VOLTAGE, Reading, read_sensors
+from edge_rec.evaluate.records import (
+    Conditions,
+)
 from edge_rec.evaluate.workers.process import Usage
 
 UNAVAILABLE = "unavailable"
@@ -26,7 +29,7 @@ class ConditionMonitor:
     machine to themselves.
     """
 
-    def __init__(self, earlier: dict[str, Any] | None = None, *, shared: bool = False) -> None:
+    def __init__(self, earlier: Conditions | None = None, *, shared: bool = False) -> None:
         self._seen: dict[str, Any] = {"peak_rss_bytes": 0, "swapping": False, "paging": False}
         self._seen |= dict.fromkeys(("celsius", "throttled", "under_voltage"), UNAVAILABLE)
         self._seen |= earlier or {}
@@ -44,9 +47,9 @@ class ConditionMonitor:
                 self._raise("swapping", _swap_used() - self._swap > _HARMLESS_SWAP)
             self._due = time.monotonic() + _SECONDS_BETWEEN_READINGS
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Conditions:
         """`celsius` is the highest seen. The others say whether it ever happened."""
-        return dict(self._seen)
+        return cast(Conditions, dict(self._seen))
 
     def _read(self, now: Reading) -> None:
         self._raise("celsius", now.celsius)
@@ -84,8 +87,8 @@ def drift(costs: Sequence[float]) -> float | None:
     return math.exp(gap) if gap > max(math.log(_DRIFT), _STANDARD_ERRORS * error) else None
 
 
-def flags_of(conditions: dict[str, Any]) -> list[str]:
+def flags_of(conditions: Conditions) -> list[str]:
     """Why a run's latencies may be off."""
     found = ["drifting"] if conditions.get("drift") else []
     happened = ("swapping", "paging", "throttled", "under_voltage")
-    return found + [key.replace("_", "-") for key in happened if conditions[key] is True]
+    return found + [key.replace("_", "-") for key in happened if conditions.get(key) is True]

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from edge_rec.core import progress
 from edge_rec.core.reading import digest
@@ -17,11 +16,14 @@ from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
-from edge_rec.evaluate.identity import identity_of
+from edge_rec.evaluate.identity import identity_of, machine_of, versions_of
 from edge_rec.evaluate.journal import open_journal
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluate.records import (
+    RunSummary,
+)
 from edge_rec.evaluate.runs import SUMMARY, LineAnnotator, summarise
 from edge_rec.evaluate.totals import RunTotals
 from edge_rec.evaluate.workers.dask_pool import dask_pool
@@ -43,7 +45,7 @@ def evaluate(
     prompt: PromptOptions,
     execution: ExecutionOptions,
     replace_unfinished: bool = False,
-) -> dict[str, Any]:
+) -> RunSummary:
     """Evaluate a GGUF file, `popularity` or `markov`, or carry on with that where it stopped.
 
     Writes the run and returns its summary.
@@ -52,7 +54,8 @@ def evaluate(
     evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
     identity = identity_of(evaluated, dataset, protocol, execution)
-    model_path = evaluated.path and os.path.relpath(evaluated.path.resolve(), out.resolve())
+    path = evaluated.path
+    model_path = os.path.relpath(path.resolve(), out.resolve()) if path else None
     totals, annotator = RunTotals(), LineAnnotator(dataset)
     with open_journal(out, identity, replace_unfinished) as journal:
         if known := journal.replay(cases, execution.batch, totals.add):
@@ -61,8 +64,9 @@ def evaluate(
                 if execution.single_request and not journal.finished["single_request"]:
                     log.info("For the latency of single requests, run `edge-rec time` on it.")
                 if journal.finished["model_path"] != model_path:
-                    replace_json(out / SUMMARY, journal.finished | {"model_path": model_path})
-                return journal.finished | {"model_path": model_path}
+                    journal.finished["model_path"] = model_path
+                    replace_json(out / SUMMARY, journal.finished)
+                return journal.finished
             log.info("Resuming %s after %d of %d users.", out, known, len(cases))
         whole = Job(cases[known:], protocol.exclude_seen, execution.batch)
         key = digest([identity, str(out.resolve()), platform.node()])
@@ -89,8 +93,10 @@ def evaluate(
         )
         single_request = not monitor.report()["shared"]
         timed = single_request and evaluated.path is not None
-        conditions = monitor.report() | {"drift": drift(totals.costs()) if timed else None}
-        summary = summarise(Path(model).name, dataset, stated, totals) | {
+        conditions = monitor.report()
+        conditions["drift"] = drift(totals.costs()) if timed else None
+        summary: RunSummary = {
+            **summarise(Path(model).name, dataset, stated, totals),
             **evaluated.facts,
             **pool.description,
             "users_asked": len(cases),
@@ -99,8 +105,8 @@ def evaluate(
             "peak_rss_bytes": conditions["peak_rss_bytes"],
             "flags": flags_of(conditions) if timed else [],
             "conditions": conditions,
-            "machine": identity["machine"],
-            "versions": identity["versions"],
+            "machine": machine_of(execution),
+            "versions": versions_of(evaluated),
             "model_path": model_path,
             "request": prompt.model_dump(),
             "identity": identity,
@@ -141,7 +147,7 @@ def _replies(pool: WorkerPool, whole: Job, deadline: float) -> Iterator[Reply]:
         room = pool.room()
 
 
-def _warn(summary: dict[str, Any]) -> None:
+def _warn(summary: RunSummary) -> None:
     if shortened := summary.get("shortened_histories"):
         log.warning("%d users' histories lost their oldest items to fit the prompt.", shortened)
     if summary["users"] < summary["users_asked"]:

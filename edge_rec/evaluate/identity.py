@@ -13,14 +13,20 @@ from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 Identity = dict[str, object]
 
 
+def machine_of(execution: ExecutionOptions) -> machine.MachineRecord:
+    return {"cpu": "a Dask cluster"} if execution.scheduler else machine.describe()
+
+
+def versions_of(evaluated: EvaluatedModel) -> dict[str, str | None]:
+    libraries = ("llama-cpp-python", "numpy") if evaluated.path else ()
+    return {"edge-rec": __version__} | {name: machine.version_of(name) for name in libraries}
+
+
 def identity_of(
     evaluated: EvaluatedModel, dataset: Dataset, protocol: EvalProtocol, execution: ExecutionOptions
 ) -> Identity:
     """All that a run's lines depend on. The number of users is not: a larger sample extends it."""
     facts = evaluated.facts
-    versions: dict[str, str | None] = {"edge-rec": __version__}
-    if evaluated.path:
-        versions |= {name: machine.version_of(name) for name in ("llama-cpp-python", "numpy")}
     return {
         "model": facts.get("model_sha256", evaluated.name),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
@@ -28,8 +34,8 @@ def identity_of(
         **protocol.model_dump(exclude={"users"}),
         **execution.model_dump(exclude={"scheduler", "minutes"}),
         "threads": facts["threads"],
-        "machine": {"cpu": "a Dask cluster"} if execution.scheduler else machine.describe(),
-        "versions": versions,
+        "machine": machine_of(execution),
+        "versions": versions_of(evaluated),
         "revision": revision("edge_rec.evaluate.evaluate"),
     }
 

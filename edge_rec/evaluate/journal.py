@@ -17,10 +17,23 @@ from typing import Any
 from edge_rec.core.errors import UserError
 from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
+from edge_rec.core.records import validated
 from edge_rec.core.writing import clear_drafts, new_file, replace_json
 from edge_rec.data.split import Case
 from edge_rec.evaluate.identity import Identity, differences
-from edge_rec.evaluate.runs import FORMAT_VERSION, SUMMARY, TIMING, UNFINISHED, USERS, Line
+from edge_rec.evaluate.records import (
+    Conditions,
+    Line,
+    RunSummary,
+)
+from edge_rec.evaluate.runs import (
+    FORMAT_VERSION,
+    SUMMARY,
+    TIMING,
+    UNFINISHED,
+    USERS,
+    checked_summary,
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +60,9 @@ class Journal:
         self._folder, self._identity = folder, identity
         self._file: FileIO | None = None
         self._kept_bytes, self._flush_due = 0, 0.0
-        self.finished: dict[str, Any] | None = None
+        self.finished: RunSummary | None = None
         """The summary, if the folder holds a whole run of this identity."""
-        self.earlier: dict[str, Any] | None = None
+        self.earlier: Conditions | None = None
         """The conditions so far, if there is anything to resume."""
         self._unfinished = (folder / UNFINISHED).exists()
         stored = self._read(UNFINISHED if self._unfinished else SUMMARY)
@@ -59,10 +72,9 @@ class Journal:
         changed = differences(stored.get("identity", {}), identity)
 
         if stored and not changed:
-            self.earlier = {"shared": stored["identity"].get("workers") != 1} | stored.get(
-                "conditions", {}
-            )
-            self.finished = None if self._unfinished else stored
+            self.finished = None if self._unfinished else checked_summary(stored, folder / SUMMARY)
+            self.earlier = validated(Conditions, stored.get("conditions"), folder)
+            self.earlier.setdefault("shared", stored["identity"].get("workers") != 1)
             if self.finished and stored.get("users_sha256") != _digest(folder / USERS):
                 log.warning(
                     "%s has changed since the run ended, so it starts again.", folder / USERS
@@ -123,7 +135,7 @@ class Journal:
                 take(json.loads(file.readline()))
         return count
 
-    def append(self, lines: list[Line], conditions: Callable[[], dict[str, Any]]) -> None:
+    def append(self, lines: list[Line], conditions: Callable[[], Conditions]) -> None:
         with self._naming_the_folder():
             file = self._file or self._begin(conditions())
             data = "".join(json.dumps(line) + "\n" for line in lines).encode()
@@ -134,11 +146,11 @@ class Journal:
                 self._train_atomic_student(conditions())
                 self._flush_due = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: RunSummary) -> None:
         assert self._file
         with self._naming_the_folder():
             os.fsync(self._file.fileno())
-            summary["users_sha256"] = _digest(self._folder / USERS)
+            summary["users_sha256"] = file_digest(self._folder / USERS)
             replace_json(self._folder / SUMMARY, summary)
             (self._folder / UNFINISHED).unlink()
 
@@ -146,7 +158,7 @@ class Journal:
         if self._file:
             self._file.close()
 
-    def _begin(self, conditions: dict[str, Any]) -> FileIO:
+    def _begin(self, conditions: Conditions) -> FileIO:
         """Only now that there is a new result does an old one go.
 
         In this order, a crash at any point leaves no line under another identity than its own.
@@ -173,7 +185,7 @@ class Journal:
                     shutil.copyfile(self._folder / name, draft)
         log.info("Replacing a run %s. It is kept in %s.", self._replacing, previous)
 
-    def _train_atomic_student(self, conditions: dict[str, Any]) -> None:
+    def _train_atomic_student(self, conditions: Conditions) -> None:
         state = {"format_version": FORMAT_VERSION, "identity": self._identity}
         replace_json(self._folder / UNFINISHED, state | {"conditions": conditions})
 

@@ -5,16 +5,21 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from edge_rec.core.errors import UserError, did_you_mean
-from edge_rec.core.machine import memory_bytes
+from edge_rec.core.machine import default_threads, memory_bytes
+from edge_rec.core.provenance import (
+    saw_other_sequences,
+)
 from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
+from edge_rec.evaluate.records import (
+    ModelFacts,
+)
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines.footprint import least_memory
 from edge_rec.runtime.files.bundle import bundle_for, has_bundle
@@ -30,7 +35,7 @@ class EvaluatedModel:
     name: str
     make: Callable[..., Ranker]
     """It takes the path of the model's file, if any, on the machine that serves it."""
-    facts: dict[str, Any]
+    facts: ModelFacts
     """Its keys in the run's summary."""
     path: Path | None = None
     memory: int = 0
@@ -50,7 +55,7 @@ def evaluated_model(
 ) -> EvaluatedModel:
     if model in BASELINES:
         counts = baseline_counts(dataset, markov=model == "markov")
-        facts = {"file_bytes": None, "weight_bytes": None, "engine": None, "threads": 1}
+        facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
         return EvaluatedModel(model, partial(CountRanker, *counts), facts)
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
@@ -76,10 +81,10 @@ def _language_model(
     if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, prompt)
-    if bundle.provenance.get("sequences") not in (None, dataset.sequences_digest):
+    if saw_other_sequences(bundle.provenance, dataset.sequences_digest):
         log.warning(
-            "%s was trained on other sequences over this catalogue. If they held these users' "
-            "targets, its figures are too high.",
+            "%s was trained or calibrated on other sequences. If they held these users' targets, "
+            "its figures are too high.",
             path,
         )
     make: Callable[[Path], Ranker]
@@ -90,10 +95,10 @@ def _language_model(
     else:
         prompter = bundle.prompter
         make = partial(SearchRanker, None if has_bundle(file) else prompter, serving)
-    facts = {
+    facts: ModelFacts = {
         "file_bytes": path.stat().st_size,
         "weight_bytes": file.weight_bytes,
-        "threads": serving.threads,
+        "threads": serving.threads or default_threads(),
         "gpu_layers": serving.gpu_layers,
         "model_sha256": file_digest(path),
         "catalog": bundle.fingerprint,

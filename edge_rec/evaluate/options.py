@@ -28,7 +28,7 @@ class EvalProtocol(Options):
     split: Annotated[Split, Flag("The target: the last item, or the one before it.")] = "test"
     users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
     seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
-    exclude_seen: Annotated[bool, Flag("Never recommend an item that is in the history.")] = False
+    exclude_seen: Annotated[bool, Flag("Lists hold no item of the user's history.")] = False
     search: Annotated[
         SearchName, Flag("Beam or exact search, a list in free text, or one held to the catalogue.")
     ] = "beam"

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.evaluate.records import (
+    LineDetails,
+    WorkerFacts,
+)
 from edge_rec.prompts.matching import KINDS, Matcher
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import ListWriter
@@ -21,10 +25,10 @@ class Ranker(Protocol):
     def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
         """Each one's top K items. This is the request that is timed, and it sees no target."""
 
-    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
         """More keys for the lines of the users just ranked."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> WorkerFacts:
         """Keys for the run's summary."""
 
 
@@ -34,7 +38,7 @@ class SearchRanker:
     def __init__(self, prompter: Prompter | None, serving: ServingOptions, path: Path) -> None:
         """Without a `prompter`, the file brings its own."""
         file = read_gguf(path)
-        self._searcher = Searcher(file, prompter or read_bundle(file).prompter, serving)
+        self._searcher = Searcher(file, prompter or read_prompter(file), serving)
 
     def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
         searcher = self._searcher
@@ -43,7 +47,7 @@ class SearchRanker:
         self._latest = searcher.search(requests, searcher.serving.k)
         return [[item.id for item in ranking.items] for ranking in self._latest]
 
-    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
         places = self._searcher.places_of(targets, self._latest)
         return [
             {
@@ -59,7 +63,7 @@ class SearchRanker:
             for ranking, (path_rank, target_score) in zip(self._latest, places, strict=True)
         ]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> WorkerFacts:
         return {"engine": self._searcher.engine.name, "cpu_features": cpu_features()}
 
 
@@ -88,10 +92,10 @@ class ListRanker:
             self._items, self._counts = matched.items, matched.counts
         return [self._items]
 
-    def details(self, targets: Sequence[str]) -> list[dict[str, Any]]:
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
         numbers = self._catalog.numbers([*self._items, *targets])
         *scores, target_score = self._writer.first_line_scores(self._prompt.tokens, numbers)
-        details = {
+        details: LineDetails = {
             "scores": scores,
             "target_score": target_score,
             "text": self._text,
@@ -101,5 +105,5 @@ class ListRanker:
         }
         return [details]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> WorkerFacts:
         return {"engine": self._writer.engine.name, "cpu_features": cpu_features()}

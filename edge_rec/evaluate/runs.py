@@ -1,21 +1,29 @@
 """Run folders: summary.json, and users.jsonl with a line for each user."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from edge_rec import __version__
 from edge_rec.core.errors import UserError
 from edge_rec.core.locking import locked
-from edge_rec.core.reading import check_version, read_json_lines, read_json_object
+from edge_rec.core.reading import check_version, file_digest, read_json_lines, read_json_object
+from edge_rec.core.records import damaged, validated
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import Case, training_counts
-from edge_rec.evaluate.metrics import PRIMARY, Rank, rank_of
+from edge_rec.evaluate.metrics import PRIMARY, Rank, mean_metrics, rank_of
+from edge_rec.evaluate.records import (
+    KEY_GROUPS,
+    Line,
+    RunSummary,
+    Timing,
+)
 from edge_rec.evaluate.totals import RunTotals
 
 FORMAT_VERSION = 1
@@ -23,16 +31,14 @@ SUMMARY, USERS = "summary.json", "users.jsonl"
 UNFINISHED, TIMING = "unfinished.json", "timing.json"
 _SAMPLES, _RECENT_ITEMS = 5, 20
 
-Line = dict[str, Any]
-
 
 @dataclass(frozen=True, eq=False)
 class Run:
     name: str
-    summary: dict[str, Any]
+    summary: RunSummary
     lines: dict[str, Line]
     """By user."""
-    timing: dict[str, Any] | None = None
+    timing: Timing | None = None
     """Its latency in turns with other runs, if `time` has taken that."""
 
     @cached_property
@@ -55,16 +61,16 @@ class LineAnnotator:
         line["history_length"] = len(case.history)
         line["target_popularity"] = self._counts[case.target]
         if number < _SAMPLES:
-            line["recent"] = case.history[-_RECENT_ITEMS:]
-            named = [*line["recent"], case.target, *line["items"]]
+            line["recent"] = list(case.history[-_RECENT_ITEMS:])
+            named = [*line["recent"], case.target, *filter(None, line["items"])]
             line["titles"] = {item: self._titles[item] for item in named if item in self._titles}
 
 
 def summarise(
-    model: str, dataset: Dataset, protocol: dict[str, Any], totals: RunTotals
-) -> dict[str, Any]:
+    model: str, dataset: Dataset, protocol: Mapping[str, object], totals: RunTotals
+) -> RunSummary:
     """The part of a summary that every run has."""
-    return {
+    summary = {
         "format_version": FORMAT_VERSION,
         "edge_rec": __version__,
         "model": model,
@@ -77,6 +83,7 @@ def summarise(
         "protocol": protocol,
         **totals.figures(),
     }
+    return validated(RunSummary, summary, model)
 
 
 @contextmanager
@@ -86,55 +93,72 @@ def new_run(path: Path) -> Iterator[Path]:
         yield folder
 
 
-def write_run(folder: Path, summary: dict[str, Any], lines: list[Line]) -> None:
-    write_json(folder / SUMMARY, summary)
+def write_run(folder: Path, summary: RunSummary, lines: list[Line]) -> None:
+    """`summary` gains the hash of the lines."""
     with (folder / USERS).open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(line) + "\n" for line in lines)
+    summary["users_sha256"] = file_digest(folder / USERS)
+    write_json(folder / SUMMARY, summary)
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def checked_summary(stored: Mapping[str, object], path: Path) -> RunSummary:
+    check_version(stored.get("format_version"), FORMAT_VERSION, path)
+    summary = validated(RunSummary, stored, path)
+    missing = {
+        key for group in KEY_GROUPS if group & stored.keys() for key in group - stored.keys()
+    }
+    for key in ("metrics", "shared_path_metrics"):
+        figures = cast(Mapping[str, float], stored.get(key, summary["metrics"]))
+        missing |= {f"HR@{PRIMARY.k}", str(PRIMARY)} - figures.keys()
+    if missing or summary["users"] < 1:
+        raise damaged(path, f"it lacks {min(missing, default='users')}")
+    return summary
+
+
+def read_summary(folder: Path) -> RunSummary:
     if (folder / UNFINISHED).exists():
         raise UserError(f"{folder} is unfinished. Repeat its `eval` command to resume it.")
     if not (folder / SUMMARY).is_file():
         fault = f"is not a run: it has no {SUMMARY}" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {fault}. Name a folder that `eval` or `score` wrote.")
-    summary = read_json_object(folder / SUMMARY)
-    check_version(summary.get("format_version"), FORMAT_VERSION, folder / SUMMARY)
-    match summary:
-        case {
-            "users": int(users),
-            "metrics": dict(),
-            "dataset": {"name": str(), "synthetic": bool(), "items": int(), "sequences": str()},
-            "protocol": {"split": str(), "exclude_seen": _},
-        } if users > 0:
-            pass
-        case _:
-            raise UserError(f"{folder / SUMMARY} is damaged: it lacks keys that every run has.")
-    return summary
+    return checked_summary(read_json_object(folder / SUMMARY), folder / SUMMARY)
 
 
-def read_timing(folder: Path) -> dict[str, Any] | None:
-    if not (folder / TIMING).exists():
+def read_timing(folder: Path) -> Timing | None:
+    if not (path := folder / TIMING).exists():
         return None
-    timing = read_json_object(folder / TIMING)
-    check_version(timing.get("format_version"), FORMAT_VERSION, folder / TIMING)
-    match timing:
-        case {"contest": str(), "round_ms": [_, _, *_], "figures": {"latency_ms": dict()}}:
-            return timing
-    raise UserError(f"{folder / TIMING} is damaged. Delete it, or time the runs again.")
+    stored = read_json_object(path)
+    check_version(stored.get("format_version"), FORMAT_VERSION, path)
+    timing = validated(Timing, stored, path)
+    if len(timing["round_ms"]) < 2 or min(timing["round_ms"]) <= 0:
+        raise damaged(path, "its rounds have no times")
+    return timing
 
 
 def read_run(folder: Path) -> Run:
-    summary, lines = read_summary(folder), {}
-    for where, line in read_json_lines(folder / USERS):
-        match line:
-            case {"user": str(user), "target": str(), "items": list()}:
-                lines[user] = line
-            case _:
-                raise UserError(f"{where} lacks a user, a target or its items.")
+    summary = read_summary(folder)
+    checked = (validated(Line, line, where) for where, line in read_json_lines(folder / USERS))
+    lines = {line["user"]: line for line in checked}
+    _check_lines(folder, summary, lines)
+    # The first release's `score` did not say, but its first few lines have their histories.
+    samples = (line for line in lines.values() if "recent" in line)
+    if any(set(line["recent"]).intersection(line["items"]) for line in samples):
+        summary["protocol"]["exclude_seen"] = False
+    return Run(folder.resolve().name, summary, lines, read_timing(folder))
+
+
+def _check_lines(folder: Path, summary: RunSummary, lines: dict[str, Line]) -> None:
+    """A report takes some figures from each file, so the two must be of one run."""
     if len(lines) != (users := summary["users"]):
         raise UserError(
             f"{folder / USERS} has {len(lines)} users, and its summary says {users}. "
             "It may be cut short: copy it again."
         )
-    return Run(folder.resolve().name, summary, lines, read_timing(folder))
+    if "users_sha256" in summary and summary["users_sha256"] != file_digest(folder / USERS):
+        raise UserError(
+            f"{folder / USERS} has changed since the run ended. Copy the run again, or give the "
+            "changed lists to `edge-rec score`."
+        )
+    for name, value in mean_metrics([line_rank(line) for line in lines.values()]).items():
+        if not math.isclose(summary["metrics"].get(name, value), value, abs_tol=1e-9):
+            raise damaged(folder, f"the {name} of {SUMMARY} is not that of {USERS}")

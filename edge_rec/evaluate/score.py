@@ -1,8 +1,9 @@
 """`score`: the metrics of lists that some other system made."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import read_json_lines
@@ -11,7 +12,11 @@ from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
 from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.evaluate.options import EvalProtocol
-from edge_rec.evaluate.runs import USERS, Line, LineAnnotator, new_run, summarise, write_run
+from edge_rec.evaluate.records import (
+    Line,
+    RunSummary,
+)
+from edge_rec.evaluate.runs import USERS, LineAnnotator, new_run, summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
@@ -21,9 +26,15 @@ log = logging.getLogger(__name__)
 _OF_THE_USERS = {"split", "users", "seed"}
 
 
-def score(
-    lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtocol
-) -> dict[str, Any]:
+class _Answer(NamedTuple):
+    """A user's line as it was given: with ids, or with text."""
+
+    items: Sequence[str | None] = ()
+    text: str | None = None
+    target: str | None = None
+
+
+def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtocol) -> RunSummary:
     """Score each user's list as it stands. A user without one is a miss."""
     if out and lists.resolve() == (out / USERS).resolve():
         raise UserError(f"--out {out} would overwrite the lists being scored. Name another folder.")
@@ -35,17 +46,17 @@ def score(
             f"like {next(iter(dataset.sequences))!r}. Is it the right dataset?"
         )
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
-    lines = [_line(case, given.get(case.user, {"items": []}), lists) for case in cases]
-    if written := [line for line in lines if "items" not in line]:
+    lines = [_line(case, given.get(case.user, _Answer()), lists) for case in cases]
+    if written := [line for line in lines if "text" in line]:
         matcher = Matcher(answer_texts(dataset, "title"))
         for line in written:
             matched = matcher.match(line["text"], LIST_LENGTH)
-            line |= {"items": matched.items, "parse": matched.counts}
-
+            line["items"], line["parse"] = matched.items, matched.counts
     annotator, totals = LineAnnotator(dataset), RunTotals()
     for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
         annotator.add(line, case, number)
         totals.add(line)
+
     missing = sum(case.user not in given for case in cases)
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)
@@ -56,8 +67,9 @@ def score(
     if unknown:
         log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
 
-    # How the lists were made is not known here, so the run claims nothing about it.
+    # How the lists were searched is not known here, so the run claims nothing about it.
     stated = dict.fromkeys(EvalProtocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
+    stated["exclude_seen"] = _excludes_seen(lines, cases, protocol.exclude_seen, lists)
     summary = summarise(lists.name, dataset, stated, totals)
     summary["users_without_list"] = missing
     if out:
@@ -66,15 +78,31 @@ def score(
     return summary
 
 
-def _read_lists(path: Path) -> dict[str, Line]:
-    given: dict[str, Line] = {}
+def _excludes_seen(lines: list[Line], cases: list[Case], claimed: bool, path: Path) -> bool | None:
+    """One seen item in a list shows that they were kept. Without any, only the user can say."""
+    for line, case in zip(lines, cases, strict=True):
+        if seen := set(case.history).intersection(line["items"]):
+            if claimed:
+                raise UserError(
+                    f"{path} lists item {min(seen)!r} for user {case.user!r}, who has seen it. "
+                    "Leave out --exclude-seen, or make the lists without seen items."
+                )
+            return False
+    return claimed or None
+
+
+def _read_lists(path: Path) -> dict[str, _Answer]:
+    given: dict[str, _Answer] = {}
     for where, parsed in read_json_lines(path):
         line = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
+        target = None if line.get("target") is None else as_id(line["target"], where)
         match line:
             case {"user": user, "items": list(items)}:
-                answer: Line = {"items": [None if i is None else as_id(i, where) for i in items]}
+                answer = _Answer(
+                    [None if i is None else as_id(i, where) for i in items], None, target
+                )
             case {"user": user, "text": str(text)}:
-                answer = {"text": text}
+                answer = _Answer((), text, target)
             case _:
                 raise UserError(
                     f'{where}: expected {{"user": "7", "items": ["3", "5"]}}, or "text" in place '
@@ -83,17 +111,16 @@ def _read_lists(path: Path) -> dict[str, Line]:
         if (user := as_id(user, where)) in given:
             raise UserError(f"{where}: user {user!r} already has a line.")
         given[user] = answer
-        if line.get("target") is not None:
-            given[user]["target"] = as_id(line["target"], where)
     if not given:
         raise UserError(f"{path} holds no lists.")
     return given
 
 
-def _line(case: Case, given: Line, path: Path) -> Line:
-    if given.get("target", case.target) != case.target:
+def _line(case: Case, given: _Answer, path: Path) -> Line:
+    if given.target not in (None, case.target):
         raise UserError(
-            f"{path} gives user {case.user!r} the target {given['target']!r}, but here it is "
+            f"{path} gives user {case.user!r} the target {given.target!r}, but here it is "
             f"{case.target!r}. Were the lists made for another --split or dataset?"
         )
-    return {"user": case.user, "target": case.target} | given
+    line: Line = {"user": case.user, "target": case.target, "items": given.items}
+    return line if given.text is None else {**line, "text": given.text}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from edge_rec.core import machine, progress
 from edge_rec.core.errors import UserError
@@ -21,6 +21,11 @@ from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
+from edge_rec.evaluate.records import (
+    RunSummary,
+    Timing,
+    WorkerFacts,
+)
 from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker
@@ -42,7 +47,7 @@ class _TimedModel:
     monitor: ConditionMonitor = field(default_factory=ConditionMonitor)
     worker: Worker | None = None
     rounds: list[list[float]] = field(default_factory=list)
-    description: dict[str, Any] = field(default_factory=dict)
+    description: WorkerFacts = field(default_factory=WorkerFacts)
 
     def start(self, job: Job) -> Worker:
         return Worker(self.evaluated.start, self.evaluated.name, job._replace(cases=job.cases[:1]))
@@ -71,8 +76,8 @@ def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -
     models = [_timed_model(folder, s, dataset, options.threads) for folder, s in served.items()]
     slowest = max(model.seconds for model in models)
     each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
-    protocol = next(iter(served.values()))["protocol"]
-    cases = held_out(dataset, protocol["split"], rounds * each, protocol["seed"])
+    protocol = EvalProtocol.model_validate(next(iter(served.values()))["protocol"])
+    cases = held_out(dataset, protocol.split, rounds * each, protocol.seed)
     cases *= math.ceil(rounds * each / len(cases))
     jobs = [Job(cases[n * each : (n + 1) * each], False, details=False) for n in range(rounds)]
 
@@ -95,33 +100,34 @@ def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -
 
 
 def _timed_model(
-    folder: Path, summary: dict[str, Any], dataset: Dataset, threads: int | None
+    folder: Path, summary: RunSummary, dataset: Dataset, threads: int | None
 ) -> _TimedModel:
     if summary["dataset"]["sequences"] != dataset.sequences_digest:
         raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
-    if not (path := (folder / summary["model_path"]).resolve()).is_file():
+    if not (path := (folder / str(summary["model_path"])).resolve()).is_file():
         raise UserError(f"The model of {folder} is no longer at {path}.")
-    protocol = EvalProtocol(**summary["protocol"])
+    protocol = EvalProtocol.model_validate(summary["protocol"])
     if summary["single_request"] and summary["machine"] == machine.describe():
         threads = threads or summary["threads"]
-    execution = ExecutionOptions(
+    execution = ExecutionOptions().replace(
         engine=summary["engine"], threads=threads, gpu_layers=summary["gpu_layers"]
     )
     serving = execution.serving(protocol)
     evaluated = evaluated_model(
-        str(path), dataset, protocol, PromptOptions(**summary["request"]), serving
+        str(path), dataset, protocol, PromptOptions.model_validate(summary["request"]), serving
     )
     if evaluated.facts["model_sha256"] != summary["model_sha256"]:
         raise UserError(f"{path} has changed since {folder} was made. Evaluate it again.")
     check_fits(evaluated, 1)
-    seconds = summary["latency_ms"]["p50"] / 1000 / summary["identity"]["batch"]
+    seconds = summary["latency_ms"]["p50"] / 1000 / cast(int, summary["identity"].get("batch", 1))
     return _TimedModel(folder, evaluated, protocol.exclude_seen, seconds)
 
 
-def _timing(model: _TimedModel, contest: str) -> dict[str, Any]:
+def _timing(model: _TimedModel, contest: str) -> Timing:
     times = [took for turn in model.rounds for took in turn]
     # The first requests are slower for building their graphs, which is not the machine's doing.
-    conditions = model.monitor.report() | {"drift": drift(times[len(times) // 4 :])}
+    conditions = model.monitor.report()
+    conditions["drift"] = drift(times[len(times) // 4 :])
     return {
         "format_version": FORMAT_VERSION,
         "contest": contest,

@@ -1,13 +1,14 @@
 """The prompt spec: how a history and an answer are written as text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from annotated_types import Ge
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.flag import Flag
+from edge_rec.core.records import damaged
 
 ItemFormat = Literal["title", "semantic", "atomic"]
 SLOT = "{history}"
@@ -66,3 +67,20 @@ class PromptSpec:
 
     def render(self, texts: list[str]) -> str:
         return self.opening + self.separator.join(texts) + self.closing
+
+
+_FIRST_KEYS = 9
+"""Every release stores this many of the first fields. A later field has its default if absent."""
+
+
+def read_spec(stored: object, where: object) -> PromptSpec:
+    """A stored spec. One that lacks a key is refused, since a default would be another prompt."""
+    values = stored if isinstance(stored, dict) else {}
+    kinds = {field.name: field.type for field in fields(PromptSpec)}
+    for key in [*list(kinds)[:_FIRST_KEYS], *values]:
+        kind: Any = kinds.get(key)
+        kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+        kind = str if get_origin(kind) is Literal else kind
+        if kind is None or key not in values or not isinstance(values[key], kind):
+            raise damaged(where, f"its prompt's {key} is missing, unknown or of the wrong type")
+    return PromptSpec(**values)

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run, read_run
 from edge_rec.report.budgets import Budgets
+from edge_rec.report.notes import leakage_notes
+from edge_rec.report.records import (
+    ComparisonRecord,
+    Row,
+    Verdict,
+)
 from edge_rec.report.rows import ComparedRun, entries_of
-from edge_rec.report.table import Row, Table, table_of
+from edge_rec.report.table import Table, table_of
 from edge_rec.report.verdict import decide
 
 
@@ -19,7 +24,7 @@ class Comparison:
     entries: list[ComparedRun]
     margin: float
     notes: list[str]
-    verdict: dict[str, Any]
+    verdict: Verdict
     failed: dict[str, str]
     """The rows of a study that have no run, each with its cause."""
 
@@ -28,7 +33,7 @@ class Comparison:
         """As tables show them."""
         return [entry.shown for entry in self.entries]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> ComparisonRecord:
         runs = [entry.row for entry in self.entries]
         return {
             "runs": runs,
@@ -58,7 +63,7 @@ def compare(
 
 
 def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
-    aspects = {
+    aspects: dict[str, list[object]] = {
         "dataset": [run.summary["dataset"]["sequences"] for run in runs],
         "--split": [run.summary["protocol"]["split"] for run in runs],
         "--exclude-seen": [run.summary["protocol"]["exclude_seen"] for run in runs],
@@ -76,7 +81,13 @@ def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
 
 def _notes(entries: list[ComparedRun]) -> list[str]:
     rows = [entry.shown for entry in entries]
-    notes = []
+    notes = leakage_notes(rows)
+    unstated = [row["name"] for row in rows if row["protocol"]["exclude_seen"] is None]
+    if 0 < len(unstated) < len(rows):
+        notes.append(
+            f"Whether seen items were excluded is not known for {', '.join(unstated)}. If they "
+            "were, pass --exclude-seen to `score`."
+        )
     if len({row["users"] for row in rows} | {row["paired_users"] for row in rows[1:]}) > 1:
         counts = ", ".join(f"{row['name']} {row['paired_users']:,}" for row in rows[1:])
         notes.append(

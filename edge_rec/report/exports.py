@@ -10,7 +10,10 @@ from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
 from edge_rec.evaluate.metrics import METRICS
 from edge_rec.report.compare import Comparison
-from edge_rec.report.table import Row, Table
+from edge_rec.report.records import (
+    Row,
+)
+from edge_rec.report.table import Table
 
 Form = Literal["html", "markdown", "csv", "latex"]
 
@@ -95,7 +98,7 @@ def _latex(table: Table, verdict: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _csv_record(row: Row) -> Row:
+def _csv_record(row: Row) -> dict[str, object]:
     """Unrounded numbers, since a spreadsheet is for calculating."""
     low, high = row.get("delta_ci", (None, None))
     return {
@@ -103,7 +106,7 @@ def _csv_record(row: Row) -> Row:
         "model": row["model"],
         "dataset": row["dataset"]["name"],
         "synthetic": row["dataset"]["synthetic"],
-        **{key: row["protocol"][key] for key in ("split", "exclude_seen")},
+        **{key: row["protocol"].get(key) for key in ("split", "exclude_seen")},
         "users": row["users"],
         **{name: row["metrics"].get(name) for name in map(str, METRICS)},
         "delta": row.get("delta"),

@@ -1,15 +1,18 @@
 """How two runs' lists differ, which they can do a great deal while NDCG does not."""
 
 from statistics import fmean
-from typing import Any
 
 from edge_rec.evaluate.metrics import PRIMARY
-from edge_rec.evaluate.runs import Line, Run
+from edge_rec.evaluate.records import Line
+from edge_rec.evaluate.runs import Run
 from edge_rec.report.paired import common_users
+from edge_rec.report.records import (
+    ListAgreement,
+)
 
 
 def _top(line: Line) -> set[str]:
-    return set(line["items"][: PRIMARY.k]) - {None}
+    return set(filter(None, line["items"][: PRIMARY.k]))
 
 
 def _overlap(a: Line, b: Line) -> float:
@@ -23,7 +26,7 @@ def coverage(run: Run) -> float:
     return min(1.0, len(listed) / run.summary["dataset"]["items"])
 
 
-def list_agreement(reference: Run, run: Run) -> dict[str, Any]:
+def list_agreement(reference: Run, run: Run) -> ListAgreement:
     """Over the users that both have, of whom there must be one."""
     pairs = [(reference.lines[user], run.lines[user]) for user in common_users(reference, run)]
     scored = all("target_score" in line for line in pairs[0])

@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run
+from edge_rec.report.records import (
+    Judgement,
+)
 
 FEWEST_DIFFERING = 30
 """With fewer users on whom two runs differ, the normal approximation cannot be trusted."""
-
-Judgement = Literal["better", "no worse", "worse", "too few users"]
 
 
 @dataclass(frozen=True)

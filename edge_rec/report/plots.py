@@ -15,9 +15,11 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
 from edge_rec.evaluate.metrics import PRIMARY
+from edge_rec.report.records import (
+    Row,
+)
 from edge_rec.report.rows import ComparedRun
 from edge_rec.report.series import group_labels, pareto_front, quality_by_group, sweeps
-from edge_rec.report.table import Row
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#888888")
@@ -134,7 +136,7 @@ _PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend]]] = 
     (
         "Quality against size",
         _INTERVALS,
-        partial(_against_cost, "file (MB)", lambda row: row["file_bytes"] / 1e6, False),
+        partial(_against_cost, "file (MB)", lambda row: (row["file_bytes"] or 0) / 1e6, False),
     ),
     (
         "Quality against latency",

@@ -1,16 +1,23 @@
 """A run's row in a comparison, joined with a fuller run of the same file where there is one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from edge_rec.compress.methods import METHODS
 from edge_rec.core.errors import UserError
+from edge_rec.core.provenance import (
+    CompressionRecord,
+)
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.overlap import coverage, list_agreement
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
+from edge_rec.report.records import (
+    PairedFigures,
+    Row,
+    as_row,
+)
 from edge_rec.report.speeds import speed_against
-from edge_rec.report.table import Row
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +36,7 @@ class ComparedRun:
     @property
     def shown(self) -> Row:
         """The row with the joined run's quality in place of its own."""
-        return self.row | self.row.get("joined", {})
+        return cast(Row, {**self.row, **self.row.get("joined", {})})
 
     @property
     def quality(self) -> float:
@@ -40,12 +47,16 @@ class ComparedRun:
         return self.row.get("file_bytes") is not None
 
     @property
+    def file_bytes(self) -> int:
+        return self.row.get("file_bytes") or 0
+
+    @property
     def is_timed(self) -> bool:
         """Whether it is a file whose latency is that of one request on a machine of its own."""
         return self.is_file and self.row.get("single_request", True)
 
     @property
-    def compression(self) -> dict[str, Any] | None:
+    def compression(self) -> CompressionRecord | None:
         return self.row.get("provenance", {}).get("compression")
 
     @property
@@ -75,7 +86,7 @@ def _fullest(run: Run, runs: list[Run]) -> Run:
     return max([run, *alike], key=lambda other: len(other.lines))
 
 
-def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Row:
+def _against(reference: Run, run: Run, comparisons: int, margin: float) -> PairedFigures:
     if (found := run_difference(reference, run, comparisons)) is None:
         raise UserError(
             f"{reference.name} and {run.name} have no user in common. Use the same --seed."
@@ -91,34 +102,50 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Row:
     }
 
 
-def _peak(run: Run) -> int:
-    """Of a timed run. Its own pass met more users, and counts if it served them in the same way."""
-    assert run.timing
-    figures, summary = run.timing["figures"], run.summary
-    alike = summary["identity"]["batch"] == 1 and summary["machine"] == figures["machine"]
-    return max(figures["conditions"]["peak_rss_bytes"], summary["peak_rss_bytes"] * alike)
+def row_of(run: Run) -> Row:
+    """A run's summary, with the figures of an interleaved timing in place of its own."""
+    summary = run.summary
+    row: Row = {**as_row(summary, run.name), "coverage": coverage(run)}
+    if not run.timing or "identity" not in summary:
+        return row
+    figures = run.timing["figures"]
+    row.pop("prompt_ms", None)  # These would be parts of another whole.
+    row.pop("search_ms", None)
+    # The run's own pass met more users, so its peak counts if it served them in the same way.
+    alike = summary["identity"].get("batch") == 1 and summary["machine"] == figures["machine"]
+    return {
+        **row,
+        **figures,
+        "peak_rss_bytes": max(
+            figures["conditions"]["peak_rss_bytes"], summary["peak_rss_bytes"] * alike
+        ),
+        "flags": [*dict.fromkeys(summary["flags"] + figures["flags"])],
+    }
 
 
 def entries_of(runs: list[Run], margin: float) -> list[ComparedRun]:
     comparisons, reference = len(runs) - 1, _fullest(runs[0], runs)
     entries = []
     for run in runs:
-        row = {"name": run.name, **run.summary, "coverage": coverage(run)}
-        if run.timing:
-            for part in ("prompt_ms", "search_ms"):  # They would be parts of another whole.
-                row.pop(part, None)
-            flags = [*dict.fromkeys(row["flags"] + run.timing["figures"]["flags"])]
-            row |= run.timing["figures"] | {"peak_rss_bytes": _peak(run), "flags": flags}
-        fullest = _fullest(run, runs)
-        if run is not runs[0]:
-            row |= _against(runs[0], run, comparisons, margin) | speed_against(runs[0], run)
-        if fullest is not run or reference is not runs[0]:
-            own = {
-                key: fullest.summary.get(key) for key in ("users", "metrics", "mean_target_score")
+        row, fullest, is_first = row_of(run), _fullest(run, runs), run is runs[0]
+        if not is_first:
+            row = {
+                **row,
+                **_against(runs[0], run, comparisons, margin),
+                **speed_against(runs[0], run),
             }
-            row["joined"] = {"quality_from": fullest.name, **own, "coverage": coverage(fullest)}
-            if run is not runs[0]:
-                row["joined"] |= _against(reference, fullest, comparisons, margin)
+        if fullest is not run or reference is not runs[0]:
+            paired = (
+                PairedFigures() if is_first else _against(reference, fullest, comparisons, margin)
+            )
+            row["joined"] = {
+                "quality_from": fullest.name,
+                "users": fullest.summary["users"],
+                "metrics": fullest.summary["metrics"],
+                "mean_target_score": fullest.summary.get("mean_target_score"),
+                "coverage": coverage(fullest),
+                **paired,
+            }
         if fullest is not run and (shared := common_users(fullest, run)):
             row["agreement"] = {"users": len(shared), **list_agreement(fullest, run)}
         entries.append(ComparedRun(run, fullest, row))

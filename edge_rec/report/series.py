@@ -2,9 +2,10 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
+from typing import Any
 
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.rows import ComparedRun
@@ -27,7 +28,8 @@ def sweeps(entries: Sequence[ComparedRun], swept: str) -> dict[str, list[Point]]
     """Quality against a compression setting, for each set of files that differ in it alone."""
     lines: dict[str, dict[float, float]] = defaultdict(dict)
     for entry in entries:
-        if settings := entry.compression:
+        if entry.compression:
+            settings: Mapping[str, Any] = entry.compression
             held = [key for key in ("keep", "calibration", "rank_multiple") if key != swept]
             fixed = [f"{key.replace('_', ' ')} {settings[key]:g}" for key in held]
             label = ", ".join([settings["method"], str(entry.quant), *fixed])
@@ -44,7 +46,7 @@ def quality_by_group(run: Run, key: str, starts: Sequence[int]) -> dict[int, tup
     """The mean quality and the number of users, for each range of `key` with enough users."""
     groups = defaultdict(list)
     for user, line in run.lines.items():
-        if key in line:
-            groups[bisect_right(starts, line[key]) - 1].append(run.gains[user])
+        if isinstance(value := line.get(key), int):
+            groups[bisect_right(starts, value) - 1].append(run.gains[user])
     large = (group for group in sorted(groups) if len(groups[group]) >= _FEWEST_IN_GROUP)
     return {group: (fmean(groups[group]), len(groups[group])) for group in large}

@@ -2,15 +2,17 @@
 
 import math
 from statistics import median
-from typing import Any
 
 from edge_rec.evaluate.runs import Run
+from edge_rec.report.records import (
+    LatencyRatio,
+)
 
 MARGIN = 1.1
 """Two latencies within this factor of each other count as equal."""
 
 
-def speed_against(reference: Run, run: Run) -> dict[str, Any]:
+def speed_against(reference: Run, run: Run) -> LatencyRatio:
     """Keys for a row. There are none unless `time` had both runs in one contest."""
     if (
         not (reference.timing and run.timing)
@@ -21,13 +23,13 @@ def speed_against(reference: Run, run: Run) -> dict[str, Any]:
     ratios = sorted(after / before for before, after in pairs)
     outside = _left_out(len(ratios))
     ratio, low, high = median(ratios), ratios[outside], ratios[-1 - outside]
+    found: LatencyRatio = {"latency_ratio": ratio, "latency_ratio_ci": [low, high]}
     if high < 1 and ratio < 1 / MARGIN:
-        judgement = "faster"
-    elif low > 1 and ratio > MARGIN:
-        judgement = "slower"
-    else:
-        judgement = "equal" if low >= 1 / MARGIN and high <= MARGIN else "unclear"
-    return {"latency_ratio": ratio, "latency_ratio_ci": [low, high], "latency_judgement": judgement}
+        return {**found, "latency_judgement": "faster"}
+    if low > 1 and ratio > MARGIN:
+        return {**found, "latency_judgement": "slower"}
+    equal = low >= 1 / MARGIN and high <= MARGIN
+    return {**found, "latency_judgement": "equal" if equal else "unclear"}
 
 
 def _left_out(rounds: int) -> int:

@@ -1,14 +1,16 @@
 """The comparison table as cells of plain text, for every renderer to lay out."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
-from edge_rec.evaluate.metrics import LIST_LENGTH, METRICS, PRIMARY
+from edge_rec.evaluate.metrics import METRICS, PRIMARY
+from edge_rec.report.notes import notes_on, shares_the_machine
+from edge_rec.report.records import (
+    Row,
+)
 
-Row = dict[str, Any]
 Columns = dict[str, list[str]]
 """A heading, and the cell of each run under it."""
 
@@ -21,16 +23,6 @@ _LEGEND = {
     "coverage": "Coverage: the catalogue's share that is ever listed.",
     "time": "Time: against the first row's, in turns with it. Equal: shown to be within 10%.",
     "memory": "Memory: the serving process's peak.",
-}
-_REQUESTS_FOR_A_TAIL = 100
-_FLAGS = {
-    "drifting": "drifting in speed",
-    "paging": "paging from disk",
-    "under-voltage": "short of voltage",
-}
-_BY_PROVENANCE = {
-    "merged": "Merged back into dense layers, which saves nothing: {}.",
-    "trimmed_from": "Log p is over a trimmed vocabulary, and so a little higher: {}.",
 }
 
 
@@ -69,10 +61,6 @@ def _interval(row: Row) -> str:
     return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
 
 
-def _shares_the_machine(row: Row) -> bool:
-    return not row.get("single_request", True)
-
-
 def _time(row: Row) -> str:
     return printable(f"{row['latency_ratio']:.2f}× {row['latency_judgement']}")
 
@@ -88,12 +76,12 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
 
     def cells(key: str, form: str | Callable[[Any], str] = "{}") -> list[str]:
         write = form.format if isinstance(form, str) else form
-        return ["" if row.get(key) is None else printable(write(row[key])) for row in rows]
+        return ["" if row.get(key) is None else printable(write(row.get(key))) for row in rows]
 
     def latencies(percentile: str) -> list[str]:
         timed = cells("latency_ms", lambda took: milliseconds(took[percentile]))
         marks = (
-            "*" * (row.get("engine") not in (None, engine)) + "~" * _shares_the_machine(row)
+            "*" * (row.get("engine") not in (None, engine)) + "~" * shares_the_machine(row)
             for row in rows
         )
         return [mark + cell for mark, cell in zip(marks, timed, strict=True)]
@@ -123,18 +111,11 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
     legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
     notes = [
         legend.format(margin=100 * margin),
-        _shared_paths(rows[0]),
-        *map(_parse_figures, rows),
-        *filter(None, map(_proven, rows)),
-        *_caveats(rows),
+        *notes_on(rows),
         *notes,
     ]
-    names = [printable(_name(row)).replace("\n", " ") for row in rows]
+    names = [printable(row["name"]).replace("\n", " ") for row in rows]
     return Table(_title(rows), names, [*filter(None, groups)], [printable(n) for n in notes if n])
-
-
-def _name(row: Row) -> str:
-    return row.get("name") or row["model"]
 
 
 def _title(rows: list[Row]) -> str:
@@ -143,56 +124,9 @@ def _title(rows: list[Row]) -> str:
     users = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if len(counts) > 1 else "")
     stated = {row["protocol"]["exclude_seen"] for row in rows} - {None}
     seen = ("excluded" if True in stated else "kept") if stated else "as the lists have them"
+    if stated and any(row["protocol"]["exclude_seen"] is None for row in rows):
+        seen += " where known"
     return printable(
         f"{dataset['name']}{' (synthetic)' * dataset['synthetic']}: {users} users, "
         f"{rows[0]['protocol']['split']} target, seen items {seen}"
     )
-
-
-def _shared_paths(row: Row) -> str:
-    lenient = row.get("shared_path_metrics")
-    if not lenient or lenient == row["metrics"] or "joined" in row:
-        return ""
-    figures = " and ".join(
-        f"{name} {lenient[name]:.4f}" for name in (f"HR@{PRIMARY.k}", str(PRIMARY))
-    )
-    return (
-        "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
-        f"have {figures}."
-    )
-
-
-def _proven(row: Row) -> str:
-    if row["protocol"].get("search") != "exact" or "proven" not in row:
-        return ""
-    # Rounded down, so that one user in doubt never shows as 100%.
-    share = math.floor(1000 * row["proven"]) / 1000
-    return f"{_name(row)}: the top {LIST_LENGTH} is proven for {share:.1%} of users."
-
-
-def _caveats(rows: list[Row]) -> list[str]:
-    notes = []
-    for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
-        names = ", ".join(_name(row) for row in rows if flag in row.get("flags", ()))
-        notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
-    timed = [row["timed_requests"] for row in rows if "timed_requests" in row]
-    if timed and min(timed) < _REQUESTS_FOR_A_TAIL:
-        notes.append(f"p95 rests on only {min(timed)} requests. More rounds make it surer.")
-    if any(map(_shares_the_machine, rows)):
-        notes.append(
-            "~ Not single-request figures: several users were served at once, or on a cluster."
-        )
-    for key, note in _BY_PROVENANCE.items():
-        if marked := [_name(row) for row in rows if row.get("provenance", {}).get(key)]:
-            notes.append(note.format(", ".join(marked)))
-    return notes
-
-
-def _parse_figures(row: Row) -> str:
-    if not (parse := row.get("parse")):
-        return ""
-    return (
-        "{name}: of {lines:,} lines, {exact:.1%} were exact, {fuzzy:.1%} fuzzy (similarity of "
-        "{fuzzy_threshold} or more), {unknown:.1%} unknown and {repeated:.1%} repeated. "
-        "{short_lists:.0%} of users have a short list, {empty_lists:.0%} an empty one."
-    ).format(name=_name(row), **parse)

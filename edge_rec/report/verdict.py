@@ -1,13 +1,15 @@
 """Which file to ship, in words."""
 
 from collections import defaultdict
-from typing import Any
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.paired import run_difference
+from edge_rec.report.records import (
+    Verdict,
+)
 from edge_rec.report.rows import ComparedRun
 
 _GOOD_ENOUGH = (None, "better", "no worse")
@@ -15,8 +17,8 @@ _GOOD_ENOUGH = (None, "better", "no worse")
 _UNROUNDED = ("f32", "f16")
 
 
-def decide(entries: list[ComparedRun], budgets: Budgets) -> dict[str, Any]:
-    """The verdict's `text`, the runs to `ship`, and whether something `fits` on every device."""
+def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
+
     devices = _by_device(entries)
     if budgets == Budgets():
         devices = devices or {"": [entry for entry in entries if entry.is_file]}
@@ -91,7 +93,7 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
     """Each budget that a run does not meet, in words, with how many times over it is."""
     row, faults = entry.shown, {}
     for what, used, limit, unit in (
-        ("file", row["file_bytes"], budgets.size, amount_of_bytes),
+        ("file", entry.file_bytes, budgets.size, amount_of_bytes),
         ("memory", row["peak_rss_bytes"], budgets.memory, amount_of_bytes),
         ("p95", row["latency_ms"]["p95"], budgets.latency, lambda ms: f"{milliseconds(ms)} ms"),
     ):
@@ -107,16 +109,16 @@ def _choice(files: list[ComparedRun], budgets: Budgets) -> ComparedRun | None:
     """Of the files in budget, the smallest that is good enough, or else the best."""
     fitting = [entry for entry in files if not _overruns(entry, budgets)]
     if good := [entry for entry in fitting if entry.shown.get("judgement") in _GOOD_ENOUGH]:
-        return min(good, key=lambda e: (e.row["file_bytes"], e.row["latency_ms"]["p95"]))
+        return min(good, key=lambda e: (e.file_bytes, e.row["latency_ms"]["p95"]))
     return max(fitting, key=_paired_delta, default=None)
 
 
 def _cost(entry: ComparedRun) -> str:
     row = entry.row
     if not entry.is_timed:
-        return f"{amount_of_bytes(row['file_bytes'])} file"
+        return f"{amount_of_bytes(entry.file_bytes)} file"
     return (
-        f"{amount_of_bytes(row['file_bytes'])} file, {amount_of_bytes(row['peak_rss_bytes'])} of "
+        f"{amount_of_bytes(entry.file_bytes)} file, {amount_of_bytes(row['peak_rss_bytes'])} of "
         f"memory, p95 {milliseconds(row['latency_ms']['p95'])} ms on {row['engine']}"
     )
 
@@ -173,7 +175,7 @@ def _quantized_or_svd(
         rounded,
         key=lambda e: (
             e.row["engine"] != svd.row["engine"],
-            abs(e.row["file_bytes"] - svd.row["file_bytes"]),
+            abs(e.file_bytes - svd.file_bytes),
         ),
     )
     if (found := run_difference(svd.fullest, quantized.fullest, len(entries) - 1)) is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.lookup import Lookup
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import is_synthetic, read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
@@ -64,10 +64,10 @@ class Recommender:
         _check_count("beams", beams)
         _check_count("threads", 1 if threads is None else threads)
         self._file = read_gguf(Path(path))
-        bundle = read_bundle(self._file)
-        self._prompter, self._catalog = bundle.prompter, bundle.prompter.catalog
+        self._prompter = read_prompter(self._file)
+        self._catalog = self._prompter.catalog
         self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
-        self.synthetic = bool(bundle.provenance.get("synthetic"))
+        self.synthetic = is_synthetic(self._file)
         """Whether the catalogue is the generated `shop`."""
         self._open(ServingOptions(engine, threads, beams))
 

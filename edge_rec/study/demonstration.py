@@ -10,7 +10,7 @@ STUDY = Path(__file__).parent / "demo" / "study.toml"
 
 def example_of(comparison: Comparison, out: Path) -> dict[str, Any]:
     files = (entry for entry in comparison.entries if entry.is_file)
-    smallest = min(files, key=lambda entry: entry.row["file_bytes"])
+    smallest = min(files, key=lambda entry: entry.file_bytes)
     line = next(iter(smallest.run.lines.values()))
     return {
         "file": str(out / "gguf" / smallest.row["model"]),
@@ -18,7 +18,7 @@ def example_of(comparison: Comparison, out: Path) -> dict[str, Any]:
         "history": [{"id": item, "title": line["titles"][item]} for item in line["recent"]],
         "target": line["target"],
         "items": [
-            {"id": item, "title": line["titles"][item], "score": score}
+            {"id": item, "title": line["titles"][str(item)], "score": score}
             for item, score in zip(line["items"], line["scores"], strict=True)
         ],
     }

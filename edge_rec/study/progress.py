@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from edge_rec.evaluate.runs import read_summary
+from edge_rec.report.records import (
+    Row,
+    as_row,
+)
 
 
 @dataclass(frozen=True)
 class StudyProgress:
     steps: dict[str, tuple[int, int]]
     """For each kind of step, how many are done and how many there are."""
-    rows: dict[str, dict[str, Any] | None]
+    rows: dict[str, Row | None]
     """Each row's summary, once it has one."""
 
 
@@ -27,13 +30,14 @@ class Tracker:
     ) -> None:
         self._out, self._watch, self._ready = out, watch, set[str]()
         self._outputs = outputs | {"evaluate": {f"runs/{row}" for row in rows}}
-        self._rows: dict[str, dict[str, Any] | None] = dict.fromkeys(rows)
+        self._rows: dict[str, Row | None] = dict.fromkeys(rows)
         self._tell()
 
     def ready(self, output: str) -> None:
         self._ready.add(output)
         if output.startswith("runs/"):
-            self._rows[output.removeprefix("runs/")] = read_summary(self._out / output)
+            name = output.removeprefix("runs/")
+            self._rows[name] = as_row(read_summary(self._out / output), name)
         self._tell()
 
     def _tell(self) -> None:

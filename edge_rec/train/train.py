@@ -17,6 +17,12 @@ from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
+from edge_rec.core.provenance import (
+    Epochs,
+    Provenance,
+    TrainingRecord,
+    having_seen,
+)
 from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
@@ -88,8 +94,9 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         else:
             first, end = None, Trainer(model, NextToken(model), recipe).fit(job)
         student.finish()
-        training = _epochs(end) | {
-            "ranker": first and _epochs(first),
+        training: TrainingRecord = {
+            **_epochs(end),
+            "ranker": _epochs(first) if first else None,
             "validation_loss": end.validation_loss,
             "parameters": model.num_parameters(),
             "seconds": round(end.seconds + (first.seconds if first else 0), 1),
@@ -98,8 +105,13 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         }
         model.save_pretrained(folder)
         student.tokenizer.inner.save_pretrained(folder)
-        source = plan.base.provenance["source"] if plan.base else "trained from scratch"
-        provenance = {"source": source, "sequences": dataset.sequences_digest, "training": training}
+        origin = plan.base.provenance if plan.base else Provenance(source="trained from scratch")
+        provenance: Provenance = {
+            "source": origin["source"],
+            "sequences": dataset.sequences_digest,
+            "seen_sequences": having_seen(origin, dataset.sequences_digest)["seen_sequences"],
+            "training": training,
+        }
         codes = dataset.codes if spec.own_codes else {}
         CheckpointMetadata(spec, catalog, {}, provenance, codes).write(folder)
     resume.clear()
@@ -139,5 +151,5 @@ def _student(plan: TrainingPlan, dataset: Dataset) -> Student:
     return Student(model, plan.base.tokenizer, merge)
 
 
-def _epochs(end: TrainingState) -> dict[str, Any]:
+def _epochs(end: TrainingState) -> Epochs:
     return {"epochs": round(end.epochs, 3), "chosen_epoch": round(end.chosen_epoch, 3)}

@@ -7,13 +7,15 @@ from functools import partial
 import numpy as np
 import pytest
 
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.baselines import CountRanker
 from edge_rec.evaluate.runs import read_run
 from edge_rec.evaluate.workers.process import Job, Worker
+from edge_rec.train.recipe import FineTuneRecipe
 from tests.support.datasets import tiny_dataset, write_dataset
-from tests.support.models import CODES, to_gguf
+from tests.support.models import CODES, factor, to_gguf, train_model
 from tests.support.oracles import brute_force, load_with_transformers, prompter_of
 
 
@@ -94,3 +96,27 @@ def test_a_crash_while_serving_is_an_error_message(dataset):
         os.kill(worker._process.pid, signal.SIGKILL)
         with pytest.raises(UserError, match=r"m\.gguf died of SIGKILL.*memory"):
             worker.answer(job)
+
+
+@pytest.mark.parametrize("step", ["fine-tune", "distill", "calibrate", "round"])
+def test_having_seen_the_targets_is_never_forgotten_and_reaches_the_report(
+    cli, dense, dataset, data, tmp_path, step
+):
+    """The longer sequences have this dataset's targets in their training part."""
+    longer = replace(dataset, sequences={u: (*s, "1", "2") for u, s in dataset.sequences.items()})
+    recipe, model, options = FineTuneRecipe(epochs=1), tmp_path / "model", ConvertOptions()
+    first = longer if step == "fine-tune" else dataset
+    train_model(first, tmp_path / "base", prompt=CODES, recipe=recipe, base=str(dense))
+    if step == "fine-tune":
+        train_model(dataset, model, prompt=CODES, recipe=recipe, base=str(tmp_path / "base"))
+    elif step == "round":
+        model, options = tmp_path / "base", ConvertOptions(quant="q4_0", rounding="imatrix")
+    else:
+        method = {"method": "narrow", "minutes": 0.1} if step == "distill" else {}
+        factor(tmp_path / "base", longer, model, CODES, **method)
+    converted_with = longer if step == "round" else dataset
+    path = to_gguf(model, converted_with, tmp_path / "m.gguf", prompt=CODES, options=options)
+    outcome = cli("eval", path, "--data", data, "--users", 2, "--out", tmp_path / "run")
+    assert "other sequences" in outcome.err and "other sequences" in outcome.out
+    report = cli("compare", tmp_path / "run", "--markdown", tmp_path / "r.md", "--json").json
+    assert "other sequences" in report["notes"][0] in (tmp_path / "r.md").read_text()

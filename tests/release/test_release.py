@@ -112,3 +112,8 @@ def test_a_pack_gives_the_lists_of_its_study(run):
     assert len(rows) == 5
     for row in rows:
         assert_same_lists(f"new/runs/{row['name']}", f"study/runs/{row['name']}")
+
+
+def test_a_scored_run_that_shows_seen_items_is_not_set_beside_one_without(run):
+    run("eval markov --data dataset --exclude-seen --out new")
+    assert run("compare new runs/scored").refused("--exclude-seen")

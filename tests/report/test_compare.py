@@ -122,3 +122,31 @@ def test_a_damaged_run_is_refused(cli, run, tmp_path):
     assert cli("compare", tmp_path).refused("not a run")
     (run("bare", [1]) / "summary.json").write_text(json.dumps({"format_version": 1}))
     assert cli("compare", tmp_path / "bare").refused("damaged")
+
+
+@pytest.mark.parametrize("altered", ["users.jsonl", "summary.json"])
+def test_a_summary_and_lines_that_disagree_are_refused(cli, run, altered):
+    path = run("b", [1, 99]) / altered
+    path.write_text(path.read_text().replace('"99"', '"1"').replace('@10": 0.5', '@10": 0.6'))
+    cause = "has changed" if altered == "users.jsonl" else "HR@10 of summary.json"
+    assert cli("compare", run("a", [1, 1]), path.parent).refused(cause)
+
+
+def test_a_scored_run_says_whether_it_kept_seen_items(cli, data, tmp_path):
+    def scored(name, source, *flags):
+        lists = tmp_path / source / "users.jsonl"
+        return cli("score", lists, "--data", data, "--out", tmp_path / name, *flags)
+
+    def compared(*names):
+        return cli("compare", *(tmp_path / name for name in names))
+
+    cli("eval", "markov", "--data", data, "--out", tmp_path / "kept")
+    cli("eval", "markov", "--data", data, "--out", tmp_path / "unseen", "--exclude-seen")
+    scored("scored-kept", "kept")
+    assert compared("unseen", "scored-kept").refused("--exclude-seen")
+    assert "seen items kept\n" in compared("kept", "scored-kept").out
+    assert scored("false-claim", "kept", "--exclude-seen").refused("who has seen it")
+    scored("stated", "unseen", "--exclude-seen")
+    assert compared("kept", "stated").refused("--exclude-seen")
+    scored("unstated", "unseen")
+    assert "is not known for unstated" in " ".join(compared("kept", "unstated").out.split())

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
-from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
@@ -49,7 +49,7 @@ def engine_log_probs(path, name, tokens=TOKENS):
 
 
 def prompter_of(path):
-    return read_bundle(read_gguf(path)).prompter
+    return read_prompter(read_gguf(path))
 
 
 def serve(path, engine=None, **serving):

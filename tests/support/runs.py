@@ -1,9 +1,14 @@
 """Run folders with outcomes chosen by hand, for tests of what reports make of them."""
 
+import json
+from pathlib import Path
+
 from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluate.records import KEY_GROUPS
 from edge_rec.evaluate.runs import summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
 
+RUNS = Path(__file__).parents[1] / "release/d2c3424/runs"
 TOP = [str(item) for item in range(1, 11)]
 
 
@@ -12,22 +17,30 @@ def ranks(users, hits, start=0):
     return [1 if start <= user < start + hits else 99 for user in range(users)]
 
 
+def _recorded(name):
+    """What `eval` says of the model and the machine, from a real run."""
+    summary = json.loads((RUNS / name / "summary.json").read_text())
+    return {key: summary[key] for group in KEY_GROUPS for key in group & summary.keys()}
+
+
 def file_facts(name, megabytes, p95=5.0, quant="f16", keep=None, cpu="Workstation", engine="ggml"):
     compression = {"method": "od-llm", "keep": keep, "calibration": 256, "rank_multiple": 32}
-    return {
+    provenance = _recorded("factored")["provenance"] | {"quant": quant, "sequences": None}
+    provenance["compression"] = provenance["compression"] | compression if keep else None
+    return _recorded("factored") | {
         "model": f"{name}.gguf",
         "model_sha256": name,
         "file_bytes": int(megabytes * 1e6),
         "peak_rss_bytes": int((50 + megabytes) * 1e6),
-        "latency_ms": {"p50": p95 / 2, "p95": p95},
+        "latency_ms": {"p50": p95 / 2, "p95": p95, "p99": p95},
         "engine": engine,
         "threads": 2,
         "machine": {"cpu": cpu},
-        "provenance": {"quant": quant} | ({"compression": compression} if keep else {}),
+        "provenance": {key: value for key, value in provenance.items() if value},
     }
 
 
-BASELINE = {"file_bytes": None, "latency_ms": {"p50": 0.1, "p95": 0.1}, "peak_rss_bytes": 10**7}
+BASELINE = _recorded("markov")
 
 
 def write(folder, dataset, places, facts=None, line=None, **protocol):
@@ -41,5 +54,7 @@ def write(folder, dataset, places, facts=None, line=None, **protocol):
     for each in lines:
         totals.add(each)
     summary = summarise(folder.name, dataset, EvalProtocol(**protocol).model_dump(), totals)
+    if not facts:  # As `score` would leave it.
+        summary.pop("latency_ms", None)
     write_run(folder, summary | (facts or {}), lines)
     return folder

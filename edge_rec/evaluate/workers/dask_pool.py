@@ -18,6 +18,9 @@ from edge_rec import __version__
 from edge_rec.core.errors import UserError, require_extra
 from edge_rec.core.reading import file_digest
 from edge_rec.evaluate.models import EvaluatedModel
+from edge_rec.evaluate.records import (
+    WorkerFacts,
+)
 from edge_rec.evaluate.workers.pool import WorkerPool
 from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
@@ -68,7 +71,7 @@ def _accept(session: _Session, evaluated: EvaluatedModel, warm_up: Job, dask_wor
     (folder / "draft").replace(folder / "start")
 
 
-def _answer(session: _Session, job: Job) -> tuple[Reply, dict[str, Any]] | str:
+def _answer(session: _Session, job: Job) -> tuple[Reply, WorkerFacts] | str:
     """The reply and who gave it, or the address of a worker that has yet to be sent the model."""
     from distributed import get_worker
 
@@ -95,7 +98,7 @@ class _Cluster:
     def __init__(self, client: Any, evaluated: EvaluatedModel, warm_up: Job, key: str) -> None:
         self._client, self._evaluated, self._warm_up = client, evaluated, warm_up
         self.session = _Session(key, __version__)
-        self.description: dict[str, Any] = {}
+        self.description: WorkerFacts = {}
 
     def room(self) -> int:
         return 3 * max(1, sum(self._client.nthreads().values()))

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 from edge_rec.evaluate.models import EvaluatedModel
+from edge_rec.evaluate.records import (
+    WorkerFacts,
+)
 from edge_rec.evaluate.workers.process import Job, Reply, Worker
 
 _SECONDS_A_JOB = 0.3
@@ -22,7 +24,7 @@ class WorkerPool:
     """How many jobs should be under way at once."""
     job_seconds: float
     """How long a job should take. With 0, it is one batch."""
-    description: dict[str, Any]
+    description: WorkerFacts
 
 
 @contextmanager

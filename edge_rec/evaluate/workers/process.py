@@ -18,6 +18,11 @@ from edge_rec.core import machine
 from edge_rec.core.errors import UserError, on_abort
 from edge_rec.data.split import Case
 from edge_rec.evaluate.rankers import Ranker
+from edge_rec.evaluate.records import (
+    Line,
+    LineDetails,
+    WorkerFacts,
+)
 
 
 class Job(NamedTuple):
@@ -38,7 +43,7 @@ class Usage(NamedTuple):
 
 
 class Reply(NamedTuple):
-    lines: list[dict[str, Any]]
+    lines: list[Line]
     usage: Usage
 
 
@@ -61,7 +66,7 @@ class Worker:
             process_group=0,  # Ctrl-C is the parent's to handle.
         )
         try:
-            self.description: dict[str, Any] = self._ask((self._start, self._warm_up))
+            self.description: WorkerFacts = self._ask((self._start, self._warm_up))
         except BaseException:
             self.__exit__()
             raise
@@ -115,20 +120,20 @@ def _send(message: object, stream: IO[bytes]) -> None:
     stream.flush()
 
 
-def _lines(ranker: Ranker, job: Job) -> list[dict[str, Any]]:
-    lines = []
+def _lines(ranker: Ranker, job: Job) -> list[Line]:
+    lines: list[Line] = []
     for first in range(0, len(job.cases), job.batch):
         cases = job.cases[first : first + job.batch]
         histories, targets = [case.history for case in cases], [case.target for case in cases]
         began = time.perf_counter()
         lists = ranker.rank(histories, job.exclude_seen)
         took = round(1000 * (time.perf_counter() - began), 4)
-        details = ranker.details(targets) if job.details else [{} for _ in cases]
+        details = ranker.details(targets) if job.details else [LineDetails() for _ in cases]
         for case, items, more in zip(cases, lists, details, strict=True):
-            line = {"user": case.user, "target": case.target, "items": items, **more}
+            line: Line = {"user": case.user, "target": case.target, "items": items, **more}
             if "prompt_ms" in line:
                 line["search_ms"] = round(took - line["prompt_ms"], 4)
-            lines.append(line | {"latency_ms": took})
+            lines.append({**line, "latency_ms": took})
     return lines
 
 

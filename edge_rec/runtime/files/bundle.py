@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.provenance import (
+    Provenance,
+)
 from edge_rec.core.reading import check_version
+from edge_rec.core.records import validated
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Pieces, Prompter
-from edge_rec.prompts.spec import PromptSpec
+from edge_rec.prompts.spec import read_spec
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 
@@ -28,7 +32,7 @@ _VERSION = "edge_rec.format_version"
 class Bundle:
     prompter: Prompter
     fingerprint: str
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     def to_metadata(self) -> dict[str, Any]:
         prompter, catalog = self.prompter, self.prompter.catalog
@@ -60,6 +64,24 @@ def has_bundle(file: GgufFile) -> bool:
 
 
 def read_bundle(file: GgufFile) -> Bundle:
+    prompter = read_prompter(file)
+    provenance = validated(Provenance, _stored_provenance(file), f"The provenance in {file.path}")
+    return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
+
+
+def is_synthetic(file: GgufFile) -> bool:
+    return bool(_stored_provenance(file).get("synthetic"))
+
+
+def _stored_provenance(file: GgufFile) -> dict[str, object]:
+    try:
+        return dict(json.loads(file.get("edge_rec.provenance", str)))
+    except (ValueError, TypeError) as error:
+        raise file.damaged(f"its provenance cannot be read ({error})") from error
+
+
+def read_prompter(file: GgufFile) -> Prompter:
+    """All of the bundle that serving needs."""
     if not has_bundle(file):
         raise UserError(
             f"{file.path} holds no catalogue. Give it one: "
@@ -71,9 +93,8 @@ def read_bundle(file: GgufFile) -> Bundle:
         raise file.damaged("it has no token embeddings")
     vocabulary = embedding.shape[0]
     try:
-        spec = PromptSpec(**json.loads(file.get("edge_rec.prompt.spec", str)))
+        spec = read_spec(json.loads(file.get("edge_rec.prompt.spec", str)), file.path)
         pieces = Pieces(**json.loads(file.get("edge_rec.prompt.pieces", str)))
-        provenance = dict(json.loads(file.get("edge_rec.provenance", str)))
         fixed = [token for piece in asdict(pieces).values() for token in piece]
         if not all(type(token) is int and 0 <= token < vocabulary for token in fixed):
             raise file.damaged("its prompt has tokens that the model lacks")
@@ -91,8 +112,7 @@ def read_bundle(file: GgufFile) -> Bundle:
         else None
         for name in ("mention", "first_mention")
     )
-    prompter = Prompter(spec, pieces, Catalog(ids, titles, paths, popularity), context, *mentions)
-    return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
+    return Prompter(spec, pieces, Catalog(ids, titles, paths, popularity), context, *mentions)
 
 
 def _token_lists(

@@ -1,0 +1,68 @@
+"""Where a model came from. The record travels from checkpoint to GGUF file to run."""
+
+from typing import NotRequired, Required
+
+from typing_extensions import TypedDict
+
+
+class Epochs(TypedDict):
+    epochs: float
+    chosen_epoch: float
+
+
+class TrainingRecord(Epochs):
+    ranker: Epochs | None
+    validation_loss: float
+    parameters: int
+    seconds: float
+    seed: int
+    recipe: dict[str, object]
+
+
+class DistillationRecord(TypedDict):
+    epochs: float
+    seconds: float
+
+
+class CompressionRecord(TypedDict):
+    """It also holds the other options of `compress`."""
+
+    method: str
+    keep: float
+    rank_multiple: int
+    calibration: int
+    calibration_tokens: int
+    kept: float
+    layer_parameters: int
+    dense_layer_parameters: int
+    training: NotRequired[DistillationRecord]
+
+
+class Provenance(TypedDict, total=False):
+    source: Required[str]
+    sequences: str
+    """The digest of the sequences that it was last trained on."""
+    seen_sequences: list[str]
+    """The digests of all that it was trained, distilled or calibrated on."""
+    training: TrainingRecord
+    compression: CompressionRecord
+    quant: str
+    rounding: str
+    dataset: str
+    synthetic: bool
+    merged: bool
+    trimmed_from: int
+
+
+def seen_sequences(provenance: Provenance) -> list[str]:
+    trained = [provenance["sequences"]] if "sequences" in provenance else []
+    return provenance.get("seen_sequences", trained)
+
+
+def having_seen(provenance: Provenance, sequences: str) -> Provenance:
+    return {**provenance, "seen_sequences": sorted({*seen_sequences(provenance), sequences})}
+
+
+def saw_other_sequences(provenance: Provenance, evaluated: str) -> bool:
+    """Whether it learned from another split, whose training part may hold this one's targets."""
+    return any(sequences != evaluated for sequences in seen_sequences(provenance))

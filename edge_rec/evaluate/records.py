@@ -1,0 +1,173 @@
+"""The records of a run folder. docs/formats.md says what each key means."""
+
+from collections.abc import Sequence
+from typing import NotRequired
+
+from typing_extensions import TypedDict
+
+from edge_rec.core.machine import MachineRecord
+from edge_rec.core.provenance import Provenance
+
+
+class LineDetails(TypedDict, total=False):
+    latency_ms: float
+    history_length: int
+    target_popularity: int
+    recent: list[str]
+    titles: dict[str, str]
+    scores: list[float]
+    target_score: float
+    prompt_tokens: int
+    dropped_items: int
+    proven: bool
+    search_tokens: int
+    prompt_ms: float
+    search_ms: float
+    path_rank: int | None
+    text: str
+    parse: dict[str, int]
+
+
+class Line(LineDetails):
+    """One user's line of users.jsonl."""
+
+    user: str
+    target: str
+    items: Sequence[str | None]
+
+
+class Percentiles(TypedDict):
+    p50: float
+    p95: float
+    p99: float
+
+
+class Conditions(TypedDict):
+    """A sensor that the device lacks is "unavailable"."""
+
+    peak_rss_bytes: int
+    swapping: bool
+    paging: bool
+    celsius: float | str
+    throttled: bool | str
+    under_voltage: bool | str
+    sittings: int
+    shared: NotRequired[bool]
+    drift: NotRequired[float | None]
+
+
+class DatasetRecord(TypedDict):
+    name: str
+    synthetic: bool
+    items: int
+    sequences: str
+
+
+class ProtocolRecord(TypedDict):
+    """It also holds the other fields of `EvalProtocol`. None is unknown, for `score`."""
+
+    split: str
+    users: int | None
+    seed: int
+    exclude_seen: bool | None
+    search: str | None
+    beams: int | None
+
+
+class ParseRecord(TypedDict):
+    lines: int
+    exact: float
+    fuzzy: float
+    unknown: float
+    repeated: float
+    short_lists: float
+    empty_lists: float
+    fuzzy_threshold: int
+
+
+class Figures(TypedDict):
+    """What is computed from the lines."""
+
+    users: int
+    metrics: dict[str, float]
+    latency_ms: NotRequired[Percentiles]
+    prompt_ms: NotRequired[Percentiles]
+    search_ms: NotRequired[Percentiles]
+    mean_target_score: NotRequired[float]
+    mean_prompt_tokens: NotRequired[float]
+    mean_search_tokens: NotRequired[float]
+    proven: NotRequired[float]
+    shortened_histories: NotRequired[int]
+    shared_path_metrics: NotRequired[dict[str, float]]
+    parse: NotRequired[ParseRecord]
+
+
+class ModelFacts(TypedDict, total=False):
+    file_bytes: int | None
+    weight_bytes: int | None
+    threads: int
+    gpu_layers: int
+    model_sha256: str
+    catalog: str
+    prompt: dict[str, object]
+    provenance: Provenance
+
+
+class WorkerFacts(TypedDict, total=False):
+    engine: str | None
+    cpu_features: list[str]
+    load_seconds: float
+    warm_up_ms: float
+
+
+class EvalFacts(TypedDict, total=False):
+    users_asked: int
+    users_per_second: float
+    single_request: bool
+    peak_rss_bytes: int
+    flags: list[str]
+    conditions: Conditions
+    machine: MachineRecord
+    versions: dict[str, str | None]
+    model_path: str | None
+    request: dict[str, object]
+    identity: dict[str, object]
+
+
+class RunSummary(Figures, ModelFacts, WorkerFacts, EvalFacts):
+    format_version: int
+    edge_rec: str
+    model: str
+    dataset: DatasetRecord
+    protocol: ProtocolRecord
+    users_sha256: NotRequired[str]
+    users_without_list: NotRequired[int]
+
+
+_OF_A_FILE = {"gpu_layers", "model_sha256", "catalog", "prompt", "provenance", "cpu_features"}
+_OF_EVAL = {
+    "latency_ms",
+    *ModelFacts.__annotations__,
+    *WorkerFacts.__annotations__,
+    *EvalFacts.__annotations__,
+} - _OF_A_FILE
+KEY_GROUPS = (_OF_EVAL, _OF_A_FILE)
+"""A summary has all the keys of a group, or none."""
+
+
+class TimedFigures(WorkerFacts):
+    latency_ms: Percentiles
+    timed_requests: int
+    single_request: bool
+    threads: int
+    flags: list[str]
+    conditions: Conditions
+    machine: MachineRecord
+
+
+class Timing(TypedDict):
+    format_version: int
+    contest: str
+    """Shared by the runs that were timed together."""
+    round_ms: list[float]
+    figures: TimedFigures

@@ -1,0 +1,94 @@
+"""The notes under a table: what a reader must know about its rows."""
+
+import math
+
+from edge_rec.core.provenance import (
+    saw_other_sequences,
+)
+from edge_rec.evaluate.metrics import LIST_LENGTH, PRIMARY
+from edge_rec.report.records import (
+    Row,
+)
+
+_REQUESTS_FOR_A_TAIL = 100
+_FLAGS = {
+    "drifting": "drifting in speed",
+    "paging": "paging from disk",
+    "under-voltage": "short of voltage",
+}
+_BY_PROVENANCE = {
+    "merged": "Merged back into dense layers, which saves nothing: {}.",
+    "trimmed_from": "Log p is over a trimmed vocabulary, and so a little higher: {}.",
+}
+
+
+def shares_the_machine(row: Row) -> bool:
+    return not row.get("single_request", True)
+
+
+def _shared_paths(row: Row) -> str:
+    lenient = row.get("shared_path_metrics")
+    if not lenient or lenient == row["metrics"] or "joined" in row:
+        return ""
+    figures = " and ".join(
+        f"{name} {lenient[name]:.4f}" for name in (f"HR@{PRIMARY.k}", str(PRIMARY))
+    )
+    return (
+        "If items with the same code or title shared a rank, as in LC-Rec, the first row would "
+        f"have {figures}."
+    )
+
+
+def _proven(row: Row) -> str:
+    if row["protocol"].get("search") != "exact" or "proven" not in row:
+        return ""
+    # Rounded down, so that one user in doubt never shows as 100%.
+    share = math.floor(1000 * row["proven"]) / 1000
+    return f"{row['name']}: the top {LIST_LENGTH} is proven for {share:.1%} of users."
+
+
+def _caveats(rows: list[Row]) -> list[str]:
+    notes = []
+    for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
+        names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
+        notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
+    timed = [row["timed_requests"] for row in rows if "timed_requests" in row]
+    if timed and min(timed) < _REQUESTS_FOR_A_TAIL:
+        notes.append(f"p95 rests on only {min(timed)} requests. More rounds make it surer.")
+    if any(map(shares_the_machine, rows)):
+        notes.append(
+            "~ Not single-request figures: several users were served at once, or on a cluster."
+        )
+    for key, note in _BY_PROVENANCE.items():
+        if marked := [row["name"] for row in rows if row.get("provenance", {}).get(key)]:
+            notes.append(note.format(", ".join(marked)))
+    return notes
+
+
+def _parse_figures(row: Row) -> str:
+    if not (parse := row.get("parse")):
+        return ""
+    return (
+        "{name}: of {lines:,} lines, {exact:.1%} were exact, {fuzzy:.1%} fuzzy (similarity of "
+        "{fuzzy_threshold} or more), {unknown:.1%} unknown and {repeated:.1%} repeated. "
+        "{short_lists:.0%} of users have a short list, {empty_lists:.0%} an empty one."
+    ).format(name=row["name"], **parse)
+
+
+def notes_on(rows: list[Row]) -> list[str]:
+    notes = [_shared_paths(rows[0]), *map(_parse_figures, rows), *map(_proven, rows)]
+    return [note for note in notes if note] + _caveats(rows)
+
+
+def leakage_notes(rows: list[Row]) -> list[str]:
+    names = [
+        row["name"]
+        for row in rows
+        if "provenance" in row
+        and saw_other_sequences(row["provenance"], row["dataset"]["sequences"])
+    ]
+    note = (
+        f"Trained or calibrated on other sequences: {', '.join(names)}. If those held these "
+        "users' targets, the figures are too high."
+    )
+    return [note] if names else []

@@ -1,0 +1,84 @@
+"""The records of a comparison, as `compare --json` gives them."""
+
+from typing import Literal, cast
+
+from typing_extensions import TypedDict
+
+from edge_rec.evaluate.records import RunSummary
+
+Judgement = Literal["better", "no worse", "worse", "too few users"]
+
+
+class ListAgreement(TypedDict, total=False):
+    overlap: float
+    identical: float
+    target_score_delta: float | None
+
+
+class PairedFigures(ListAgreement, total=False):
+    """Against the reference, which itself has none of them."""
+
+    delta: float
+    delta_ci: list[float]
+    judgement: Judgement
+    paired_users: int
+    differing_users: int
+    too_few_users: bool
+
+
+class LatencyRatio(TypedDict, total=False):
+    latency_ratio: float
+    latency_ratio_ci: list[float]
+    latency_judgement: Literal["faster", "slower", "equal", "unclear"]
+
+
+class JoinedFigures(PairedFigures):
+    """The quality of a fuller run of the same file."""
+
+    quality_from: str
+    users: int
+    metrics: dict[str, float]
+    mean_target_score: float | None
+    coverage: float
+
+
+class JoinAgreement(ListAgreement):
+    users: int
+
+
+class Row(RunSummary, PairedFigures, LatencyRatio, total=False):
+    name: str
+    coverage: float
+    timed_requests: int
+    joined: JoinedFigures
+    agreement: JoinAgreement
+
+
+class Choice(TypedDict):
+    run: str
+    file: str
+    device: str
+
+
+class Verdict(TypedDict):
+    text: str
+    ship: list[Choice]
+    fits: bool | None
+    """Whether something fits on every device. None without budgets."""
+
+
+class FailedRow(TypedDict):
+    name: str
+    cause: str
+
+
+class ComparisonRecord(TypedDict):
+    runs: list[Row]
+    failed: list[FailedRow]
+    margin: float
+    notes: list[str]
+    verdict: Verdict
+
+
+def as_row(summary: RunSummary, name: str) -> Row:
+    return cast(Row, {"name": name, **summary})
