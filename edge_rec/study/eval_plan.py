@@ -54,7 +54,7 @@ class EvalPlan:
 def run_plan(
     plan: EvalPlan, out: Path, execution: ExecutionOptions, on_ready: Callable[[str], None]
 ) -> Comparison:
-    """The first row that finishes is the comparison's reference."""
+    """The first row is the comparison's reference."""
     runs, served = list[Path](), list[Path]()
     for contestant in plan.rows:
         row, model, engine = contestant
@@ -75,8 +75,6 @@ def run_plan(
             runs.append(folder)
             served += [folder] * bool(engine)
             on_ready(f"runs/{row}")
-    if not served:
-        raise plan.failures.as_error()
     if plan.rounds and not execution.scheduler:
         _time(served, plan, None if execution.workers > 1 else execution.threads)
     comparison = compare(runs, Budgets(), plan.failures.causes)
@@ -93,5 +91,5 @@ def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:
         sessions = {(timing["contest"], len(timing["round_ms"])) for timing in timings}
         if len(timings) < len(runs) or [rounds for _, rounds in sessions] != [plan.rounds]:
             time_runs(runs, plan.dataset, TimeOptions(rounds=plan.rounds, threads=threads))
-    except (UserError, RuntimeError) as error:
+    except UserError as error:
         log.warning("The rows could not be timed in turns. %s", error)

@@ -14,22 +14,24 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Failures:
+    reference: str
+    """The first row. No other may take its place, so its failure ends the study."""
     causes: dict[str, str] = field(default_factory=dict)
     """By row."""
 
     @contextmanager
     def of(self, row: str) -> Iterator[None]:
+        """Any other exception is a fault of edge-rec's, and goes on with its traceback."""
         try:
             yield
-        except Exception as error:
-            # A full disk is no variant's fault, and would fail them all.
-            if isinstance(error, OSError) or os.strerror(errno.ENOSPC) in str(error):
+        except (UserError, MemoryError) as error:
+            cause = " ".join(str(error).split()) or "Out of memory."
+            if os.strerror(errno.ENOSPC) in cause:  # A full disk would fail every row.
                 raise
-            cause = str(error) if isinstance(error, UserError) else repr(error)
-            self.causes[row] = " ".join(cause.split())
-            log.warning("%s failed: %s", row, self.causes[row])
-
-    def as_error(self) -> UserError:
-        """For when no variant is left."""
-        row, cause = next(iter(self.causes.items()))
-        return UserError(f"Every variant failed. {row}: {cause}")
+            if row == self.reference:
+                raise UserError(
+                    f"The first variant, {row}, failed: {cause}\n"
+                    "It is the reference for all rows. Fix it, or put another variant first."
+                ) from error
+            self.causes[row] = cause
+            log.warning("%s failed: %s", row, cause)

@@ -41,8 +41,6 @@ class _Manifest(Settings):
 def write_pack(plan: EvalPlan, path: Path) -> dict[str, Any]:
     models = {contestant.model for contestant in plan.rows if contestant.engine}
     files = {Path(contestant.model) for contestant in plan.rows if contestant.is_file}
-    if not models:
-        raise plan.failures.as_error()
     earlier = (
         read_json_object(path / MANIFEST).get("sha256", {}) if (path / MANIFEST).is_file() else {}
     )
@@ -87,5 +85,5 @@ def read_pack(folder: Path) -> EvalPlan:
     if faults:
         raise UserError(f"{folder} is not as it was written: {', '.join(faults)}. Copy it again.")
     rows = [c._replace(model=str(folder / c.model)) if c.is_file else c for c in named]
-    failures = Failures(dict(manifest.failed))
+    failures = Failures(named[0].row, dict(manifest.failed))
     return EvalPlan(read_folder(folder), rows, manifest.protocol, manifest.rounds, failures)

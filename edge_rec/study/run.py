@@ -58,13 +58,17 @@ def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
     ggml()  # A broken install should show before the training, not after.
     from edge_rec.study.build import build_sasrec, build_variants
 
-    settings, cache, failures = study.settings, StepCache(out, tracker.ready), Failures()
+    settings, cache, failures = (
+        study.settings,
+        StepCache(out, tracker.ready),
+        Failures(study.variants[0].name),
+    )
     dataset = _dataset(study, cache).with_texts(needed=False)
     files = {name: str(f) for name, f in build_variants(study, dataset, cache, failures).items()}
     # One engine for all variants, so that compression is not credited with an engine's speed.
     rows = [PlannedRow(name, file, "ggml") for name, file in files.items()]
     rows += [PlannedRow(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
-    for name in settings.baselines if files else ():
+    for name in settings.baselines:
         with failures.of(name):
             model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
             rows.append(PlannedRow(name, model, None))

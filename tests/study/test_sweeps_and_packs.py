@@ -95,8 +95,17 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
     assert ["dense-q8_0", "failed"] in [line.split() for line in shown.splitlines()]
     assert [row["name"] for row in cli(*arguments, "--json").json["failed"]] == ["svd-0.01-f16"]
 
-    hopeless = write_study(tmp_path, data, dense, 'variant = [{method = "svd", keep = 0.01}]')
-    assert cli("run", hopeless, "--out", tmp_path / "out").refused("Every variant failed")
+    hopeless = write_study(tmp_path, data, dense, 'variant = [{method = "svd", keep = 0.01}, {}]')
+    assert cli("run", hopeless, "--out", tmp_path / "out").refused("svd-0.01-f16", "the reference")
+
+
+def test_a_programming_error_ends_a_study_with_its_traceback(
+    cli, dense, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edge_rec.compress.blocks.truncate", lambda *_: 1 / 0)
+    study = write_study(tmp_path, data, dense, 'variant = [{}, {method = "svd"}]')
+    with pytest.raises(ZeroDivisionError):
+        cli("run", study, "--out", tmp_path / "out")
 
 
 @pytest.fixture
