@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Argument, BadParameter, Exit, Option
 
 from edge_rec.cli.options import Json
@@ -15,16 +16,26 @@ from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.budgets import Budgets
 
 _NOTHING_FITS = 3
-_BYTES = {"": 1.0, "b": 1.0} | {
-    prefix + suffix: float(base**power)
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
+_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
+
+
+class _Size(ByteSize):
+    """pydantic's own pattern reads only the start of a text, and so takes 1,5GB for 1 byte."""
+
+    byte_string_pattern = rf"(?i)^\s*{_NUMBER}\s*([a-z]+)?\s*$"
+    byte_string_re = re.compile(byte_string_pattern)
+
+
+def _size(text: str) -> float:
+    try:
+        return TypeAdapter(_Size).validate_python(text)
+    except ValidationError:
+        raise BadParameter(f"{text!r} is not a size such as 500MB or 1.5GiB.") from None
 
 
 def _amount(units: dict[str, float], example: str, below: float = 1e30) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        parts = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(\S*)\s*", text.lower())
+        parts = re.fullmatch(rf"\s*{_NUMBER}\s*(\S*)\s*", text.lower())
         if not parts or parts[2] not in units or float(parts[1]) * units[parts[2]] >= below:
             raise BadParameter(f"{text!r} is not {example}.")
         return float(parts[1]) * units[parts[2]]
@@ -40,7 +51,6 @@ def _file(what: str) -> Any:
     return Option(metavar="FILE", help=f"Write {what}.", rich_help_panel="Reports")
 
 
-_size = _amount(_BYTES, "a size such as 500MB or 1.5GiB")
 _time = _amount({"": 1, "ms": 1, "s": 1000}, "a time such as 200ms or 1.5s")
 _share = _amount({"": 1, "%": 0.01}, "a share under 1, such as 0.02 or 2%", below=1)
 

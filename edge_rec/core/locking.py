@@ -1,15 +1,12 @@
 """One writer for each output folder."""
 
-import fcntl
-import logging
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from edge_rec.core.errors import UserError
+from filelock import FileLock, Timeout
 
-log = logging.getLogger(__name__)
+from edge_rec.core.errors import UserError
 
 
 @contextmanager
@@ -20,26 +17,22 @@ def locked(folder: Path) -> Iterator[None]:
     """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder to write.")
-    made = not folder.exists()
+    made, lock = not folder.exists(), FileLock(folder / ".lock", blocking=False)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY)
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"Another edge-rec is writing {folder}. Wait for it, or name another folder."
+        ) from None
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror} ({error.filename}).") from error
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            made = False
-            raise UserError(
-                f"Another edge-rec is writing {folder}. Wait for it, or name another folder."
-            ) from None
-        except OSError:
-            log.warning(
-                "The file system of %s has no locks. Run one command on it at a time.", folder
-            )
         yield
     finally:
-        if made and not any(folder.iterdir()):
-            folder.rmdir()
-        os.close(handle)
+        Path(lock.lock_file).unlink(
+            missing_ok=True
+        )  # filelock notices if it locked a removed file.
+        lock.release()
+        if made:
+            with suppress(OSError):
+                folder.rmdir()

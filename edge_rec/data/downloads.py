@@ -3,10 +3,7 @@
 import hashlib
 import os
 import time
-from http.client import HTTPException
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import urlopen
 
 from platformdirs import user_cache_path
 
@@ -68,10 +65,10 @@ def fetch(name: str, *kinds: str) -> Path:
             continue
         try:
             content = _with_retries(f"{origin}/{name}/{file.name}", BLOB_IDS[name][kind])
-        except (OSError, HTTPException, ValueError) as error:
+        except (OSError, ValueError) as error:
             missing = [f"  {origin}/{name}/{f.name}" for f in files.values() if not f.exists()]
             raise UserError(
-                f"Cannot download {file.name}: {getattr(error, 'reason', error)}.\n"
+                f"Cannot download {file.name}: {error}.\n"
                 f"Without a network, fetch these elsewhere and put them in {file.parent}:\n"
                 + "\n".join(missing)
             ) from error
@@ -84,20 +81,25 @@ def _with_retries(url: str, expected: str) -> bytes:
     for pause in PAUSES:
         try:
             return _download(url, expected)
-        except (OSError, HTTPException) as error:
-            if isinstance(error, HTTPError) and error.code in (401, 403, 404):
+        except OSError as error:
+            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
                 raise
             time.sleep(pause)
     return _download(url, expected)
 
 
 def _download(url: str, expected: str) -> bytes:
+    import requests  # It brings its own certificates, which python.org's Python on a Mac lacks.
+
     content = bytearray()
-    with urlopen(url, timeout=_TIMEOUT) as response:
+    with requests.get(url, timeout=_TIMEOUT, stream=True) as response:
+        response.raise_for_status()
         size = int(response.headers.get("Content-Length") or _LARGEST)
         with progress.task(f"Downloading {url.rpartition('/')[2]}", size / 1000, "kB") as update:
-            while len(content) < _LARGEST and (chunk := response.read(2**16)):
+            for chunk in response.iter_content(2**16):
                 content += chunk
+                if len(content) > _LARGEST:
+                    break
                 update(len(content) / 1000, "")
     if blob_id(bytes(content)) != expected:
         raise OSError("what arrived is not the published file (its hash differs)")

@@ -27,6 +27,8 @@ def study(run):
         ("--max-loss 0.3", "both"),
         ("--max-size 1GB", "q4"),
         ("--max-size 2.5mb", "both"),
+        ("--max-size 2.5M", "both"),
+        ("--max-size 2.5e6", "both"),
         ("--max-memory 52000000", "both"),
         ("--max-latency 6.5ms", "svd"),
         ("--max-latency 0.0065s --max-size 4MiB", "both"),
@@ -91,7 +93,8 @@ def test_a_device_with_the_larger_sample_is_still_a_device(cli, run):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--max-loss 2", "--max-size big", "--max-latency 5MB", "--max-size -1"]
+    "flag",
+    ["--max-loss 2", "--max-size big", "--max-latency 5MB", "--max-size -1", "--max-size 1,5GB"],
 )
 def test_a_budget_that_makes_no_sense_is_refused(cli, run, flag):
     assert cli("compare", run("a", [1]), *flag.split()).refused(flag.split()[0])
