@@ -1,6 +1,7 @@
 import ctypes
 import random
 from contextlib import closing
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from gguf import GGUFReader, GGUFWriter, quants
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
+from edge_rec.runtime.bindings.ggml import DECLARATIONS, declarations
 from edge_rec.runtime.bindings.llama import llama
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import BATCH, START, Capacity
@@ -145,3 +147,12 @@ def test_two_threads_give_the_scores_of_transformers(dense, titles_gguf, name):
         np.testing.assert_allclose(
             all_log_probs(engine, TOKENS, expected.shape[1]), expected, atol=1e-4
         )
+
+
+def test_the_bound_functions_are_declared_as_in_ggmls_headers():
+    headers = [f for f in metadata.files("llama-cpp-python") if f.match("include/gg*.h")]
+    theirs = declarations("\n".join(header.read_text() for header in headers))
+    ours = declarations(DECLARATIONS.read_text())
+    assert len(ours) == DECLARATIONS.read_text().count(";")
+    assert ours == {name: theirs[name] for name in ours}
+    assert ours["ggml_row_size"] == ["size_t", "enum ggml_type", "int64_t"]

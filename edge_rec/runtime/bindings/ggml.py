@@ -6,6 +6,7 @@ Every ggml object stays an opaque pointer, so no struct layout but two small one
 import ctypes
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,55 +36,19 @@ class FileParams(ctypes.Structure):
 
 _LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 _AbortCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_TYPES: dict[str, Any] = {
-    "-": None,
-    "p": ctypes.c_void_p,
-    "s": ctypes.c_char_p,
-    "b": ctypes.c_bool,
-    "i": ctypes.c_int,
-    "l": ctypes.c_int64,
-    "z": ctypes.c_size_t,
-    "f": ctypes.c_float,
-    "C": ContextParams,
-    "F": FileParams,
-    "L": _LogCallback,
-    "A": _AbortCallback,
+_C_TYPES: dict[str, Any] = {
+    "void": None,
+    "const char *": ctypes.c_char_p,
+    "bool": ctypes.c_bool,
+    "int": ctypes.c_int,
+    "int64_t": ctypes.c_int64,
+    "size_t": ctypes.c_size_t,
+    "float": ctypes.c_float,
+    "struct ggml_init_params": ContextParams,
+    "struct gguf_init_params": FileParams,
+    "ggml_log_callback": _LogCallback,
 }
-# name(arguments)result, in the letters above.
-_SIGNATURES = """
-    gguf_init_from_file(sF)p gguf_free(p)- gguf_get_data_offset(p)z
-    gguf_get_n_kv(p)l gguf_get_key(pl)s gguf_get_kv_type(pl)i gguf_get_val_str(pl)s
-    gguf_get_val_data(pl)p gguf_get_arr_type(pl)i gguf_get_arr_n(pl)z gguf_get_arr_data(pl)p
-    gguf_get_arr_str(plz)s gguf_get_n_tensors(p)l gguf_get_tensor_name(pl)s
-    gguf_get_tensor_ne(pl)p gguf_get_tensor_type(pl)i gguf_get_tensor_offset(pl)z
-    gguf_get_tensor_size(pl)z
-
-    ggml_set_abort_callback(A)p
-    ggml_log_set(Lp)- ggml_init(C)p ggml_free(p)- ggml_tensor_overhead()z ggml_get_data(p)p
-    ggml_quantize_chunk(ipplllp)z ggml_new_tensor_2d(pill)p ggml_set_input(p)- ggml_set_output(p)-
-    ggml_new_graph_custom(pzb)p ggml_graph_overhead_custom(zb)z ggml_build_forward_expand(pp)-
-
-    ggml_add(ppp)p ggml_mul(ppp)p ggml_mul_mat(ppp)p ggml_get_rows(ppp)p ggml_set_rows(pppp)p
-    ggml_rms_norm(ppf)p ggml_swiglu_split(ppp)p ggml_flash_attn_ext(pppppfff)p
-    ggml_rope_ext(ppppiiiffffff)p ggml_reshape_2d(ppll)p ggml_reshape_3d(pplll)p
-    ggml_view_2d(ppllzz)p ggml_view_3d(pplllzzz)p ggml_permute(ppiiii)p ggml_cont(pp)p
-    ggml_soft_max(pp)p ggml_soft_max_ext(pppff)p
-    ggml_nrows(p)l ggml_nelements(p)l ggml_row_size(il)z
-
-    ggml_gallocr_new(p)p ggml_gallocr_free(p)- ggml_gallocr_alloc_graph(pp)b
-    ggml_gallocr_get_buffer_size(pi)z
-
-    ggml_backend_cpu_reg()p
-    ggml_backend_cpu_init()p ggml_backend_free(p)- ggml_backend_graph_compute(pp)i
-    ggml_backend_cpu_set_n_threads(pi)- ggml_backend_cpu_set_threadpool(pp)-
-    ggml_threadpool_params_init(pi)- ggml_threadpool_new(p)p ggml_threadpool_free(p)-
-    ggml_backend_get_device(p)p ggml_backend_dev_backend_reg(p)p
-    ggml_backend_reg_get_proc_address(ps)p ggml_backend_dev_supports_op(pp)b
-    ggml_backend_cpu_buffer_type()p ggml_backend_cpu_buffer_from_ptr(pz)p
-    ggml_backend_buft_alloc_buffer(pz)p ggml_backend_buft_get_alloc_size(pp)z
-    ggml_backend_buffer_get_base(p)p ggml_backend_buffer_free(p)-
-    ggml_backend_tensor_alloc(ppp)i ggml_backend_tensor_set(ppzz)-
-"""
+DECLARATIONS = Path(__file__).with_name("ggml_api.h")
 
 REINSTALL = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
 REBUILD = f"Build it again on this machine:\n{REINSTALL}"
@@ -155,6 +120,25 @@ def _probe(files: list[str]) -> None:
         raise UserError(f"llama-cpp-python's libraries do not load: {cause}. {REBUILD}")
 
 
+def declarations(header: str) -> dict[str, list[str]]:
+    """For each function of a C header: the type of its result, and then of each parameter."""
+    found = {}
+    code = re.sub(r"//.*|/\*(?s:.*?)\*/|GGML_\w*API", "", header)
+    for result, name, listed in re.findall(r"([\w *]+?)\s*\b(\w+)\s*\(([^();]*)\);", code):
+        parameters = [re.sub(r"\w+\s*$", "", part) for part in listed.split(",") if part != "void"]
+        found[name] = [" ".join(kind.split()) for kind in (result, *parameters)]
+    return found
+
+
+def _ctype(declared: str) -> Any:
+    if declared in _C_TYPES:
+        return _C_TYPES[declared]
+    if declared.startswith("enum "):
+        return ctypes.c_int
+    assert re.fullmatch(r".*\*|ggml_\w+_t", declared), f"{declared} is no pointer"
+    return ctypes.c_void_p
+
+
 @cache
 def ggml() -> Any:
     """ggml's functions, by their C names without the `ggml_` prefix."""
@@ -162,14 +146,12 @@ def ggml() -> Any:
     _probe(files)
     libraries = [ctypes.CDLL(file) for file in files]
     functions = SimpleNamespace()
-    for signature in _SIGNATURES.split():
-        name, _, rest = signature.partition("(")
-        arguments, _, result = rest.partition(")")
+    for name, (result, *parameters) in declarations(DECLARATIONS.read_text()).items():
         function = next((getattr(lib, name) for lib in libraries if hasattr(lib, name)), None)
         if function is None:
             raise UserError(f"This llama-cpp-python is another version: no {name}. {REBUILD}")
-        function.argtypes = [_TYPES[letter] for letter in arguments]
-        function.restype = _TYPES[result]
+        function.argtypes = [_ctype(parameter) for parameter in parameters]
+        function.restype = _ctype(result)
         setattr(functions, name.removeprefix("ggml_"), function)
     functions.log_set(collect_errors, None)
     functions.set_abort_callback(_aborting)
