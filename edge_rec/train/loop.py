@@ -46,7 +46,7 @@ class TrainingState:
     check_seconds: float = 0.0
     chosen_epoch: float = 0.0
     validation_loss: float = math.inf
-    """The mean of the objective's check, at the chosen epoch."""
+    """The mean of the objective's validation loss, at the chosen epoch."""
 
 
 def _rate(done: float) -> float:
@@ -89,6 +89,8 @@ class Trainer:
         self._optimizers = _optimizers(self._learning, schedule)
         self._best: dict[str, Tensor] = {}
         self._at = TrainingState()
+        self.validation_batches: list[list[Example]] = []
+        """Those that `fit` had time for."""
 
     def fit(
         self,
@@ -112,6 +114,7 @@ class Trainer:
             if self._keep_initial_if_best:
                 self._keep_if_best(checks[: self._at.checks])
         at, checks = self._at, checks[: self._at.checks]
+        self.validation_batches = checks
         saved = time.monotonic()
         start = saved - at.seconds
         allowed = max(deadline - saved - 1.3 * at.check_seconds, 1e-9)

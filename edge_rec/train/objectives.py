@@ -62,20 +62,25 @@ class Imitation:
         self._model, self._teacher, self._state_weight = model, teacher, state_weight
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
-        losses, state_error = self._losses(batch)
-        return losses.mean() + self._state_weight * max(0, 1 - done / _STATES_UNTIL) * state_error
+        losses, found, wanted = self._losses(batch)
+        if not (weight := self._state_weight * max(0, 1 - done / _STATES_UNTIL)):
+            return losses.mean()
+        return losses.mean() + weight * (
+            functional.mse_loss(found, wanted) / wanted.square().mean()
+        )
 
     def validation_loss(self, batch: list[Example]) -> Tensor:
         return self._losses(batch)[0].sum()
 
-    def _losses(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
+    def _losses(self, batch: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's cross-entropy, and the last states of the model and of its teacher."""
         tokens, labels = as_tensors(batch, self._model.device)
         with torch.no_grad():
             wanted = _states(self._teacher, tokens, labels)
             taught = self._teacher.lm_head(wanted).softmax(-1)
         found = _states(self._model, tokens, labels)
         losses = functional.cross_entropy(self._model.lm_head(found), taught, reduction="none")
-        return losses, functional.mse_loss(found, wanted) / wanted.square().mean()
+        return losses, found, wanted
 
 
 def ndcg_error(logits: Tensor, labels: Tensor) -> Tensor:

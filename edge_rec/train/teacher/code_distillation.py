@@ -1,7 +1,7 @@
-"""The second stage for semantic codes: the teacher's chances of items, as chances of tokens.
+"""The second stage for semantic codes: from the teacher's items to a distribution over tokens.
 
-After a prefix, a token has the summed chance of the items whose codes go on with it. So one answer
-teaches a whole distribution at each level, where the log itself gives one token.
+After a prefix, a token has the summed probability of the items whose codes go on with it. So one
+answer teaches a whole distribution at each level, where the log itself gives one token.
 """
 
 import torch
@@ -17,9 +17,9 @@ from edge_rec.train.teacher.teacher import Teacher
 
 _NONE = -1
 _LEAST = 1e-12
-"""The chance of an answer that the teacher rules out, so that its code is still spelled."""
+"""The probability of an answer that the teacher rules out, so that its code is still spelled."""
 _FOCUS = 0.3
-"""A token counts by this power of its prefix's chance: lists are made of the likely prefixes."""
+"""A token counts by this power of its prefix's probability, since lists hold likely prefixes."""
 
 
 class CodeTree:
@@ -33,7 +33,7 @@ class CodeTree:
     def probabilities(self, of_items: Tensor, answers: Tensor) -> Tensor:
         """From (rows, items) to (rows, levels, tokens): each token's, after its answer's prefix.
 
-        A level sums to the chance of that prefix.
+        A level sums to the probability of that prefix.
         """
         own, levels = self.codes[answers], self.codes.shape[1]
         found = of_items.new_zeros(len(own), levels, self._tokens)

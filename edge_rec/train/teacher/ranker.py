@@ -17,7 +17,8 @@ from edge_rec.train.dropout import drop
 from edge_rec.train.examples import Example, sequence_examples
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.objectives import ndcg_error
-from edge_rec.train.teacher.sampled_softmax import Batch, ItemModel, SampledSoftmax
+from edge_rec.train.teacher.item_model import ItemModel
+from edge_rec.train.teacher.sampled_softmax import Batch, SampledSoftmax
 
 _MASKED = -60.0
 """The logit of an item that is out of the question."""

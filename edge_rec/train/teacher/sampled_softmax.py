@@ -1,14 +1,17 @@
-"""A Llama with one token an item, whose tied table is computed, and scored on a sample of rows."""
+"""Sampled softmax with log-Q correction.
 
-import copy
-from collections.abc import Iterable
+A step scores a subset S of the V tokens. If token i is in S with probability Qᵢ, then
+Σ_{i∈S} exp(logitᵢ − log Qᵢ) is an unbiased estimate of the whole softmax's denominator.
+
+Each token is drawn as a negative with probability q. It is also in S if the batch needs it, so
+Qᵢ = 1 − (1 − q) · P(the batch does not need i).
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers import LlamaConfig, LlamaModel
 
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.examples import IGNORED, Example, as_tensors
@@ -19,17 +22,24 @@ _NEGATIVES = 1536
 
 @dataclass(frozen=True)
 class Batch:
-    """Tokens and labels are places in `ids`. Rows are the positions with an answer to learn."""
+    """B examples of length T, with R positions to learn from, scored on S tokens.
+
+    `tokens`, `labels` and `seen` hold places in `ids`.
+    """
 
     ids: Tensor
+    """(S,): the scored tokens, rising."""
     offsets: Tensor
-    """To add to each id's logit, so that a softmax over the sample stands for the whole one."""
+    """(S,): −log Q, to add to the logits."""
     tokens: Tensor
     labels: Tensor
+    """Both (B, T)."""
     counted: Tensor
+    """(B, T): true at the R positions, which have a label and an item at or before them."""
     item_labels: Tensor
+    """(B, T): those of them whose label is an item."""
     seen: Tensor
-    """For each row, the items of its history, filled up with the token that starts a prompt."""
+    """(R, T): the items of each one's history, filled up with the token that starts a prompt."""
 
 
 class SampledSoftmax(nn.Module):
@@ -49,73 +59,53 @@ class SampledSoftmax(nn.Module):
         self.register_buffer("is_item", torch.isin(torch.arange(size), tokens), persistent=False)
         self.register_buffer("shares", counts / counts.sum(), persistent=False)
 
-    def batch(
-        self, examples: list[Example], rng: np.random.Generator | None, also: Tensor | None = None
-    ) -> Batch:
-        """Without `rng`, every token is scored.
+    def batch(self, examples: list[Example], rng: np.random.Generator | None) -> Batch:
+        """For learning from labels. Without `rng`, every token is scored.
 
-        `also` are more tokens to score, for a teacher's answers. A label that came by chance stands
-        for the items like it that did not, but in a teacher's sample only the drawn items do.
+        A label is itself a random draw, by popularity: n draws miss an item of share s with
+        probability exp(−s·n).
         """
-        size, device = len(self.shares), self.shares.device
-        tokens, labels = as_tensors(examples, device)
-        items = self.is_item[tokens]
-        counted, labels = (labels != IGNORED) & (items.cumsum(1) > 0), labels.clamp(min=0)
-        chance = min(_NEGATIVES / size, 1) if rng else 1
-        picked = torch.from_numpy(rng.random(size) < chance if rng else np.ones(size, bool))
-        picked = picked.to(device)
-        absent = torch.ones(size, device=device)
-        absent[tokens], absent[labels] = 0, 0
-        if also is not None:
-            absent[also] = 0
-        picked |= absent == 0
-        ids, place = picked.nonzero()[:, 0], picked.cumsum(0) - 1
-        if also is None:
-            absent = torch.exp(-self.shares * (items.sum() + len(tokens)))
-        left_out = (1 - chance) * absent[ids] * self.is_item[ids]
+        tokens, labels = as_tensors(examples, self.shares.device)
+        draws = self.is_item[tokens].sum() + len(tokens)
+        not_needed = torch.exp(-self.shares * draws)
+        return self._sampled(tokens, labels, self._used(tokens, labels), not_needed, rng)
 
-        example, position = counted.nonzero(as_tuple=True)
-        earlier = torch.arange(tokens.shape[1], device=device) <= position[:, None]
-        seen = torch.where(earlier & items[example], tokens[example], tokens[example, :1])
-        item_labels = self.is_item[labels] & counted
-        offsets = -torch.log1p(-left_out)
+    def batch_with(self, examples: list[Example], rng: np.random.Generator, also: Tensor) -> Batch:
+        """For imitating a teacher. The examples' tokens and `also` are certain, so their Q is 1."""
+        tokens, labels = as_tensors(examples, self.shares.device)
+        needed = self._used(tokens, labels)
+        needed[also] = True
+        return self._sampled(tokens, labels, needed, (~needed).float(), rng)
+
+    def _used(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        """(V,): whether a token is an input or a label."""
+        used = torch.zeros_like(self.is_item)
+        used[tokens], used[labels.clamp(min=0)] = True, True
+        return used
+
+    def _sampled(
+        self,
+        tokens: Tensor,
+        labels: Tensor,
+        needed: Tensor,
+        not_needed: Tensor,
+        rng: np.random.Generator | None,
+    ) -> Batch:
+        """`needed` is (V,) and says what this batch needs; `not_needed` is the P of the formula."""
+        size = len(needed)
+        q = min(_NEGATIVES / size, 1) if rng else 1
+        drawn = torch.from_numpy(rng.random(size) < q if rng else np.ones(size, bool))
+        scored = drawn.to(needed.device) | needed
+        ids, place = scored.nonzero()[:, 0], scored.cumsum(0) - 1
+        offsets = -torch.log1p(-(1 - q) * not_needed[ids] * self.is_item[ids])
+
+        counted = (labels != IGNORED) & (self.is_item[tokens].cumsum(1) > 0)
+        labels = labels.clamp(min=0)
+        item_labels, seen = self.is_item[labels] & counted, self._histories(tokens, counted)
         return Batch(ids, offsets, place[tokens], place[labels], counted, item_labels, place[seen])
 
-
-class ItemModel(nn.Module):
-    def __init__(self, config: LlamaConfig, width: int, softmax: SampledSoftmax) -> None:
-        """The blocks are those of `config`, with as many of its heads as `width` holds."""
-        super().__init__()
-        config = copy.deepcopy(config)
-        config.hidden_size = width
-        config.num_attention_heads = config.num_key_value_heads = width // config.head_dim
-        self.body, self.softmax = LlamaModel(config), softmax
-        del self.body.embed_tokens
-
-    def rows(self, ids: Tensor) -> Tensor:
-        """Of the table that is both embedding and head."""
-        raise NotImplementedError
-
-    def hidden(self, embedded: Tensor, batch: Batch) -> Tensor:
-        return self.body(inputs_embeds=embedded, use_cache=False).last_hidden_state[batch.counted]
-
-    def logits(self, batch: Batch, table: Tensor | None = None) -> Tensor:
-        """`table` is the batch's rows, if they are at hand."""
-        table = self.rows(batch.ids) if table is None else table
-        hidden = self.hidden(functional.embedding(batch.tokens, table), batch)
-        return torch.addmm(batch.offsets, hidden, table.T)
-
-    @torch.no_grad()
-    def table(self) -> Tensor:
-        shares = self.softmax.shares
-        return self.rows(torch.arange(len(shares), device=shares.device))
-
-    def folded(self) -> dict[str, Tensor]:
-        """The weights of the ordinary LlamaModel that computes the same."""
-        return self.body.state_dict() | {"embed_tokens.weight": self.table()}
-
-
-def share_repeated(sequences: Iterable[list[int]], history: int) -> float:
-    """Of the answers, those that their own history holds."""
-    repeats = [s[n] in s[max(0, n - history) : n] for s in sequences for n in range(1, len(s))]
-    return sum(repeats) / len(repeats)
+    def _histories(self, tokens: Tensor, counted: Tensor) -> Tensor:
+        example, position = counted.nonzero(as_tuple=True)
+        rows = tokens[example]
+        earlier = torch.arange(tokens.shape[1], device=tokens.device) <= position[:, None]
+        return torch.where(earlier & self.is_item[rows], rows, rows[:, :1])

@@ -4,6 +4,14 @@ The ranker is widened by a mark for each item: a short vector, at first random a
 orthogonal to the other marks. New heads average the history's marks, and the last norm flips the
 sign, so that the tied head lowers just those items. Imitating the teacher then moves the marks of
 rival items apart, and writes its pairs into the table.
+
+The ranker is d wide, and a mark has m entries. With r the RMS of the ranker's table, a mark's
+entries have the RMS s = 0.3·r. After the history h, the m new entries of the state are about
+
+    mark(last item) + 4 · mean over h of mark(i),
+
+and marks have ⟨mark(i), mark(j)⟩ ≈ m·s² if i = j, and 0 otherwise. The last norm divides by the
+state's RMS, ρ. So a norm weight of −2·ρ/(m·s²) takes 2 from a logit for each unit of its mark.
 """
 
 import math
@@ -15,8 +23,8 @@ from torch.nn import functional
 from transformers import LlamaConfig
 
 from edge_rec.train.examples import Example
+from edge_rec.train.teacher.item_model import ItemModel
 from edge_rec.train.teacher.ranker import Ranker
-from edge_rec.train.teacher.sampled_softmax import ItemModel
 from edge_rec.train.teacher.teacher import Teacher
 
 _SIZE = 0.3
@@ -35,29 +43,49 @@ class SeenPenaltyModel(ItemModel):
         ranker, table = teacher.ranker, teacher.table
         super().__init__(config, config.hidden_size, ranker.softmax)
         self._teacher, self.ranked = teacher, nn.Parameter(table.clone())
-        old = table.shape[1]
-        new, typical = config.hidden_size - old, table.square().mean().sqrt().item()
-        self._unit = typical * _SIZE / _STORED
-        marks = functional.normalize(torch.randn(len(table), new)) * math.sqrt(new) * _STORED
-        self.marks = nn.Parameter(marks * ranker.softmax.is_item[:, None].cpu())
+        self._d, self._m = table.shape[1], config.hidden_size - table.shape[1]
+        table_rms = table.square().mean().sqrt().item()
+        # The marks are small, so they lower the RMS of every state by this factor.
+        dilution = math.sqrt(self._d / config.hidden_size)
 
-        diluted = math.sqrt(old / config.hidden_size)  # What the new entries do to a norm's RMS.
+        self._unit = table_rms * _SIZE / _STORED
+        self.marks = nn.Parameter(self._random_marks())
+        self._copy_ranker(ranker, dilution)
+        self._write_mean_of_marks(table_rms * dilution)
+        penalty = _PENALTY if ranker.unseen_only else 0
+        self._penalize_marks(penalty, _last_size(ranker, sample) * dilution, table_rms * _SIZE)
+
+    def _random_marks(self) -> Tensor:
+        """(V, m), in random directions. A token that is no item has none."""
+        directions = functional.normalize(torch.randn(len(self.ranked), self._m))
+        return directions * math.sqrt(self._m) * _STORED * self.softmax.is_item[:, None].cpu()
+
+    def _copy_ranker(self, ranker: Ranker, dilution: float) -> None:
+        """Each weight's top left corner is the ranker's, so the first d entries compute as it does.
+
+        The new heads keep their random queries and keys of those entries, which attend almost
+        evenly, and their values are the marks. All else is 0.
+        """
+        d = self._d
         for name, learned in ranker.body.named_parameters():
             weight = self.body.get_parameter(name)
             if learned.ndim == 1:
-                weight[:old] = learned * diluted
+                weight[:d] = learned * dilution
                 continue
-            start = weight[old:, :old].clone()
+            initial = weight[d:, :d].clone()
             weight.zero_()[: len(learned), : learned.shape[1]] = learned
             if name.endswith(("q_proj.weight", "k_proj.weight")):
-                weight[old:, :old] = start
+                weight[d:, :d] = initial
             elif name.endswith("v_proj.weight"):
-                weight[old:, old:] = torch.eye(new)
-        copying = self.body.get_parameter("layers.0.self_attn.o_proj.weight")
-        copying[old:, old:] = torch.eye(new) * _HISTORY_WEIGHT * typical * diluted
-        last = _last_size(ranker, sample) * diluted
-        penalty = _PENALTY if ranker.unseen_only else 0
-        self.body.norm.weight[old:] = -penalty * last / (new * (typical * _SIZE) ** 2)
+                weight[d:, d:] = torch.eye(self._m)
+
+    def _write_mean_of_marks(self, input_rms: float) -> None:
+        """The first block adds its new heads' mean to the state, with its input's norm undone."""
+        output = self.body.get_parameter("layers.0.self_attn.o_proj.weight")
+        output[self._d :, self._d :] = torch.eye(self._m) * _HISTORY_WEIGHT * input_rms
+
+    def _penalize_marks(self, penalty: float, state_rms: float, mark_rms: float) -> None:
+        self.body.norm.weight[self._d :] = -penalty * state_rms / (self._m * mark_rms**2)
 
     def rows(self, ids: Tensor) -> Tensor:
         ranked, marks = (functional.embedding(ids, part) for part in (self.ranked, self.marks))

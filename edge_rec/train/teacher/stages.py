@@ -3,12 +3,13 @@
 import logging
 import random
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 from transformers import LlamaConfig, PreTrainedModel
 
-from edge_rec.train.examples import Example, batches, sequence_examples
+from edge_rec.train.examples import Example, sequence_examples
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState, mean_loss
 from edge_rec.train.objectives import NextToken
@@ -16,7 +17,7 @@ from edge_rec.train.recipe import RankerRecipe, Schedule, built_in
 from edge_rec.train.scratch import item_prompter, new_config
 from edge_rec.train.teacher.code_distillation import CodeDistillation
 from edge_rec.train.teacher.ranker import Ranker, bidirectional_epoch
-from edge_rec.train.teacher.sampled_softmax import SampledSoftmax, share_repeated
+from edge_rec.train.teacher.sampled_softmax import SampledSoftmax
 from edge_rec.train.teacher.seen_penalty import SeenPenaltyModel
 from edge_rec.train.teacher.teacher import Teacher
 
@@ -48,13 +49,14 @@ def train_in_stages(
 
     # The ranker's time counts, even if it was spent before a stop.
     deadline = min(job.deadline, time.monotonic() + allowed - before.seconds)
-    # An atomic model is validated once more at the end, which takes about as long as twice before.
-    job = replace(job, deadline=deadline - 2 * before.check_seconds)
     if spec.item_format == "semantic":
+        job = replace(job, deadline=deadline)
         objective = CodeDistillation(model, job.prompter, teacher, first.prompter)
         trainer = Trainer(model, objective, job.sized(schedule), _SECOND)
         end = trainer.fit(job, partial(shuffled_epoch, job, 0))
     else:
+        # It is validated once more at the end, which takes about as long as twice before.
+        job = replace(job, deadline=deadline - 2 * before.check_seconds)
         end = _train_atomic_student(model, job, teacher, job.sized(schedule))
     return before, end
 
@@ -63,7 +65,7 @@ def _make_teacher(
     job: TrainingJob, config: LlamaConfig, ranking: RankerRecipe, model: PreTrainedModel
 ) -> tuple[Teacher, TrainingState]:
     prompter = job.prompter
-    repeated = share_repeated(job.sequences, prompter.spec.history)
+    repeated = _share_repeated(job.sequences, prompter.spec.history)
     if repeated > _MOST_REPEATED:
         log.info("%.0f%% of the items are repeats, so seen ones rank as any other.", 100 * repeated)
     ranker = Ranker(
@@ -83,15 +85,17 @@ def _make_teacher(
 def _train_atomic_student(
     model: PreTrainedModel, job: TrainingJob, teacher: Teacher, schedule: Schedule
 ) -> TrainingState:
-    sample = job.epoch(random.Random(job.seed))[:_SAMPLE]
+    sample = sequence_examples(job.prompter, job.sequences[:_SAMPLE], random.Random(job.seed))[
+        :_SAMPLE
+    ]
     student = SeenPenaltyModel(model.config, teacher, sample).to(model.device)
     # The teacher gives the answers, so the last item is a history's end too.
     epoch = partial(shuffled_epoch, job, 1)
-    end = Trainer(student, student, schedule, _SECOND).fit(job, epoch)
+    trainer = Trainer(student, student, schedule, _SECOND)
+    end = trainer.fit(job, epoch)
     model.model.load_state_dict(student.folded())
-    checks = batches(job.validation, schedule.batch_tokens, random.Random(job.seed))
-    told = mean_loss(NextToken(model.eval()), checks[: end.checks])
-    return replace(end, validation_loss=told)
+    loss = mean_loss(NextToken(model.eval()), trainer.validation_batches)
+    return replace(end, validation_loss=loss)
 
 
 def shuffled_epoch(job: TrainingJob, ends: int, rng: random.Random) -> list[Example]:
@@ -100,3 +104,9 @@ def shuffled_epoch(job: TrainingJob, ends: int, rng: random.Random) -> list[Exam
         rng.sample(s, len(s)) if rng.random() < _SHUFFLED_SHARE else s for s in job.sequences
     ]
     return sequence_examples(job.prompter, [s + s[-1:] * ends for s in sequences], rng)
+
+
+def _share_repeated(sequences: Iterable[list[int]], history: int) -> float:
+    """Of the answers, those that their own history holds."""
+    repeats = [s[n] in s[max(0, n - history) : n] for s in sequences for n in range(1, len(s))]
+    return sum(repeats) / len(repeats)

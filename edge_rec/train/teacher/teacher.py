@@ -26,17 +26,18 @@ class Teacher:
 
     def batch(self, examples: list[Example], rng: Generator | None) -> Batch:
         """Its sample holds every item that pairs with one of the examples'."""
+        if rng is None:
+            return self.ranker.softmax.batch(examples, None)
         tokens = list({token for example in examples for token in example.tokens})
         paired = torch.from_numpy(self._pairs[tokens].indices).long()
-        return self.ranker.softmax.batch(examples, rng, paired)
+        return self.ranker.softmax.batch_with(examples, rng, paired)
 
     @torch.no_grad()
     def probabilities(self, batch: Batch) -> Tensor:
         """For each row, a probability for each of the batch's ids."""
         ranker = self.ranker
-        probabilities = ranker.mask_seen(
-            ranker.logits(batch, self.table[batch.ids]), batch
-        ).softmax(1)
+        rows = self.table if len(batch.ids) == len(self.table) else self.table[batch.ids]
+        probabilities = ranker.mask_seen(ranker.logits(batch, rows), batch).softmax(1)
         history = batch.ids[batch.seen]
         held = ranker.softmax.is_item[history] & batch.item_labels[batch.counted, None]
         ages = held.sum(1, keepdim=True) - held.cumsum(1)
