@@ -98,12 +98,16 @@ def compress(
         )
         checkpoint.tokenizer.inner.save_pretrained(folder)
 
+        student = replace(
+            checkpoint,
+            config=plan.config,
+            weights=Weights(weight_files(closed_form)),
+            metadata=metadata,
+        )
         saving = _SECONDS_TO_END + record["dense_layer_parameters"] / PARAMETERS_SAVED_A_SECOND
-        deadline, state = started + 60 * (minutes or 0) - saving, resume.part("training")
-        if minutes and (deadline > time.monotonic() or state.saved):
-            weights = Weights(weight_files(closed_form))
-            student = replace(checkpoint, config=plan.config, weights=weights, metadata=metadata)
-            training = TrainingJob(prompter, dataset, options.seed, deadline, state)
+        deadline = started + 60 * (minutes or 0) - saving
+        training = TrainingJob(prompter, dataset, options.seed, deadline, resume.part("training"))
+        if minutes and (deadline > time.monotonic() or training.resume.saved):
             record["training"] = distill(student, checkpoint, training, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
         else:

@@ -41,10 +41,10 @@ def read_folder(folder: Path) -> Dataset:
     text_of = str if account.get("texts_are_clean") else field_text
     titles, descriptions = _read_items(item_file, text_of) if item_file else ({}, {})
     codes = read_index(index_file) if index_file else {}
-    dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes)
-    if account and account.get("sequences") == dataset.sequences_digest:
-        dataset = replace(dataset, tied_targets=account.get("tied_targets"))
-    return replace(dataset, synthetic=True) if account.get("synthetic") else dataset
+    synthetic, tied = bool(account.get("synthetic")), account.get("tied_targets")
+    dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes, synthetic, tied)
+    edited = tied is not None and account.get("sequences") != dataset.sequences_digest
+    return replace(dataset, tied_targets=None) if edited else dataset
 
 
 def is_dataset_file(name: str) -> bool:

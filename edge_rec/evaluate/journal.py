@@ -117,23 +117,31 @@ class Journal:
         """
         if self.earlier is None or not _size(self._folder / USERS):
             return 0
-        ends = [0]
+        kept, pending = 0, list[tuple[Line, int]]()
+
+        def keep_pending() -> None:
+            nonlocal kept
+            for line, size in pending:
+                take(line)
+                kept, self._kept_bytes = kept + 1, self._kept_bytes + size
+            pending.clear()
+
         with (self._folder / USERS).open("rb") as file:
             for case, raw in zip(cases, file, strict=False):
-                if not _is_line_of(raw, case):
+                if len(pending) == batch:
+                    keep_pending()
+                if (line := _line_of(raw, case)) is None:
                     break
-                ends.append(ends[-1] + len(raw))
-            count = len(ends) - 1
-            if count == len(cases) and file.readline().endswith(b"\n"):
-                self._make_way(f"of more than {count:,} users")
-            if not (self.finished and count == len(cases) == self.finished.get("users")):
-                self.finished = None
-                count = min(count, len(cases) - 1) // batch * batch
-            self._kept_bytes = ends[count]
-            file.seek(0)
-            for _ in range(count):
-                take(json.loads(file.readline()))
-        return count
+                pending.append((line, len(raw)))
+            complete = kept + len(pending) == len(cases)
+            if complete and file.readline().endswith(b"\n"):
+                self._make_way(f"of more than {len(cases):,} users")
+        if not (complete and self.finished and self.finished["users"] == len(cases)):
+            self.finished = None
+        # An unfinished run that has every line redoes its last batch, to have a worker's facts.
+        if self.finished or (len(pending) == batch and not complete):
+            keep_pending()
+        return kept
 
     def append(self, lines: list[Line], conditions: Callable[[], Conditions]) -> None:
         with self._naming_the_folder():
@@ -206,10 +214,11 @@ def _digest(path: Path) -> str | None:
     return file_digest(path) if path.exists() else None
 
 
-def _is_line_of(raw: bytes, case: Case) -> bool:
+def _line_of(raw: bytes, case: Case) -> Line | None:
     try:
         line = json.loads(raw.decode("ascii"))
     except ValueError:
-        return False
+        return None
     whole = raw.endswith(b"\n") and isinstance(line, dict) and "latency_ms" in line
-    return whole and (line.get("user"), line.get("target")) == (case.user, case.target)
+    in_place = whole and (line.get("user"), line.get("target")) == (case.user, case.target)
+    return line if in_place else None
