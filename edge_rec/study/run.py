@@ -64,6 +64,8 @@ def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
         Failures(study.variants[0].name),
     )
     dataset = _dataset(study, cache).with_texts(needed=False)
+    if settings.own_codes:
+        dataset = replace(dataset, codes={})
     files = {name: str(f) for name, f in build_variants(study, dataset, cache, failures).items()}
     # One engine for all variants, so that compression is not credited with an engine's speed.
     rows = [PlannedRow(name, file, "ggml") for name, file in files.items()]

@@ -34,6 +34,8 @@ class StudyFile(Parallelism):
     log: Path | None = None
     prepare: PrepareOptions = PrepareOptions()
     index: Path | None = None
+    own_codes: bool = False
+    """Whether to set the dataset's semantic codes aside, so that training makes its own."""
     variants: Path | None = None
     baselines: tuple[Literal[Baseline, "sasrec"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
@@ -49,6 +51,8 @@ class StudyFile(Parallelism):
             raise ValueError("a study needs either `data`, a dataset, or `log`, a file to prepare")
         if self.data and "prepare" in self.model_fields_set:
             raise ValueError("[prepare] is for a `log`, and `data` is prepared already")
+        if self.own_codes and self.index:
+            raise ValueError("own_codes makes the semantic codes, so leave out `index`")
         if 0 < self.rounds < FEWEST_ROUNDS:
             raise ValueError(f"rounds must be at least {FEWEST_ROUNDS}, or 0 for none")
         return self

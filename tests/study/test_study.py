@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from edge_rec.checkpoint.locate import locate
 from edge_rec.study.study_file import read_study
+from edge_rec.train.options import DEFAULT_EMBEDDER
+from tests.support.models import unless_downloadable
 
 ROOT = Path(__file__).parents[2]
 VARIANTS = """
@@ -92,8 +95,22 @@ def test_a_slip_is_found_before_any_work(cli, study, tmp_path, text, variants, c
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("eval/*.toml")), ids=lambda path: path.name)
-def test_the_shipped_studies_are_valid(path):
-    assert read_study(path).variants
+def test_the_shipped_studies_are_valid_and_need_no_other_commands_output(path):
+    study = read_study(path)
+    settings = study.settings
+    assert study.variants and settings.data in ("instruments", "games", "arts")
+    assert not (settings.index or settings.model.checkpoint)
+    assert settings.model.base in (None, "HuggingFaceTB/SmolLM2-135M")
+
+
+def test_a_study_can_make_its_own_codes(cli, study, tmp_path):
+    tables = '[model]\nrecipe = "model.toml"\n[prompt]\nitem_format = "semantic"'
+    path = study(f"own_codes = true\n{tables}", "[[variant]]")
+    with unless_downloadable(DEFAULT_EMBEDDER):
+        locate(DEFAULT_EMBEDDER)
+    outcome = cli("run", path, "--out", tmp_path / "out", "--pack", tmp_path / "pack")
+    assert outcome.status == 0 and "they are made" in outcome.err
+    assert (tmp_path / "out/checkpoints/dense/edge_rec.index.json").exists()
 
 
 def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatch):
