@@ -46,13 +46,19 @@ def _packed(table: Table, width: int) -> list[Columns]:
     """The groups of columns, side by side as far as they fit, and otherwise stacked."""
     room = width - min(max(map(cell_len, table.names)), _WIDEST_NAME)
     parts: list[Columns] = []
+
+    def fits(columns: Columns) -> bool:
+        return sum(_GAP + max(map(cell_len, [h, *cells])) for h, cells in columns.items()) <= room
+
     for group in table.groups:
-        joined = parts[-1] | group if parts else group
-        needed = sum(_GAP + max(map(cell_len, [h, *cells])) for h, cells in joined.items())
-        if parts and needed <= room:
-            parts[-1] = joined
-        else:
-            parts.append(group)
+        if parts and fits(parts[-1] | group):
+            parts[-1] |= group
+            continue
+        parts.append({})
+        for heading, cells in group.items():  # One that is too wide by itself breaks too.
+            if parts[-1] and not fits(parts[-1] | {heading: cells}):
+                parts.append({})
+            parts[-1][heading] = cells
     return parts
 
 

@@ -150,7 +150,11 @@ def test_two_threads_give_the_scores_of_transformers(dense, titles_gguf, name):
 
 
 def test_the_bound_functions_are_declared_as_in_ggmls_headers():
-    headers = [f for f in metadata.files("llama-cpp-python") if f.match("include/gg*.h")]
+    headers = [
+        f
+        for f in metadata.files("llama-cpp-python")
+        if f.match("include/gg*.h") and "cpp" not in f.name
+    ]
     theirs = declarations("\n".join(header.read_text() for header in headers))
     ours = declarations(DECLARATIONS.read_text())
     assert len(ours) == DECLARATIONS.read_text().count(";")

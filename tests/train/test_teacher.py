@@ -75,7 +75,7 @@ def test_the_teacher_adds_the_pairs_of_the_history_to_the_ranker(taught):
 
 def test_a_sample_holds_the_pairs_and_stands_for_the_rest(taught, monkeypatch):
     teacher, prompter = taught
-    monkeypatch.setattr(sampled_softmax, "_DRAWN", len(teacher.table) / 4)
+    monkeypatch.setattr(sampled_softmax, "_NEGATIVES", len(teacher.table) / 4)
     examples, rng = (
         sequence_examples(prompter, [[5, 7]], random.Random(0)),
         np.random.default_rng(0),

@@ -168,7 +168,7 @@ def test_later_items_are_lesser_answers_and_earlier_ones_are_seen(prompter):
 
 
 def test_a_sample_of_the_items_stands_for_them_all(prompter, monkeypatch):
-    monkeypatch.setattr(sampled_softmax, "_DRAWN", 80)
+    monkeypatch.setattr(sampled_softmax, "_NEGATIVES", 80)
     softmax, rng = sampled_softmax.SampledSoftmax(prompter, 400), np.random.default_rng(0)
     popularity = prompter.catalog.popularity / prompter.catalog.popularity.sum()
     counted = []
