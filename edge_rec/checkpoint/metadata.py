@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from typing_extensions import TypedDict
@@ -18,7 +18,7 @@ from edge_rec.data.lcrec import read_index, write_index
 from edge_rec.prompts.spec import PromptSpec, read_spec
 
 FILE = "edge_rec.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CODES = "edge_rec.index.json"
 _WRITTEN = re.compile(
     r"(edge_rec(\.index)?|config|generation_config|tokenizer|tokenizer_config)\.json|tokenizer\.model"
@@ -59,10 +59,16 @@ class CheckpointMetadata:
         return cls(spec, record["catalog"], record["ranks"], record["provenance"], codes)
 
     def write(self, folder: Path) -> None:
-        stored = asdict(self)
-        if stored.pop("codes"):
+        assert self.spec
+        if self.codes:
             write_index(self.codes, folder / _CODES)
-        write_json(folder / FILE, {"format_version": FORMAT_VERSION, **stored})
+        stored = {
+            "spec": self.spec.as_stored(),
+            "catalog": self.catalog,
+            "ranks": self.ranks,
+            "provenance": self.provenance,
+        }
+        write_json(folder / FILE, {"format_version": self.spec.format_version, **stored})
 
 
 @contextmanager

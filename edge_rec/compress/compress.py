@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -51,7 +51,7 @@ def compress_key(
     sequences = options.calibrates and dataset.sequences_digest
     return cache_key(
         __name__,
-        [resolved, asdict(spec)],
+        [resolved, spec.as_stored()],
         [checkpoint.digest, fingerprint(dataset, spec), sequences],
     )
 

@@ -1,7 +1,6 @@
 """`convert`, from a checkpoint."""
 
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def convert_key(
     spec = spec_for(checkpoint, dataset, prompt)
     catalog = [dataset.label, fingerprint(dataset, spec), dict(dataset.titles)]
     inputs = [checkpoint.digest, dataset.sequences_digest, catalog]
-    return cache_key(__name__, [options.model_dump(), asdict(spec)], inputs)
+    return cache_key(__name__, [options.model_dump(), spec.as_stored()], inputs)
 
 
 def convert(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -102,7 +102,7 @@ def _language_model(
         "gpu_layers": serving.gpu_layers,
         "model_sha256": file_digest(path),
         "catalog": bundle.fingerprint,
-        "prompt": asdict(prompter.spec),
+        "prompt": prompter.spec.as_stored(),
         "provenance": bundle.provenance,
     }
     return EvaluatedModel(str(path), make, facts, path, least_memory(file, serving))

@@ -22,6 +22,10 @@ _LONGEST_TOKEN = 32
 """In characters, generously: a text is cut to its budget's worth of these before tokenizing."""
 
 
+_FEWEST_OF_DESCRIPTION = 4
+"""In tokens, with the colon before them."""
+
+
 class Tokenizer(Protocol):
     @property
     def bos(self) -> list[int]:
@@ -53,6 +57,7 @@ def _catalog(dataset: Dataset, ids: list[str], answers: list[list[int]], end: li
 def _code_prompter(
     spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
 ) -> Prompter:
+    dataset = dataset.with_texts() if spec.titles else dataset
     codes, vocabulary = item_codes(dataset, spec.item_format), tokenizer.vocabulary
     tokens = {token for code in codes.values() for token in code}
     if missing := tokens.difference(vocabulary):
@@ -65,7 +70,50 @@ def _code_prompter(
     pieces = Pieces(_whole(spec.opening, tokenizer), *fixed)
     answers = [[vocabulary[token] for token in code] for code in codes.values()]
     catalog = _catalog(dataset, list(codes), answers, pieces.terminator)
-    return Prompter(spec, pieces, catalog, context)
+    if not spec.titles:
+        return Prompter(spec, pieces, catalog, context)
+
+    def mentions(shown: PromptSpec) -> list[list[int]]:
+        texts = history_texts(dataset, shown)
+        words = _tokenized(
+            [texts.get(item, "") for item in codes], True, shown.item_tokens, tokenizer
+        )
+        return [
+            (code + text)[: spec.item_tokens and max(spec.item_tokens, len(code) + 1)]
+            for code, text in zip(answers, words, strict=True)
+        ]
+
+    if spec.descriptions:
+        _warn_if_no_room(spec, mentions(replace(spec, descriptions=False)))
+    return Prompter(spec, pieces, catalog, context, TokenLists.of(mentions(spec)))
+
+
+def _tokenized(
+    texts: list[str], spaced: bool, budget: int | None, tokenizer: Tokenizer
+) -> list[list[int]]:
+    """Each text, cut to `budget` tokens. A space before it belongs to its first word."""
+    space = " " * spaced
+    cut = [space + text[: budget and budget * _LONGEST_TOKEN] for text in texts]
+    return [t[:budget] for t in continuing("a" if space else "\n", cut, tokenizer, control=False)]
+
+
+def _warn_if_no_room(spec: PromptSpec, titles: list[list[int]]) -> None:
+    """`titles` are the items' tokens without their descriptions."""
+    budget = min(filter(None, [spec.item_tokens, spec.prompt_tokens]), default=None)
+    if (
+        budget
+        and (full := sum(len(t) + _FEWEST_OF_DESCRIPTION > budget for t in titles))
+        > len(titles) / 4
+    ):
+        log.warning(
+            "For %.0f%% of the items, the title leaves no room for a description in %d tokens. "
+            "Raise %s.",
+            *(
+                100 * full / len(titles),
+                budget,
+                "--item-tokens" if budget == spec.item_tokens else "--prompt-tokens",
+            ),
+        )
 
 
 def _title_prompter(
@@ -78,14 +126,10 @@ def _title_prompter(
 
     @cache
     def written(spaced: bool, in_history: bool) -> list[list[int]]:
-        """Every item's tokens. A space before an item belongs to its first word."""
         texts = history_texts(dataset, spec) if in_history else titles
-        budget = spec.item_tokens if in_history else None
-        space = " " * spaced
-        cut = [space + text[: budget and budget * _LONGEST_TOKEN] for text in texts.values()]
-        return [
-            t[:budget] for t in continuing("a" if space else "\n", cut, tokenizer, control=False)
-        ]
+        return _tokenized(
+            [*texts.values()], spaced, spec.item_tokens if in_history else None, tokenizer
+        )
 
     opening, *after_item = (
         text.removesuffix(" ") for text in (spec.opening, spec.separator, spec.closing)
@@ -96,6 +140,8 @@ def _title_prompter(
     answers = written(spec.closing.endswith(" "), False)
     later = written(spec.separator.endswith(" "), shortened)
     first = written(spec.opening.endswith(" "), shortened)
+    if spec.descriptions:
+        _warn_if_no_room(spec, answers)
     return Prompter(
         spec,
         pieces,
@@ -132,8 +178,10 @@ def continuing(
 def share_joined_differently(prompter: Prompter, dataset: Dataset, tokenizer: Tokenizer) -> float:
     """How often joining pieces gives other ids than tokenizing a prompt's whole text."""
     spec = prompter.spec
-    if spec.descriptions or spec.item_tokens:  # A cut item has no whole text to compare with.
-        spec = replace(spec, descriptions=False, item_tokens=None)
+    if (
+        spec.descriptions or spec.item_tokens or spec.titles
+    ):  # Compared as their answers are written.
+        spec = replace(spec, descriptions=False, item_tokens=None, titles=False)
         prompter = build_prompter(spec, dataset, tokenizer, prompter.context)
     texts = list(answer_texts(dataset, spec.item_format).values())
     starts = range(0, len(texts), max(1, len(texts) // 50))

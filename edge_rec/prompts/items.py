@@ -44,8 +44,8 @@ def answer_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
 
 
 def history_texts(dataset: Dataset, spec: PromptSpec) -> dict[str, str]:
-    """Each item's text in a history, which begins with its text as an answer."""
-    texts = answer_texts(dataset, spec.item_format)
+    """The title that a history shows of each item, with its description if the spec says so."""
+    texts = answer_texts(dataset, "title")
     if not spec.descriptions:
         return texts
     dataset = dataset.with_texts()
@@ -57,7 +57,10 @@ def history_texts(dataset: Dataset, spec: PromptSpec) -> dict[str, str]:
 
 def fingerprint(dataset: Dataset, spec: PromptSpec) -> str:
     """Identifies a catalogue by just what prompts use of it."""
-    return digest(dataset.items if spec.own_codes else history_texts(dataset, spec))
+    if spec.item_format == "title":
+        return digest(history_texts(dataset, spec))
+    codes = dataset.items if spec.own_codes else answer_texts(dataset, spec.item_format)
+    return digest([codes, history_texts(dataset, spec)] if spec.titles else codes)
 
 
 def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:
@@ -67,7 +70,9 @@ def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: obje
     except UserError as error:
         raise UserError(f"{model} writes items as {spec.item_format!r}, but {error}") from error
     if found != expected:
-        what = "texts" if spec.item_format == "title" else "codes"
+        what = (
+            "texts" if spec.item_format == "title" else "codes or texts" if spec.titles else "codes"
+        )
         raise UserError(
             f"{dataset.label} does not match {model}: the model was built for another "
             f"catalogue, with other items or other {what}.\n"

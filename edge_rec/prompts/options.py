@@ -47,12 +47,16 @@ class PromptOptions(_SpecFields):
     def asked_format(self) -> ItemFormat | None:
         """The one that is named, or that another option needs."""
         given = self.given
-        needs_titles = given.get("descriptions") or given.get("item_tokens")
+        needs_titles = (given.get("descriptions") or given.get("item_tokens")) and not given.get(
+            "titles"
+        )
         return given.get("item_format", "title" if needs_titles else None)
 
     def completed(self, fallback: ItemFormat, chat: ChatFormat | None = None) -> PromptSpec:
         """The spec for a model that has none: these options over their item format's defaults."""
         given, item_format = self.given, self.asked_format or fallback
+        if given.get("titles") and not self.asked_format and fallback == "title":
+            item_format = "atomic"
         spec = PromptSpec(item_format, SLOT, "", "\n" if item_format == "title" else "")
         if item_format == "title":
             spec = replace(spec, template=BOUGHT, separator="\n")
@@ -60,6 +64,9 @@ class PromptOptions(_SpecFields):
                 spec = replace(spec, template=_NEXT_TITLE, item_tokens=_TOKENS_WITH_DESCRIPTION)
             if chat and "template" not in given:
                 spec = replace(spec, template=chat.wrap(_QUESTION), terminator=chat.end_of_turn)
+        elif given.get("titles") or given.get("descriptions"):
+            budget = _TOKENS_WITH_DESCRIPTION if given.get("descriptions") else None
+            spec = replace(spec, template=BOUGHT, separator="\n", titles=True, item_tokens=budget)
         return replace(spec, **given)
 
     def for_pretrained(self, dataset: Dataset, tokenizer: Tokenizer) -> PromptSpec:

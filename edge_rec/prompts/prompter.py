@@ -7,7 +7,7 @@ training, calibration and the device see the same ids, whatever their tokenizers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.catalog import Catalog, TokenLists
@@ -97,6 +97,14 @@ class Prompter:
             return lists[item]
         path = self.catalog.paths[item]
         return path[: len(path) - len(self.pieces.terminator)]
+
+    def item_starts(self, items: Sequence[int]) -> list[int]:
+        """Where each of a prompt's `items` begins among its tokens."""
+        gap = len(self.pieces.separator)
+        lengths = [
+            len(self._mention(item, first=n == 0)) + gap for n, item in enumerate(items[:-1])
+        ]
+        return list(accumulate(lengths, initial=len(self.pieces.opening)))
 
     def prompt(self, history: Sequence[int], limit: int | None = None) -> Prompt:
         """The prompt for a history of catalogue numbers, oldest first.

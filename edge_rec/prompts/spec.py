@@ -1,6 +1,6 @@
 """The prompt spec: how a history and an answer are written as text."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -39,6 +39,9 @@ class PromptSpec:
     ] = None
     own_codes: bool = False
     """Whether `train` made the codes. They then travel with the model, not with the dataset."""
+    titles: Annotated[
+        bool, _flag("Show each history item's title after its atomic or semantic tokens.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.item_format not in get_args(ItemFormat):
@@ -49,8 +52,25 @@ class PromptSpec:
             raise UserError(f"The history must be at least 1 item long, not {self.history}.")
         if self.item_format == "title" and not self.terminator:
             raise UserError("Titles need a terminator, since one title can begin another.")
-        if self.item_format != "title" and (self.descriptions or self.item_tokens):
-            raise UserError("--descriptions and --item-tokens need --item-format title.")
+        if self.item_format == "title" and self.titles:
+            raise UserError("--titles is for atomic or semantic items. Leave it out.")
+        if not self.shows_text and (self.descriptions or self.item_tokens):
+            raise UserError(
+                "--descriptions and --item-tokens need --item-format title or --titles."
+            )
+
+    def as_stored(self) -> dict[str, object]:
+        """Without `titles` unless it is set, since the first release knows no such key."""
+        return {key: value for key, value in asdict(self).items() if key != "titles" or value}
+
+    @property
+    def format_version(self) -> int:
+        """That of a checkpoint or GGUF file that holds it."""
+        return 2 if self.titles else 1
+
+    @property
+    def shows_text(self) -> bool:
+        return self.item_format == "title" or self.titles
 
     @property
     def opening(self) -> str:
@@ -63,7 +83,8 @@ class PromptSpec:
     @property
     def answers_everywhere(self) -> bool:
         """Whether each item of a history stands just as an answer would."""
-        return self.closing == self.separator and not (self.descriptions or self.item_tokens)
+        altered = self.item_format == "title" and (self.descriptions or self.item_tokens)
+        return self.closing == self.separator and not altered
 
     def render(self, texts: list[str]) -> str:
         return self.opening + self.separator.join(texts) + self.closing

@@ -19,7 +19,7 @@ def new_tokenizer(spec: PromptSpec, dataset: Dataset, size: int) -> PreTrainedTo
     """A byte-level BPE of the catalogue's words, with any item codes as added tokens."""
     # llama.cpp refuses a BPE without merges, so there is always one pair to learn.
     corpus = [spec.opening, spec.separator, spec.closing, "  "]
-    if spec.item_format == "title":
+    if spec.shows_text:
         corpus = corpus * 20 + list(history_texts(dataset, spec).values())
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
         inputs.append(digest([dict(dataset.codes), built_in("ranker-blocks").model_dump()]))
     if plan.makes_codes:
         inputs.append(digest([dict(dataset.titles), dict(dataset.descriptions)]))
-    return cache_key(__name__, [options, asdict(spec)], inputs)
+    return cache_key(__name__, [options, spec.as_stored()], inputs)
 
 
 def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[str, Any]:

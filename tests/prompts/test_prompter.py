@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -124,3 +125,26 @@ def test_a_space_that_a_chat_template_puts_before_the_reply_is_kept():
     )
     chat = ChatFormat(source, "<s>", "</s>")
     assert (chat.wrap("Hi"), chat.end_of_turn) == ("[INST] Hi [/INST] ", "</s>")
+
+
+def test_titles_and_descriptions_stand_after_an_items_codes(dataset, tokenizer):
+    built = prompter(dataset, tokenizer, item_format="semantic", descriptions=True, item_tokens=30)
+    tokens, starts = built.prompt([13, 4, 9]).tokens, built.item_starts([13, 4, 9])
+    assert [tokens[start : start + 3] for start in starts] == [
+        built.catalog.paths[n] for n in (13, 4, 9)
+    ]
+    texts = [tokenizer.decode(tokens[a + 3 : b]).strip() for a, b in pairwise(starts)]
+    assert texts[0].startswith(f"{dataset.titles['13']}: Article 13") and texts[1] == "Halo"
+    assert built.mentions.lengths.max() == 30 and built.longest_path == 3
+    retitled = replace(dataset, titles=dataset.titles | {"3": "Other"})
+    assert fingerprint(retitled, built.spec) != fingerprint(dataset, built.spec)
+
+
+@pytest.mark.parametrize("item_format", ["title", "semantic"])
+def test_a_budget_that_leaves_descriptions_no_room_gives_a_warning(
+    dataset, tokenizer, caplog, item_format
+):
+    prompter(dataset, tokenizer, item_format=item_format, descriptions=True)
+    assert not caplog.text
+    prompter(dataset, tokenizer, item_format=item_format, descriptions=True, item_tokens=6)
+    assert "no room for a description in 6 tokens" in caplog.text

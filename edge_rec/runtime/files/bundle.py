@@ -24,7 +24,7 @@ from edge_rec.runtime.files.tokenizer import FileTokenizer
 if TYPE_CHECKING:  # It loads pydantic, which would add to every serving process's memory.
     from edge_rec.prompts.options import PromptOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION = "edge_rec.format_version"
 
 
@@ -42,9 +42,9 @@ class Bundle:
             "first_mention": prompter.first_mentions,
         }
         metadata = {
-            _VERSION: FORMAT_VERSION,
+            _VERSION: prompter.spec.format_version,
             "edge_rec.provenance": json.dumps(self.provenance),
-            "edge_rec.prompt.spec": json.dumps(asdict(prompter.spec)),
+            "edge_rec.prompt.spec": json.dumps(prompter.spec.as_stored()),
             "edge_rec.prompt.pieces": json.dumps(asdict(prompter.pieces)),
             "edge_rec.prompt.context": prompter.context,
             "edge_rec.catalog.fingerprint": self.fingerprint,

@@ -57,7 +57,7 @@ class CodeDistillation(NextToken):
         teacher_prompter: Prompter,
     ) -> None:
         super().__init__(model)
-        self._pieces, self._teacher = prompter.pieces, teacher
+        self._prompter, self._teacher = prompter, teacher
         self._start = teacher_prompter.pieces.opening
         self._item_tokens = teacher.ranker.softmax.item_tokens
         paths, ending = prompter.catalog.paths, len(prompter.pieces.terminator)
@@ -99,13 +99,10 @@ class CodeDistillation(NextToken):
 
     def _answers(self, example: Example) -> list[tuple[int, int]]:
         """Each item but the first, and where its code starts."""
-        pieces, (*history, last) = self._pieces, example.items
-        found, start = [], len(pieces.opening)
-        for item in history:
-            found.append((item, start))
-            start += len(self._codes[item]) + len(pieces.separator)
-        end = len(example.tokens) - len(pieces.terminator)
-        return [*found[1:], (last, end - len(self._codes[last]))]
+        *history, last = example.items
+        earlier = zip(history, self._prompter.item_starts(history), strict=True)
+        end = len(example.tokens) - len(self._prompter.catalog.paths[last])
+        return [*list(earlier)[1:], (last, end)]
 
 
 def _padded(lists: list[list[int]]) -> Tensor:
