@@ -134,10 +134,10 @@ class Checkpoint:
         module.load_state_dict({key: self.weights[n] for key, n in homes.items()}, assign=True)
         return module
 
-    def model(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The whole model."""
+    def model(self) -> Any:
+        """The whole model, at float32."""
         model = self._skeleton()
-        tensors = {name: self.weights[name].to(dtype) for name in self.shapes}
+        tensors = {name: self.weights[name] for name in self.shapes}
         model.load_state_dict({HEAD: tensors[EMBEDDING]} | tensors, assign=True)
         model.model.rotary_emb = self.rotary()
         if self.tied:

@@ -60,10 +60,14 @@ class Resume:
             "the earlier command to resume it, or delete that folder to start afresh."
         )
 
-    def keep_file(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
+    def place_for(self, name: str) -> Path:
+        """For something else that the job makes on its way."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / _MARKER).touch()
-        with new_file(self.folder / name) as draft:
+        return self.folder / name
+
+    def keep_file(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
+        with new_file(self.place_for(name)) as draft:
             save_tensors(tensors, draft, **metadata)
 
     def save(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:

@@ -66,6 +66,11 @@ class ComparedRun:
         return bool(method and method.makes_factors and not merged)
 
     @property
+    def source(self) -> str | None:
+        """The model that its file was made from."""
+        return self.row["provenance"]["source"] if "provenance" in self.row else None
+
+    @property
     def quant(self) -> str | None:
         return self.row.get("provenance", {}).get("quant")
 

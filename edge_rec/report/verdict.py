@@ -23,7 +23,10 @@ def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
     if budgets == Budgets():
         devices = devices or {"": [entry for entry in entries if entry.is_file]}
         sentences = [_quantized_or_svd(files, entries, budgets) for files in devices.values()]
-        best = max((e for e in entries if e.is_file), key=_paired_delta, default=None)
+        files = [entry for entry in entries if entry.is_file]
+        best = max(
+            (e for e in files if e.source == files[0].source), key=_paired_delta, default=None
+        )
         rival = _rival_baseline(best, entries, budgets) if best else ""
         return {"text": _joined(devices, sentences, rival), "ship": [], "fits": None}
     if not any(entry.is_file for entry in entries):
@@ -150,12 +153,15 @@ def _why_none(files: list[ComparedRun], budgets: Budgets) -> str:
 
 
 def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Budgets) -> str:
-    """Says so if the best baseline is not shown to be worse than a file."""
-    best = max((e for e in entries if not e.is_file), key=_paired_delta, default=None)
+    """Says so if the best baseline or other model is not shown to be worse than a file."""
+    others = (
+        e for e in entries if not e.is_file or (budgets == Budgets() and e.source != chosen.source)
+    )
+    best = max(others, key=_paired_delta, default=None)
     found = best and run_difference(chosen.fullest, best.fullest, len(entries) - 1)
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
-    name, file = best.row["model"].removesuffix(".jsonl"), chosen.row["model"]
+    name, file = best.row["model"].removesuffix(".jsonl").removesuffix(".gguf"), chosen.row["model"]
     rival = f"The {name} baseline ({PRIMARY} {best.quality:.4f})"
     if judgement == "too few users":
         return f"{rival} may be as good: these users do not tell it from {file}."
@@ -168,9 +174,9 @@ def _quantized_or_svd(
     """The best SVD-only file against the quantized dense one that is nearest to it in size."""
     factored = [e for e in files if e.is_factored and e.quant in _UNROUNDED]
     rounded = [e for e in files if not e.compression and e.quant not in (None, *_UNROUNDED)]
-    if not factored or not rounded:
+    svd = max(factored, key=_paired_delta, default=None)
+    if not svd or not (rounded := [e for e in rounded if e.source == svd.source]):
         return ""
-    svd = max(factored, key=_paired_delta)
     quantized = min(
         rounded,
         key=lambda e: (

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,15 +12,17 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress, compress_key
 from edge_rec.convert.convert import convert, convert_key
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
 from edge_rec.study.migration import adopt_released_model
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study, checkpoint_source
 from edge_rec.study.variants import Variant
-from edge_rec.train.plan import plan_training
+from edge_rec.train.plan import plan_small_model, plan_training
 from edge_rec.train.sasrec import LISTS, sasrec_key, write_sasrec_lists
 from edge_rec.train.train import train, train_key
 
@@ -63,6 +66,23 @@ def build_variants(
     return files
 
 
+def build_small(study: Study, dataset: Dataset, cache: StepCache) -> Path:
+    """The small model's file, as a baseline."""
+    arguments = _small_model(study, dataset, cache), dataset
+    prompt, options = PromptOptions(), ConvertOptions(quant="q8_0")
+    step = partial(convert, *arguments, prompt=prompt, options=options)
+    return cache.make("gguf/small.gguf", convert_key(*arguments, prompt, options), step)
+
+
+def _small_model(study: Study, dataset: Dataset, cache: StepCache) -> Checkpoint:
+    if study.training.teacher:
+        return open_checkpoint(study.training.teacher)
+    plan = plan_small_model(dataset, study.settings.prompt.given.get("history"), study.training)
+    return open_checkpoint(
+        str(cache.make("checkpoints/small", train_key(plan), partial(train, plan)))
+    )
+
+
 def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
     """The file of its lists."""
     protocol, history = study.settings.protocol, study.settings.prompt.given.get("history")
@@ -94,6 +114,8 @@ def _dense_checkpoint(study: Study, dataset: Dataset, cache: StepCache) -> str:
     if named := study.settings.model.checkpoint:
         return checkpoint_source(study.folder, named)
     plan = plan_training(dataset, study.settings.prompt, study.training, study.recipe)
+    if plan.needs_teacher:
+        plan = replace(plan, teacher=_small_model(study, dataset, cache))
     key = train_key(plan)
     adopt_released_model(cache, DENSE, key, study, plan)
     return str(cache.make(DENSE, key, partial(train, plan)))

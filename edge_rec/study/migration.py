@@ -10,6 +10,7 @@ from edge_rec.core.reading import digest
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
 from edge_rec.train.plan import TrainingPlan
+from edge_rec.train.recipe import FineTuneRecipe, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def adopt_released_model(
     prompt = dict.fromkeys(_PROMPT_KEYS) | study.settings.prompt.given
     items = digest([dataset.titles, dataset.descriptions, dataset.codes])
     data = [dataset.sequences_digest, items, prompt]
-    recipe = study.recipe and study.recipe.model_dump()
+    recipe = study.recipe and _as_released(study.recipe)
     inputs: list[object] = [data, recipe, options.minutes, options.seed]
     inputs += [plan.base.digest] if plan.base else []
     if not cache.is_current(name, digest(["0.1.0", inputs])):
@@ -36,10 +37,14 @@ def adopt_released_model(
     stored = CheckpointMetadata.read(cache.folder / name)
     if (stored.spec, stored.provenance["training"]["recipe"]) == (
         plan.spec,
-        plan.recipe.model_dump(),
+        _as_released(plan.recipe),
     ):
         log.info(
             "Keeping %s, which an earlier release trained. Delete it to train again.",
             cache.folder / name,
         )
         cache.record(name, key)
+
+
+def _as_released(recipe: Recipe | FineTuneRecipe) -> dict[str, object]:
+    return {key: value for key, value in recipe.model_dump().items() if key != "teacher" or value}

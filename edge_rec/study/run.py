@@ -56,7 +56,7 @@ def run_pack(
 def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
     require_build_extra("Building a study's models")
     ggml()  # A broken install should show before the training, not after.
-    from edge_rec.study.build import build_sasrec, build_variants
+    from edge_rec.study.build import build_sasrec, build_small, build_variants
 
     settings, cache, failures = (
         study.settings,
@@ -72,8 +72,11 @@ def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
     rows += [PlannedRow(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
     for name in settings.baselines:
         with failures.of(name):
-            model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
-            rows.append(PlannedRow(name, model, None))
+            if name == "small":
+                rows.append(PlannedRow(name, str(build_small(study, dataset, cache)), "ggml"))
+            else:
+                model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
+                rows.append(PlannedRow(name, model, None))
     return EvalPlan(dataset, rows, settings.protocol, settings.rounds, failures)
 
 
@@ -113,6 +116,13 @@ def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:
         "compress": {f"checkpoints/{v.checkpoint_name}" for v in study.variants if v.compression},
         "convert": {f"gguf/{name}.gguf" for name in variants},
     }
+    learns_from_it = study.training.base and (
+        study.recipe is None or study.recipe.model_dump().get("teacher")
+    )
+    if not study.training.teacher and (learns_from_it or "small" in study.settings.baselines):
+        outputs["train"].add("checkpoints/small")
+    if "small" in study.settings.baselines:
+        outputs["convert"].add("gguf/small.gguf")
     if "sasrec" in study.settings.baselines:
         outputs["train"].add(SASREC_LISTS)
     return Tracker(out, outputs, rows, watch)

@@ -37,7 +37,7 @@ class StudyFile(Parallelism):
     own_codes: bool = False
     """Whether to set the dataset's semantic codes aside, so that training makes its own."""
     variants: Path | None = None
-    baselines: tuple[Literal[Baseline, "sasrec"], ...] = ("popularity", "markov")
+    baselines: tuple[Literal[Baseline, "sasrec", "small"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     rounds: int = Field(default=ROUNDS, ge=0, le=1000)
     seed: Seed = 0
@@ -79,6 +79,7 @@ def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
     resolved = {
         "recipe": model.recipe and folder / model.recipe,
         "base": model.base and checkpoint_source(folder, model.base),
+        "teacher": model.teacher and checkpoint_source(folder, model.teacher),
     }
     given = model.model_dump(exclude={"checkpoint"}, exclude_unset=True)
     training = TrainOptions.model_validate({"seed": settings.seed} | given | resolved)

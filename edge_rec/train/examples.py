@@ -19,7 +19,7 @@ class Example:
     tokens: list[int]
     labels: list[int]
     items: list[int] = field(default_factory=list)
-    """In an epoch, the catalogue numbers of the history and of the answer."""
+    """For training, the catalogue numbers of the history and of the answer."""
 
 
 def item_example(prompter: Prompter, history: Sequence[int], target: int, limit: int) -> Example:
@@ -32,8 +32,9 @@ def item_example(prompter: Prompter, history: Sequence[int], target: int, limit:
 
 def answer_example(prompter: Prompter, history: Sequence[int], target: int) -> Example:
     """An example in which only the answer counts."""
-    prompt, path = prompter.prompt(history).tokens, prompter.catalog.paths[target]
-    return Example(prompt + path, [IGNORED] * len(prompt) + path)
+    prompt, path = prompter.prompt(history), prompter.catalog.paths[target]
+    labels = [IGNORED] * len(prompt.tokens) + path
+    return Example(prompt.tokens + path, labels, [*prompt.items, target])
 
 
 def sequence_examples(

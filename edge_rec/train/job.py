@@ -53,7 +53,10 @@ class TrainingJob:
         most = sum(map(len, self.sequences)) * self.prompter.longest_path // _FEWEST_STEPS + 1
         return schedule.model_copy(update={"batch_tokens": min(schedule.batch_tokens, most)})
 
+    def shortened(self, share: float) -> "TrainingJob":
+        """Without that share of the time that is left."""
+        return replace(self, deadline=self.deadline - share * (self.deadline - time.monotonic()))
+
     def part(self, name: str, share: float) -> "TrainingJob":
         """For a first stage, which has a state of its own and a share of the time that is left."""
-        deadline = self.deadline - (1 - share) * (self.deadline - time.monotonic())
-        return replace(self, deadline=deadline, resume=self.resume.part(name))
+        return replace(self.shortened(1 - share), resume=self.resume.part(name))

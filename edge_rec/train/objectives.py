@@ -27,8 +27,8 @@ class Objective(Protocol):
 class NextToken:
     """A language model's usual loss."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, *, bfloat16: bool = False) -> None:
+        self._model, self._bfloat16 = model, bfloat16
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         return self._losses(batch).mean()
@@ -43,8 +43,7 @@ class NextToken:
 
     def _logits(self, tokens: Tensor, labels: Tensor) -> Tensor:
         model = self._model
-        mixed = model.model.norm.weight.dtype != torch.float32
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=self._bfloat16):
             return model.lm_head(_states(model, tokens, labels)).float()
 
 

@@ -19,17 +19,26 @@ class TrainOptions(Options):
     base: Annotated[str | None, Flag("Fine-tune this pretrained model.", metavar="CHECKPOINT")] = (
         None
     )
+    teacher: Annotated[
+        str | None,
+        Flag(
+            "The small atomic model that --base learns from.",
+            metavar="CHECKPOINT",
+            shown_default="one that is trained first",
+        ),
+    ] = None
     lora: Annotated[
-        int | None, Ge(1), Flag("Fine-tune by LoRA, not every weight.", metavar="RANK")
+        int | None, Ge(1), Flag("The rank of LoRA, in place of the recipe's.", metavar="RANK")
     ] = None
     minutes: Annotated[Minutes | None, Flag("Stop training within this time.")] = None
     device: Annotated[Literal["cpu", "mps", "cuda"], Flag("Where to train.")] = "cpu"
     seed: Seed = 0
 
     @model_validator(mode="after")
-    def _lora_has_a_base(self) -> Self:
-        if self.lora and not self.base:
-            raise UserError("--lora adapts a pretrained model. Name one with --base.")
+    def _has_a_base(self) -> Self:
+        if (self.lora or self.teacher) and not self.base:
+            flag = "--lora" if self.lora else "--teacher"
+            raise UserError(f"{flag} is for a pretrained model. Name one with --base.")
         return self
 
 

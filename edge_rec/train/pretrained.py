@@ -1,6 +1,9 @@
-"""A pretrained model, made ready for fine-tuning."""
+"""Fine-tuning a pretrained model, on the log's next token or from the small model."""
 
+import random
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
@@ -8,29 +11,97 @@ from transformers import PreTrainedModel
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEARS
+from edge_rec.core.machine import cpu_flags
+from edge_rec.train.examples import sequence_examples
+from edge_rec.train.job import TrainingJob
+from edge_rec.train.loop import Trainer, TrainingState, mean_loss
+from edge_rec.train.objectives import NextToken
 from edge_rec.train.recipe import FineTuneRecipe
+from edge_rec.train.teacher.llm_student import LlmStudent
+from edge_rec.train.teacher.small_model import SmallModel
+from edge_rec.train.teacher.stages import shuffled_epoch
+
+_FINAL_VALIDATION_SHARE = 0.02
+"""Of the time, for the target's log-probability at float32 once training has ended."""
+_SAMPLE = 8
 
 
-def load_for_tuning(base: Checkpoint, tuning: FineTuneRecipe, codes: list[str]) -> PreTrainedModel:
-    """The base model, with any `codes` that it lacks added to it and to its tokenizer."""
+def uses_bfloat16(recipe: FineTuneRecipe, device: str) -> bool:
+    """`auto` takes it where the hardware multiplies it. Elsewhere it is emulated, and slow."""
+    if recipe.precision != "auto":
+        return recipe.precision == "bfloat16"
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def load_for_tuning(
+    base: Checkpoint, recipe: FineTuneRecipe, codes: list[str]
+) -> tuple[PreTrainedModel, list[int]]:
+    """The base model with any `codes` that it lacks added, also to its tokenizer, and their ids."""
     if base.metadata.ranks:
         raise UserError(f"{base.name} is factored. Fine-tune the dense model, then compress it.")
-    if tuning.precision != "float32" and not tuning.lora_rank:
+    if recipe.precision == "bfloat16" and not (recipe.lora_rank or recipe.teacher):
         raise UserError("Only LoRA can keep its frozen weights at bfloat16. Set lora_rank too.")
-    model = base.model(getattr(torch, tuning.precision))
-    tokens = base.tokenizer.add_tokens(codes)
-    if tokens > model.config.vocab_size:
-        model.resize_token_embeddings(tokens)
-    return model
+    model, new = base.model(), [code for code in codes if code not in base.tokenizer.vocabulary]
+    if (rows := base.tokenizer.add_tokens(new)) > model.config.vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=not recipe.teacher)
+    return model, [base.tokenizer.vocabulary[code] for code in new]
 
 
-def add_lora(model: PreTrainedModel, rank: int, *, learn_tables: bool) -> Callable[[], object]:
+def add_lora(model: PreTrainedModel, rank: int, *, bfloat16: bool) -> Callable[[], object]:
     """Freeze the model but for adapters on its layers. Returns what folds them back into it."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(LINEARS))
-    wrapped = get_peft_model(model, config)
-    if learn_tables:  # A new token means nothing until its rows are trained.
-        model.get_input_embeddings().float().requires_grad_()
-        model.get_output_embeddings().float().requires_grad_()
-    return wrapped.merge_and_unload
+    if bfloat16:
+        for name, layer in model.named_modules():
+            if name.endswith(tuple(LINEARS)):
+                layer.bfloat16()
+    wrapped = get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(LINEARS))
+    )
+    for layer in model.modules():
+        layer.cast_input_dtype_enabled = False  # Autocast does it, once.
+    return lambda: wrapped.float().merge_and_unload()
+
+
+def tune_on_next_token(
+    model: PreTrainedModel, job: TrainingJob, recipe: FineTuneRecipe
+) -> TrainingState:
+    bfloat16 = bool(recipe.lora_rank) and uses_bfloat16(recipe, model.device.type)
+    merge = add_lora(model, recipe.lora_rank, bfloat16=bfloat16) if recipe.lora_rank else None
+    if job.prompter.spec.item_format != "title":  # A code means nothing until its rows are trained.
+        model.get_input_embeddings().requires_grad_()
+        model.get_output_embeddings().requires_grad_()
+    end = Trainer(model, NextToken(model, bfloat16=bfloat16), recipe).fit(job)
+    if merge:
+        merge()
+    return end
+
+
+def tune_from_teacher(
+    model: PreTrainedModel,
+    new_tokens: list[int],
+    teacher: Checkpoint,
+    job: TrainingJob,
+    recipe: FineTuneRecipe,
+) -> TrainingState:
+    prompter, bfloat16 = job.prompter, uses_bfloat16(recipe, model.device.type)
+    small = SmallModel(teacher, job.dataset, prompter.catalog.ids, model.device)
+    merge = add_lora(model, recipe.lora_rank, bfloat16=bfloat16) if recipe.lora_rank else None
+    if bfloat16 and model.device.type == "cpu":  # The fused kernel is slow there, on short prompts.
+        model.set_attn_implementation("eager")
+    student = LlmStudent(model, prompter, small, new_tokens, bfloat16=bfloat16)
+    student.lower_text(
+        sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))[:_SAMPLE]
+    )
+
+    # An answer of one token needs no label, so the last item is a history's end too.
+    epoch = partial(shuffled_epoch, job, int(prompter.longest_path == 1))
+    trainer = Trainer(student, student, job.sized(recipe), "Imitating the small model")
+    end = trainer.fit(job.shortened(_FINAL_VALIDATION_SHARE), epoch)
+    if merge:
+        merge()
+    student.fold()
+    sample = trainer.validation_batches[: -(-len(trainer.validation_batches) // 8)]
+    return replace(end, validation_loss=mean_loss(NextToken(model.eval()), sample))

@@ -86,13 +86,19 @@ class FineTuneRecipe(Schedule):
     dropout: float = Field(default=0, ge=0, lt=1)
     minutes: float = Field(default=60, gt=0)
     lora_rank: int | None = Field(default=None, ge=1)
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the weights that LoRA leaves frozen."""
+    precision: Literal["float32", "bfloat16", "auto"] = "float32"
+    """Of the blocks' matmuls, and of the weights that LoRA leaves frozen."""
+    teacher: bool = False
+    """Whether to imitate the small model. Otherwise the target is the log's next token."""
 
 
 def built_in(name: str) -> Recipe:
     """An item format's own recipe, or another one under recipes/."""
     return Recipe.read(BUILT_IN / f"{name}.toml")
+
+
+def built_in_fine_tuning() -> FineTuneRecipe:
+    return FineTuneRecipe.read(BUILT_IN / "fine-tune.toml")
 
 
 def read_recipe(options: TrainOptions) -> Recipe | FineTuneRecipe | None:

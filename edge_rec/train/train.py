@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
+from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
+from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.core.cache_key import cache_key
@@ -21,7 +22,7 @@ from edge_rec.core.provenance import (
     Epochs,
     Provenance,
     TrainingRecord,
-    having_seen,
+    seen_sequences,
 )
 from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Dataset
@@ -31,33 +32,33 @@ from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import TrainOptions
-from edge_rec.train.plan import TrainingPlan
-from edge_rec.train.pretrained import add_lora, load_for_tuning
-from edge_rec.train.recipe import Recipe, built_in
+from edge_rec.train.plan import TrainingPlan, plan_small_model
+from edge_rec.train.pretrained import load_for_tuning, tune_from_teacher, tune_on_next_token
+from edge_rec.train.recipe import FineTuneRecipe, Recipe, built_in
 from edge_rec.train.scratch import new_config, new_tokenizer
 from edge_rec.train.teacher.stages import train_in_stages
 
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_END = 2.0
-
-
-@dataclass(frozen=True)
-class Student:
-    model: PreTrainedModel
-    tokenizer: CheckpointTokenizer
-    finish: Callable[[], object] = lambda: None
-    """Folds any adapters into the model."""
+_TEACHER_SHARE = 0.3
+"""The most of the time that a teacher may take, if it has to be trained first."""
 
 
 def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
     """A run that resumes may be given more time or less, so its key leaves the minutes out."""
     dataset, spec = plan.dataset, plan.spec
-    options = plan.options.model_dump(exclude={"recipe", "base", "lora", "minutes", "device"})
+    options = plan.options.model_dump(
+        exclude={"recipe", "base", "teacher", "lora", "minutes", "device"}
+    )
     options["recipe"] = plan.recipe.model_dump(exclude=set() if with_minutes else {"minutes"})
     inputs = [dataset.sequences_digest, fingerprint(dataset, spec), plan.base and plan.base.digest]
     if spec.item_format != "title":  # The ranker builds its rows from codes, in either format.
         inputs.append(digest([dict(dataset.codes), built_in("ranker-blocks").model_dump()]))
+    if plan.teacher:
+        inputs.append(plan.teacher.digest)
+    elif plan.needs_teacher:
+        inputs.append(train_key(plan_small_model(dataset, spec.history, plan.options)))
     if plan.makes_codes:
         inputs.append(digest([dict(dataset.titles), dict(dataset.descriptions)]))
     return cache_key(__name__, [options, spec.as_stored()], inputs)
@@ -74,26 +75,32 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         plan.recipe,
         plan.options.seed,
     )
-    if plan.base and out.resolve() == plan.base.folder.resolve():
-        raise UserError(f"--out is the base model itself, which would be lost: {out}.")
+    if any(
+        given and out.resolve() == given.folder.resolve() for given in (plan.base, plan.teacher)
+    ):
+        raise UserError(f"--out is the base model or the teacher, which would be lost: {out}.")
     _set_up_torch(plan.options)
-    dataset = _with_new_codes(plan.dataset, seed) if plan.makes_codes else plan.dataset
-    student = _student(plan, dataset)
-    model = student.model.to(plan.options.device)
-    prompter = build_prompter(
-        spec, dataset, student.tokenizer, model.config.max_position_embeddings
-    )
-    catalog = fingerprint(dataset, spec)
     resume = Resume(out, train_key(plan, with_minutes=False))
+    dataset = _with_new_codes(plan.dataset, seed) if plan.makes_codes else plan.dataset
+    model, tokenizer, new_tokens = _initial_model(plan, dataset)
+    model.to(plan.options.device)
+    prompter = build_prompter(spec, dataset, tokenizer, model.config.max_position_embeddings)
     saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
         job = TrainingJob(prompter, dataset, seed, started + 60 * recipe.minutes - saving, resume)
-        if isinstance(recipe, Recipe) and recipe.ranker:
+        teacher = _trained_teacher(plan, resume) if plan.needs_teacher else plan.teacher
+        first = None
+        if isinstance(recipe, FineTuneRecipe):
+            end = (
+                tune_from_teacher(model, new_tokens, teacher, job, recipe)
+                if teacher
+                else tune_on_next_token(model, job, recipe)
+            )
+        elif recipe.ranker:
             first, end = train_in_stages(model, job, recipe.ranker, recipe)
         else:
-            first, end = None, Trainer(model, NextToken(model), recipe).fit(job)
-        student.finish()
+            end = Trainer(model, NextToken(model), recipe).fit(job)
         training: TrainingRecord = {
             **_epochs(end),
             "ranker": _epochs(first) if first else None,
@@ -104,16 +111,10 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
             "recipe": recipe.model_dump(),
         }
         model.save_pretrained(folder)
-        student.tokenizer.inner.save_pretrained(folder)
-        origin = plan.base.provenance if plan.base else Provenance(source="trained from scratch")
-        provenance: Provenance = {
-            "source": origin["source"],
-            "sequences": dataset.sequences_digest,
-            "seen_sequences": having_seen(origin, dataset.sequences_digest)["seen_sequences"],
-            "training": training,
-        }
+        tokenizer.inner.save_pretrained(folder)
+        provenance = _provenance(plan, teacher, training)
         codes = dataset.codes if spec.own_codes else {}
-        CheckpointMetadata(spec, catalog, {}, provenance, codes).write(folder)
+        CheckpointMetadata(spec, fingerprint(dataset, spec), {}, provenance, codes).write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **training}
 
@@ -135,20 +136,42 @@ def _with_new_codes(dataset: Dataset, seed: int) -> Dataset:
     return replace(dataset, codes=make_codes(dataset, embedder, seed))
 
 
-def _student(plan: TrainingPlan, dataset: Dataset) -> Student:
-    recipe = plan.recipe
-    if isinstance(recipe, Recipe):
+def _initial_model(
+    plan: TrainingPlan, dataset: Dataset
+) -> tuple[PreTrainedModel, CheckpointTokenizer, list[int]]:
+    """With its tokenizer, and the tokens that a pretrained one has gained."""
+    if isinstance(recipe := plan.recipe, Recipe):
         tokenizer = new_tokenizer(plan.spec, dataset, recipe.vocabulary)
-        return Student(
-            LlamaForCausalLM(new_config(recipe, tokenizer)), CheckpointTokenizer(tokenizer)
-        )
+        return LlamaForCausalLM(new_config(recipe, tokenizer)), CheckpointTokenizer(tokenizer), []
     assert plan.base
-    codes = code_tokens(dataset, plan.spec.item_format)
-    model = load_for_tuning(plan.base, recipe, codes)
-    if not recipe.lora_rank:
-        return Student(model, plan.base.tokenizer)
-    merge = add_lora(model, recipe.lora_rank, learn_tables=bool(codes))
-    return Student(model, plan.base.tokenizer, merge)
+    model, new_tokens = load_for_tuning(
+        plan.base, recipe, code_tokens(dataset, plan.spec.item_format)
+    )
+    return model, plan.base.tokenizer, new_tokens
+
+
+def _trained_teacher(plan: TrainingPlan, resume: Resume) -> Checkpoint:
+    """It is kept with the unfinished work, so that a run that resumes has the same one."""
+    minutes = _TEACHER_SHARE * plan.recipe.minutes
+    small = plan_small_model(plan.dataset, plan.spec.history, plan.options, minutes)
+    folder = resume.place_for(f"teacher-{train_key(small, with_minutes=False)[:12]}")
+    if not folder.exists():
+        train(small, folder)
+    torch.manual_seed(plan.options.seed)
+    return open_checkpoint(str(folder))
+
+
+def _provenance(
+    plan: TrainingPlan, teacher: Checkpoint | None, training: TrainingRecord
+) -> Provenance:
+    sequences, sources = plan.dataset.sequences_digest, filter(None, [plan.base, teacher])
+    inherited = (seen for source in sources for seen in seen_sequences(source.provenance))
+    return {
+        "source": plan.base.provenance["source"] if plan.base else "trained from scratch",
+        "sequences": sequences,
+        "seen_sequences": sorted({sequences, *inherited}),
+        "training": training,
+    }
 
 
 def _epochs(end: TrainingState) -> Epochs:

@@ -71,10 +71,13 @@ def test_a_study_goes_to_a_table_and_redoes_only_what_changed(cli, study, tmp_pa
 
 
 @pytest.mark.parametrize("key", ["checkpoint", "base"])
-def test_a_study_can_start_from_a_pretrained_model(cli, study, dense, tmp_path, key):
-    text = f'baselines = []\nalso_on_llama = []\n[model]\n{key} = "{dense}"\n[protocol]\nusers = 3'
+def test_a_study_can_start_from_a_pretrained_model(cli, study, dense, tmp_path, key, few_steps):
+    text = f'baselines = ["small"]\nalso_on_llama = []\n[model]\n{key} = "{dense}"\n'
+    text += "[protocol]\nusers = 3"
     outcome = cli("run", study(text, "[[variant]]"), "--out", tmp_path / "out", "--json")
-    [row] = outcome.json["runs"]
+    row, small = outcome.json["runs"]
+    assert (small["name"], small["provenance"]["source"]) == ("small", "trained from scratch")
+    assert 0 < small["file_bytes"] != row["file_bytes"]
     assert (row["users"], row["provenance"]["source"]) == (3, "dense")
     assert ("training" in row["provenance"]) == (key == "base")
 

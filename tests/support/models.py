@@ -2,6 +2,7 @@ import io
 import json
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import sentencepiece
 import torch
@@ -13,12 +14,14 @@ from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.convert import convert
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.core.errors import UserError
+from edge_rec.data.split import held_out
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.plan import plan_training
 from edge_rec.train.scratch import new_tokenizer
 from edge_rec.train.train import train
+from tests.support.oracles import serve
 
 TITLES, CODES = PromptOptions(item_format="title"), PromptOptions(item_format="semantic")
 CHATML = (
@@ -127,3 +130,12 @@ def finish(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def hit_rate_at_three(folder, dataset, out):
+    """Chance is 0.1, and the habit in the data allows 1."""
+    with serve(to_gguf(folder, dataset, out, prompt=PromptOptions()), k=3) as recommender:
+        cases = held_out(dataset, "test")
+        return np.mean(
+            [c.target in [i.id for i in recommender.rank(c.history).items] for c in cases]
+        )

@@ -11,13 +11,18 @@ from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core import progress
 from edge_rec.data.split import held_out
-from edge_rec.prompts.options import PromptOptions
 from edge_rec.train import loop
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.muon import orthogonalise
 from edge_rec.train.recipe import Recipe, built_in
-from tests.support.models import CODES, TITLES, random_checkpoint, to_gguf, train_model
-from tests.support.oracles import brute_force, load_with_transformers, serve
+from tests.support.models import (
+    CODES,
+    TITLES,
+    hit_rate_at_three,
+    random_checkpoint,
+    train_model,
+)
+from tests.support.oracles import brute_force, load_with_transformers
 
 
 def weights(folder):
@@ -26,15 +31,6 @@ def weights(folder):
 
 def same(first, second):
     return all(torch.equal(tensor, second[name]) for name, tensor in first.items())
-
-
-def hit_rate_at_three(folder, dataset, out):
-    """Chance is 0.1, and the habit in the data allows 1."""
-    with serve(to_gguf(folder, dataset, out, prompt=PromptOptions()), k=3) as recommender:
-        cases = held_out(dataset, "test")
-        return np.mean(
-            [c.target in [i.id for i in recommender.rank(c.history).items] for c in cases]
-        )
 
 
 @pytest.mark.parametrize("trained", ["trained_on_codes", "trained_on_titles"])
@@ -128,11 +124,21 @@ def test_fine_tuning_learns_in_each_format(cli, dense, dataset, data, tmp_path, 
     assert torch.equal(before[norm].bfloat16(), after[norm].bfloat16()) == bool(how)
 
 
-def test_new_tokens_keep_a_tied_head_tied(cli, dataset, data, tmp_path):
+def test_next_token_tuning_keeps_a_tied_head_tied(cli, dataset, data, tmp_path):
     base = random_checkpoint(
         tmp_path / "base", dataset, "qwen3", tie_word_embeddings=True, head_dim=16
     )
-    flags = ("--base", base, "--lora", 4, "--item-format", "atomic", "--out", tmp_path / "c")
+    (tmp_path / "r.toml").write_text("lora_rank = 4")
+    flags = (
+        "--base",
+        base,
+        "--recipe",
+        tmp_path / "r.toml",
+        "--item-format",
+        "atomic",
+        "--out",
+        tmp_path / "c",
+    )
     assert cli("train", "--data", data, *flags).status == 0
     tuned = open_checkpoint(str(tmp_path / "c"))
     assert tuned.tied

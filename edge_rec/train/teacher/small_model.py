@@ -1,0 +1,50 @@
+"""A trained model with one token an item, as the teacher of a pretrained one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.options import PromptOptions
+
+
+class SmallModel:
+    """`items` are the student's catalogue. All item numbers here are places in it."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, dataset: Dataset, items: Sequence[str], device: torch.device
+    ) -> None:
+        spec = checkpoint.metadata.spec
+        if (
+            not spec
+            or spec.item_format != "atomic"
+            or spec.separator
+            or spec.closing
+            or spec.titles
+        ):
+            raise UserError(
+                f"{checkpoint.name} cannot be a teacher. Make one with `edge-rec train "
+                "--item-format atomic` and no other prompt flag, or leave out --teacher."
+            )
+        prompter = prompter_for(checkpoint, dataset, PromptOptions())
+        paths, self._opening = prompter.catalog.paths, prompter.pieces.opening
+        self._tokens = paths.tokens[paths.starts[prompter.catalog.numbers(items)]]
+        self._model = checkpoint.model().requires_grad_(False).to(device)
+        rows = torch.from_numpy(self._tokens).to(device)
+        self.table: Tensor = self._model.lm_head(
+            torch.eye(checkpoint.config.hidden_size, device=device)
+        ).T[rows]
+        """(items, width): the rows of its head."""
+
+    @torch.no_grad()
+    def probabilities(self, histories: Sequence[Sequence[int]]) -> Tensor:
+        """(all the histories' items, items): of the next item, after each item of each history."""
+        prompts = [torch.tensor([*self._opening, *self._tokens[list(h)]]) for h in histories]
+        tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True).to(self.table.device)
+        states = self._model.model(tokens, use_cache=False).last_hidden_state
+        start = len(self._opening)
+        after_items = [row[start : len(p)] for row, p in zip(states, prompts, strict=True)]
+        return (torch.cat(after_items) @ self.table.T).softmax(1)

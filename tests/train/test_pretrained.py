@@ -1,0 +1,138 @@
+"""A pretrained model that learns from the small one."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.prompts.catalog import TokenLists
+from edge_rec.prompts.encoding import build_prompter
+from edge_rec.prompts.items import code_tokens
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.train.examples import answer_example
+from edge_rec.train.pretrained import load_for_tuning
+from edge_rec.train.recipe import built_in_fine_tuning
+from edge_rec.train.teacher.llm_student import LlmStudent
+from edge_rec.train.teacher.small_model import SmallModel
+from edge_rec.train.teacher.token_targets import TokenTargets
+from tests.support.datasets import tiny_dataset
+from tests.support.models import hit_rate_at_three, random_checkpoint, train_model
+from tests.support.oracles import load_with_transformers
+
+ATOMIC = PromptOptions(item_format="atomic")
+
+
+@pytest.fixture(scope="module")
+def teacher(dataset, small_recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher") / "small"
+    train_model(dataset, folder, prompt=ATOMIC, recipe=small_recipe)
+    return folder
+
+
+def test_a_token_has_the_summed_probability_of_the_items_that_go_on_with_it():
+    paths = [[7, 2, 9], [3, 9], [7, 2, 4], [7, 5], [3, 9], [8]]
+    targets = TokenTargets(TokenLists.of(paths))
+    of_items = torch.rand(2, len(paths), generator=torch.Generator().manual_seed(0))
+    for item, path in enumerate(paths):
+        nodes = np.array(targets.prefixes(item))
+        found = targets.masses(of_items, np.ones(len(nodes), int), nodes)
+        for depth, masses in enumerate(found):
+            wanted = [
+                sum(
+                    p
+                    for p, other in zip(of_items[1].tolist(), paths, strict=True)
+                    if other[: depth + 1] == [*path[:depth], token]
+                )
+                for token in targets.tokens
+            ]
+            assert masses.tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.parametrize("item_format", ["atomic", "semantic", "title"])
+@torch.no_grad()
+def test_the_saved_model_is_the_one_that_was_trained(dense, teacher, dataset, item_format):
+    dataset = replace(
+        dataset,
+        codes={
+            item: tuple(t.replace("<", "<x") for t in code) for item, code in dataset.codes.items()
+        },
+    )
+    base, spec = open_checkpoint(str(dense)), PromptOptions().completed(item_format)
+    model, new = load_for_tuning(base, built_in_fine_tuning(), code_tokens(dataset, item_format))
+    prompter = build_prompter(spec, dataset, base.tokenizer, 2048)
+    small = SmallModel(open_checkpoint(str(teacher)), dataset, prompter.catalog.ids, model.device)
+    student = LlmStudent(model, prompter, small, new, bfloat16=False)
+    assert bool(student.new) == (item_format != "title")
+    for parameter in student.new.parameters() if student.new else ():
+        parameter.add_(0.01 * torch.randn_like(parameter))
+    example = answer_example(prompter, [3, 1, 4], 5)
+    at = student._positions([example])
+    states = student._states([example], at)
+    trained = torch.cat([student._answer_logits(states), student._text_logits(states)], 1)
+
+    student.fold()
+    saved = model(torch.tensor([example.tokens])).logits[0, at.position]
+    answers = student._targets.tokens
+    assert torch.allclose(trained[:, : len(answers)], saved[:, answers], atol=1e-4)
+    assert torch.allclose(trained.logsumexp(1), saved.logsumexp(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "how"),
+    [
+        (("atomic",), 'lora_rank = 16\nprecision = "bfloat16"'),
+        (("atomic", "--titles"), ""),
+        (("semantic",), "lora_rank = 16"),
+        (("title",), "lora_rank = 16\nbatch_tokens = 128"),
+    ],
+)
+def test_it_learns_in_each_format(cli, dense, teacher, dataset, data, tmp_path, flags, how):
+    epochs = 14 if "title" in flags else 4
+    (tmp_path / "r.toml").write_text(
+        f"teacher = true\nepochs = {epochs}\nlearning_rate = 3e-3\n{how}"
+    )
+    given = ("--base", dense, "--teacher", teacher, "--recipe", tmp_path / "r.toml")
+    assert (
+        cli(
+            "train", "--data", data, *given, "--item-format", *flags, "--out", tmp_path / "c"
+        ).status
+        == 0
+    )
+    assert hit_rate_at_three(tmp_path / "c", dataset, tmp_path / "m.gguf") > 0.5
+
+
+def test_by_default_a_teacher_is_trained_and_the_text_is_kept(
+    cli, dataset, data, tmp_path, few_steps
+):
+    base = random_checkpoint(
+        tmp_path / "base", dataset, "qwen3", tie_word_embeddings=True, head_dim=16
+    )
+    flags = ("--base", base, "--item-format", "atomic", "--out", tmp_path / "c", "--json")
+    assert cli("train", "--data", data, *flags).json["recipe"]["teacher"]
+    before, after = (
+        load_with_transformers(f).get_input_embeddings().weight for f in (base, tmp_path / "c")
+    )
+    assert len(after) == len(before) + 30 and torch.equal(after[: len(before)], before)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "c"]
+
+
+def test_no_test_target_is_seen(dense, small_recipe, tmp_path, few_steps):
+    original, rng = tiny_dataset(users=24), random.Random(0)
+    changed = {
+        user: (*items[:-1], rng.choice(original.items))
+        for user, items in original.sequences.items()
+    }
+    for name, dataset in {"a": original, "b": replace(original, sequences=changed)}.items():
+        train_model(dataset, tmp_path / name, prompt=ATOMIC, recipe=None, base=str(dense))
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in "ab")
+    assert first == second
+
+
+def test_a_teacher_of_another_format_is_refused(cli, dense, trained_on_codes, data, tmp_path):
+    flags = ("--base", dense, "--teacher", trained_on_codes, "--out", tmp_path / "c")
+    assert cli("train", "--data", data, *flags).refused(
+        "cannot be a teacher", "--item-format atomic"
+    )
