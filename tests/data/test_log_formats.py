@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta, timezone
 import polars
 import pytest
 
+from edge_rec.core import lines
 from edge_rec.core.errors import UserError
-from edge_rec.data.raw import lines
 
 T = 1_700_000_000
 DAY = 86_400

@@ -10,8 +10,8 @@ from operator import itemgetter
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.lines import LONGEST_LINE
 from edge_rec.data.raw.columns import Role, names_a_role, place_of, places_in
-from edge_rec.data.raw.lines import LONGEST_LINE
 from edge_rec.data.raw.table import DroppedRows, RawTable, Rows
 
 _DELIMITERS = ("::", "\t", ",", ";", "|", " ")

@@ -4,9 +4,9 @@ from itertools import islice
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.lines import first_bytes, read_lines
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.delimited import Guess, read_delimited
-from edge_rec.data.raw.lines import first_bytes, read_lines
 from edge_rec.data.raw.records import read_parquet, read_records
 from edge_rec.data.raw.table import DroppedRows, RawTable
 
