@@ -22,6 +22,10 @@ FORMS: dict[str, tuple[str, Callable[[str, str, int], str]]] = {
         "customer;product;date\n",
         lambda u, i, t: f"{u};{i};{datetime.fromtimestamp(t, UTC):%d.%m.%Y %H:%M:%S}\n",
     ),
+    "csv-iso": (
+        "customer,product,date\n",
+        lambda u, i, t: f"{u},{i},{datetime.fromtimestamp(t, UTC):%Y-%m-%dT%H:%M:%SZ}\n",
+    ),
     "jsonl": ("", lambda u, i, t: json.dumps({"user": u, "item": i, "timestamp": t}) + "\n"),
 }
 

@@ -13,7 +13,9 @@ from edge_rec.data.raw.options import PrepareOptions
 
 
 def command(
-    log: Annotated[Path, Argument(metavar="LOG", help="Who took what when, in any usual format.")],
+    logs: Annotated[
+        list[Path], Argument(metavar="LOG...", help="Who took what when, in any usual format.")
+    ],
     *,
     out: Annotated[Path, Option(help="The dataset folder to write.")],
     preparation: PrepareOptions,
@@ -22,6 +24,6 @@ def command(
     """Turn a downloaded or exported log into a dataset, and say what was done to it."""
     from edge_rec.data.raw.prepare import account_of, prepare
 
-    result = prepare(log, out, preparation)
+    result = prepare(logs, out, preparation)
     lines = [*account_of(result), f"Wrote {out}.\n"]
     show(result, json, lambda _: Group(*map(plain, lines), inspection_view(result)))

@@ -18,10 +18,10 @@ from edge_rec.prompts.options import PromptOptions
 
 
 def command(
-    source: Annotated[
-        Path,
+    sources: Annotated[
+        list[Path],
         Argument(
-            metavar="STUDY.toml|LOG|PACK",
+            metavar="STUDY.toml|LOG...|PACK",
             help="A study, a raw log for the usual study, or a folder that --pack wrote.",
         ),
     ],
@@ -47,9 +47,13 @@ def command(
     from edge_rec.study.run import pack_study, run_pack, run_study
     from edge_rec.study.study_file import ModelTable, StudyFile, checked_study, read_study
 
-    if not source.exists():
-        raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
-    source = source.parent if source.name == MANIFEST else source
+    for source in sources:
+        if not source.exists():
+            raise UserError(f"{source} does not exist. Name a study, a raw log or a pack.")
+        if len(sources) > 1 and (source.is_dir() or source.suffix.lower() == ".toml"):
+            raise UserError(f"Only the files of a log can be several, and {source} is not one.")
+    source = sources[0].parent if sources[0].name == MANIFEST else sources[0]
+
     builds = prompt.given or preparation != PrepareOptions()
     model = ModelTable.from_flags({"minutes": minutes})
     if source.is_dir():
@@ -63,7 +67,7 @@ def command(
         if source.suffix.lower() != ".toml":
             study = checked_study(
                 StudyFile(
-                    log=source, prepare=preparation, model=model, prompt=prompt, protocol=protocol
+                    log=sources, prepare=preparation, model=model, prompt=prompt, protocol=protocol
                 )
             )
         elif builds or minutes or protocol.users or execution.threads:

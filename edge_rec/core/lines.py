@@ -1,15 +1,15 @@
 """The lines of a text file of any size, gzipped or not, within limits that no real file nears."""
 
-import codecs
 import gzip
 import io
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from edge_rec.core import progress
+from edge_rec.core.decoding import SAMPLE_BYTES, blocks_of, guess_encoding, undecodable
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import utf16_of
 
 LONGEST_LINE = 8 * 2**20
 """In characters."""
@@ -18,21 +18,12 @@ MOST_EXPANSION = 200
 FREE_EXPANSION = 32 * 2**20
 
 _OTHER_FORMATS = {
-    b"PK\3\4": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as .xlsx, or the sheet as CSV",
     b"BZh9": "packed by bzip2. Unpack it first",
     b"\xfd7zX": "packed by xz. Unpack it first",
     b"\x28\xb5\x2f\xfd": "packed by zstd. Unpack it first",
 }
 _CHARACTERS_BETWEEN_CHECKS = 2**20
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("edge-rec-1252", _as_windows_1252)
 
 
 def first_bytes(path: Path) -> bytes:
@@ -45,23 +36,32 @@ def first_bytes(path: Path) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Each line with its `\\n`. Bytes that are not UTF-8 are read as Windows-1252."""
-    magic = first_bytes(path)
+def read_lines(path: Path, encoding: str | None, flag: str) -> Iterator[str]:
+    """Each line with its `\\n`. Without an `encoding` it is guessed, and `flag` can name one."""
+    magic, remedy = first_bytes(path), f"name its encoding with {flag}"
     if magic in _OTHER_FORMATS:
         raise UserError(f"{path} is {_OTHER_FORMATS[magic]}.")
+    zipped = magic[:2] == b"\x1f\x8b"
     try:
-        yield from _limited(path, zipped=magic[:2] == b"\x1f\x8b")
+        if not encoding:
+            with gzip.open(path) if zipped else path.open("rb") as stream:
+                most = largest_unpacked(path) // SAMPLE_BYTES
+                encoding = guess_encoding(islice(blocks_of(stream), most), path, remedy)
+        yield from _limited(path, "utf-8-sig" if encoding == "utf-8" else encoding, zipped=zipped)
+    except UnicodeDecodeError as error:
+        raise undecodable(path, error, remedy) from error
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
 
 
-def _limited(path: Path, *, zipped: bool) -> Iterator[str]:
+def largest_unpacked(path: Path) -> int:
+    return max(FREE_EXPANSION, MOST_EXPANSION * path.stat().st_size)
+
+
+def _limited(path: Path, encoding: str, *, zipped: bool) -> Iterator[str]:
     size = path.stat().st_size
     with path.open("rb") as raw, progress.task(f"Reading {path.name}", 100, "%") as update:
-        stream = gzip.GzipFile(fileobj=raw) if zipped else raw
-        wide = utf16_of(stream.peek(2)[:2])
-        text = io.TextIOWrapper(stream, wide or "utf-8-sig", None if wide else "edge-rec-1252")
+        text = io.TextIOWrapper(gzip.GzipFile(fileobj=raw) if zipped else raw, encoding)
         number = read = checked = 0
         while line := text.readline(LONGEST_LINE + 1):
             number, read = number + 1, read + len(line)

@@ -1,35 +1,28 @@
 """Reading users' text files as people really save them."""
 
-import codecs
 import hashlib
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from edge_rec.core.decoding import blocks_of, guess_encoding, undecodable
 from edge_rec.core.errors import UserError
 
 
-def utf16_of(start: bytes) -> str | None:
-    """The kind of UTF-16 that a file's first two bytes show, if any."""
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    return None if b"\0" not in start else "utf-16-be" if start[0] == 0 else "utf-16-le"
-
-
 def read_text(path: Path) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file, with `\\n` line ends and no BOM."""
+    """A file's text, with `\\n` line ends and no BOM."""
+    remedy = "save it as UTF-8"
     try:
         raw = path.read_bytes()
+        text = raw.decode(guess_encoding(blocks_of(io.BytesIO(raw)), path, remedy))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    for encoding in [wide] if (wide := utf16_of(raw[:2])) else ["utf-8-sig", "cp1252"]:
-        try:
-            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+    except UnicodeDecodeError as error:
+        raise undecodable(path, error, remedy) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -84,27 +84,25 @@ def _dataset(study: Study, cache: StepCache) -> Dataset:
     settings, folder = study.settings, study.folder
     if settings.log is None:
         return load_dataset(str(settings.data), settings.index, folder)
-    source, items = (
-        folder / settings.log,
-        settings.prepare.items and folder / settings.prepare.items,
-    )
+    sources = [folder / log for log in settings.logs]
+    items = settings.prepare.items and folder / settings.prepare.items
     options = settings.prepare.replace(items=items)
 
     def step(out: Path) -> None:
-        result = prepare(source, out, options)
+        result = prepare(sources, out, options)
         size = "Kept {users:,} users, {items:,} items and {interactions:,} interactions."
         if tied := result["targets_tied_in_time"]:
             size += f" {tied / result['targets']:.0%} of the test targets tie in time."
         for line in [*account_of(result), size.format(**result), f"More: edge-rec inspect {out}"]:
             log.info("%s", line)
 
-    path = cache.make(_prepared(study), prepare_key(source, options), step)
+    path = cache.make(_prepared(study), prepare_key(sources, options), step)
     return load_dataset(str(path.resolve()), settings.index, folder)
 
 
 def _prepared(study: Study) -> str:
     """The prepared dataset's folder, whose last part becomes its name."""
-    return f"data/{Path(str(study.settings.log).removesuffix('.gz')).stem}"
+    return f"data/{Path(study.settings.logs[0].name.removesuffix('.gz')).stem}"
 
 
 def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:

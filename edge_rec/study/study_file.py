@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -31,7 +31,7 @@ class ModelTable(TrainOptions):
 
 class StudyFile(Parallelism):
     data: str | None = Field(default=None, min_length=1)
-    log: Path | None = None
+    log: Path | Annotated[list[Path], Field(min_length=1)] | None = None
     prepare: PrepareOptions = PrepareOptions()
     index: Path | None = None
     own_codes: bool = False
@@ -44,6 +44,10 @@ class StudyFile(Parallelism):
     model: ModelTable = ModelTable()
     prompt: PromptOptions = PromptOptions()
     protocol: EvalProtocol = EvalProtocol()
+
+    @property
+    def logs(self) -> list[Path]:
+        return [self.log] if isinstance(self.log, Path) else self.log or []
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -17,7 +17,7 @@ def prepared(tmp_path):
 
     def run(log, items=None, **options):
         options = PrepareOptions(items=file(items, "items"), **{"min_count": 1} | options)
-        report = prepare(file(log, "log"), tmp_path / "out", options)
+        report = prepare([file(log, "log")], tmp_path / "out", options)
         return load_dataset(str(tmp_path / "out")), report
 
     return run

@@ -197,7 +197,7 @@ def test_no_row_is_dropped_silently(prepared, caplog):
     [
         ("", "is empty"),
         ("user,item,time\n", "has no rows"),
-        (b"PK\3\4", "save the sheet as CSV"),
+        (b"PK\3\4", "damaged or encrypted zip"),
         (b"PAR1", "damaged"),
         (gzip.compress(table().encode())[:-12], "cut short"),
         (table().replace("zoë,a", 'zoë,"a'), "line 5 opens a quotation"),

@@ -17,8 +17,6 @@ class Role:
     """Its usual names, as `plain_name` writes them. An earlier one wins."""
     chosen: str | int | None = None
     required: bool = False
-    spare: bool = False
-    """Whether it goes without, if an earlier role has taken its column."""
 
     @property
     def flag(self) -> str:
@@ -57,9 +55,11 @@ def names_a_role(roles: Sequence[Role], row: Sequence[str]) -> bool:
 def places_in(roles: Sequence[Role], header: Sequence[str], source: object) -> list[int | None]:
     """Each role's column. Refuses a header without one that is required or was asked for."""
     places = [place_of(role, header) for role in roles]
-    for number, role in enumerate(roles):
-        if role.spare and places[number] in places[:number]:
+    taken = {place for role, place in zip(roles, places, strict=True) if role.chosen is not None}
+    for number, role in enumerate(roles):  # A column that is only a guess goes to one role.
+        if role.chosen is None and places[number] in taken:
             places[number] = None
+        taken.add(places[number])
     lacking = [role for role, place in zip(roles, places, strict=True) if place is None]
     shown = ", ".join(repr(name[:40]) for name in header[:20])
     for role in lacking:
@@ -74,6 +74,6 @@ def places_in(roles: Sequence[Role], header: Sequence[str], source: object) -> l
             f"{' and which the '.join(role.name for role in required)}. It starts with {shown}.\n"
             f"Pass {' and '.join(role.flag for role in required)}, as a name or a number from 1."
         )
-    if len(set(taken := [place for place in places if place is not None])) < len(taken):
+    if len(set(found := [place for place in places if place is not None])) < len(found):
         raise UserError(f"One column of {source} is given for two purposes. It has {shown}.")
     return places

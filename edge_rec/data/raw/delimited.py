@@ -61,7 +61,9 @@ def read_delimited(
         )
     layout = layout or _without_header(path, head, roles, guess)
     names = [None if place is None else layout.header[place].strip() for place in layout.places]
-    return RawTable(layout.format, names, _rows(path, chain(head, rest), layout, drops))
+    return RawTable(
+        layout.format, names, _rows(path, chain(head, rest), layout, drops), layout.header
+    )
 
 
 def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | None:
@@ -97,6 +99,7 @@ def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess
         places = None
     else:
         places = guess(delimiter, regular)
+        places = places and places + [None] * (len(roles) - len(places))
     if places is None:
         places = places_in(roles, rows[first], path)
     elif any(role.chosen is not None for role in roles):

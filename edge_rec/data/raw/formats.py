@@ -3,6 +3,7 @@
 from itertools import islice
 from pathlib import Path
 
+from edge_rec.core import archives
 from edge_rec.core.errors import UserError
 from edge_rec.core.lines import first_bytes, read_lines
 from edge_rec.data.raw.columns import Role
@@ -11,12 +12,34 @@ from edge_rec.data.raw.records import read_parquet, read_records
 from edge_rec.data.raw.table import DroppedRows, RawTable
 
 _HEAD = 200
+_MOVIELENS = {"ratings.csv": "movies.csv", "ratings.dat": "movies.dat", "u.data": "u.item"}
 
 
-def read_table(path: Path, roles: list[Role], guess: Guess, drops: DroppedRows) -> RawTable:
+def unpacked(path: Path, folder: Path) -> tuple[Path, Path | None]:
+    """The file itself, a zip archive's only one, or the log and item file of MovieLens."""
+    if not (members := archives.members_of(path)) or archives.is_workbook(members):
+        return path, None
+    log = next((name for name in members if name in _MOVIELENS or len(members) == 1), None)
+    if log is None:
+        raise UserError(f"{path} holds {', '.join([*members][:5])}. Unpack it, and name the log.")
+    items = members.get(_MOVIELENS.get(log, ""))
+    return archives.extract(path, members[log], folder), archives.extract(
+        path, items, folder
+    ) if items else None
+
+
+def read_table(
+    path: Path,
+    roles: list[Role],
+    guess: Guess,
+    drops: DroppedRows,
+    encoding: tuple[str | None, str],
+) -> RawTable:
+    """`encoding` is the one that was named, if any, and the flag that names it."""
     if first_bytes(path) == b"PAR1":
         return read_parquet(path, roles)
-    lines = read_lines(path)
+    is_workbook = archives.is_workbook(archives.members_of(path))
+    lines = archives.workbook_lines(path) if is_workbook else read_lines(path, *encoding)
     head = list(islice(lines, _HEAD))
     filled = [line.lstrip() for line in head if line.strip()]
     if not filled:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from decimal import Decimal
 
 _MISSING = frozenset({"", "nan", "null", "none", "n/a", "na", "#n/a", "#ref!", "#value!", "\\n"})
@@ -10,12 +11,12 @@ _WHOLE = re.compile(r"(\d+)\.0")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
 
 
-def plain_id(value: object) -> str | None:
-    """The id as a string with its leading zeros, or None if the cell holds none."""
+def plain_id(value: object, kept: Collection[str] = ()) -> str | None:
+    """The id as a string with its leading zeros, or None if the cell holds none but `kept`."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         return None
     text = unicodedata.normalize("NFC", str(value).replace("\0", "").strip())
-    if text.lower() in _MISSING:
+    if text.lower() in _MISSING and text not in kept:
         return None
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text.encode(errors="replace").decode()
 
@@ -25,3 +26,7 @@ def fault_of(id: str) -> str | None:
     if _ROUNDED.fullmatch(id):
         return "a spreadsheet has rounded it. Export the column again as text"
     return "a stray quotation mark has joined several lines" if "\n" in id else None
+
+
+def listed_ids(option: str | int | None) -> set[str]:
+    return set() if option is None else {id.strip() for id in str(option).split(",")} - {""}

@@ -6,21 +6,11 @@ from pathlib import Path
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import plain_id
-from edge_rec.data.raw.log import ITEM_NAMES
+from edge_rec.data.raw.log_columns import ITEM_NAMES, TITLE_NAMES
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.text import field_text
 
-_TITLES = (
-    "title",
-    "movietitle",
-    "producttitle",
-    "itemtitle",
-    "booktitle",
-    "name",
-    "productname",
-    "itemname",
-)
 _DESCRIPTIONS = ("description", "productdescription", "itemdescription", "genres", "class")
 
 
@@ -46,14 +36,16 @@ def read_item_file(
     """Only the `wanted` items' texts are kept, since a shop's whole file can be gigabytes."""
     roles = [
         Role("id", (*ITEM_NAMES, "id"), options.id_column, required=True),
-        Role("title", _TITLES, options.title_column),
+        Role("title", TITLE_NAMES, options.title_column),
         Role("description", _DESCRIPTIONS, options.description_column),
     ]
-    table = read_table(path, roles, _guess, drops)
+    table = read_table(
+        path, roles, _guess, drops, (options.items_encoding or options.encoding, "--items-encoding")
+    )
     texts: dict[str, tuple[str, str]] = {}
     example = None
     for line, (raw, title, description) in table.rows:
-        if (item := plain_id(raw)) is None:
+        if (item := plain_id(raw, wanted)) is None:
             drops.fault("no id", line)
             continue
         example = example or item

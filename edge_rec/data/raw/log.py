@@ -1,124 +1,205 @@
-"""Reading a log of who took what when."""
+"""Reading a log of who took what when, from one file or several."""
 
+import logging
 import re
 from array import array
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from edge_rec.core.errors import UserError
-from edge_rec.data.raw.columns import Role
+from edge_rec.data.log import Ints, Log
+from edge_rec.data.log_titles import LogTitles
+from edge_rec.data.raw.columns import plain_name
 from edge_rec.data.raw.formats import read_table
-from edge_rec.data.raw.ids import fault_of, plain_id
+from edge_rec.data.raw.ids import fault_of, listed_ids, plain_id
+from edge_rec.data.raw.log_columns import doubts, guess_columns, log_roles
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows, RawTable
-from edge_rec.data.raw.times import UNREADABLE, Ints, TimeColumn
+from edge_rec.data.raw.times import UNREADABLE, TimeColumn
 
-_USERS = ("user", "reviewer", "customer", "client", "member", "visitor", "buyer", "account")
-_ITEMS = ("item", "product", "movie", "article", "book", "track", "song", "video", "game")
-_EVENTS = ("order", "purchase", "transaction", "invoice", "event", "")
-_CLOCKS = (*(f"{event}time" for event in _EVENTS), "timeofday")
-_TIMES = (
-    *("timestamp", "unixreviewtime", "datetime", "ts", "unixtime", "epoch"),
-    *("createdat", "purchasedat", "orderedat"),
-    *(f"{event}date" for event in _EVENTS),
-    *(*_CLOCKS, "reviewtime"),
-)
+logger = logging.getLogger(__name__)
 
-
-def _with_ids(nouns: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(noun + suffix for suffix in ("id", "no", "number", "code", "") for noun in nouns)
-
-
-USER_NAMES = (*_with_ids(_USERS), "uid", "username", "sessionid")
-ITEM_NAMES = ("parentasin", "asin", *_with_ids(_ITEMS), "iid", "sku", "stockcode", "isbn")
-
-_ASIN = re.compile(r"B[0-9A-Z]{9}|\d{9}[\dX]")
-_REVIEWER = re.compile(r"A[0-9A-Z]{7,}")
 _TIME_OF_DAY = re.compile(r"\s*\d\d?:\d\d")
 _FINER_THAN_A_DAY = re.compile(r"\d:\d\d|\d{9}")
+_NEGATIVE = re.compile(r"\s*([-−(]\s*[\d.,]*[1-9]|[\d.,]+-)")
+_NO_ID = "no user or item"
 
 
-@dataclass(frozen=True)
-class Log:
-    """The rows that could be read, in file order. Users and items are numbers into their ids."""
+class LogFiles:
+    """One reading of the files. It keeps numbers only, so that millions of rows stay small."""
 
-    format: str
-    columns: dict[str, str | None]
-    user_ids: list[str]
-    item_ids: list[str]
-    users: Ints
-    items: Ints
-    times: tuple[Ints, Ints] | None
+    def __init__(
+        self, paths: Sequence[Path], options: PrepareOptions, rejected: Collection[str] = ()
+    ) -> None:
+        self.drops = {path: DroppedRows() for path in paths}
+        self._lines, self._users, self._items = array("q"), array("q"), array("q")
+        self._user_numbers: dict[object, int] = {}
+        self._item_numbers: dict[object, int] = {}
+        self._times, self._kept = (
+            TimeColumn(", ".join(map(str, paths)), options),
+            listed_ids(options.keep_ids),
+        )
+        self._titles, roles = (
+            LogTitles(named=options.title_column is not None),
+            log_roles(options, rejected),
+        )
+        tables, ends = [], []
+        for path, drops in self.drops.items():
+            tables.append(
+                read_table(path, roles, guess_columns, drops, (options.encoding, "--encoding"))
+            )
+            if (timed := bool(tables[-1].columns[2] and roles[2].usual)) != bool(
+                tables[0].columns[2] and roles[2].usual
+            ):
+                raise UserError(
+                    f"Only one of {paths[0]} and {path} has times. Pass --time-column, which "
+                    "may be none."
+                )
+            self._gather(path, tables[-1], timed=timed)
+            ends.append(len(self._lines))
+        self._files = np.repeat(np.arange(len(paths), dtype=np.int32), np.diff([0, *ends]))
+        self.format, taken = tables[0].format, tables[0].columns
+        self.columns = {"user": taken[0], "item": taken[1], "time": taken[2] if timed else None}
+        used = {plain_name(name) for name in taken if name}
+        self.rivals = {
+            role.name: [
+                n
+                for n in tables[0].header
+                if plain_name(n) in role.usual and plain_name(n) not in used
+            ]
+            for role in roles[:3]
+            if role.chosen is None
+        }
+        """The other columns whose names would suit a role that was guessed."""
+        self.log = self._finish(timed=timed)
+        self.columns |= {"quantity": taken[4]} if taken[4] else {}
+        self.columns |= {"title": taken[5]} if self.log.titles else {}
+
+    def _gather(self, path: Path, table: RawTable, *, timed: bool) -> None:
+        users, items = self._user_numbers, self._item_numbers
+        for line, (user, item, time, clock, quantity, title, history) in table.rows:
+            if quantity and _NEGATIVE.match(str(quantity)):
+                self.drops[path].counts["a return, with a negative quantity"] += 1
+                continue
+            if type(user) is not str or type(item) is not str:
+                user, item = plain_id(user, self._kept), plain_id(item, self._kept)
+            if history and user not in users and plain_id(str(history).strip("[] ")):
+                raise UserError(
+                    f"{path} is part of a given split: at line {line}, {table.columns[6]!r} holds "
+                    "earlier items that have no row. Prepare the log that it was cut from. To "
+                    f"leave those items out, pass --item-column {table.columns[1]!r}."
+                )
+            self._lines.append(line)
+            self._users.append(users.setdefault(user, len(users)))
+            self._items.append(items.setdefault(item, len(items)))
+            if title:
+                self._titles.add(self._items[-1], title)
+            if clock and not _FINER_THAN_A_DAY.search(str(time)):
+                time = _refined(time, str(clock))
+            if timed:
+                self._times.add(time)
+
+    def _finish(self, *, timed: bool) -> Log:
+        user_ids, of_users = self._plain_ids(self._user_numbers, self._users)
+        item_ids, of_items = self._plain_ids(self._item_numbers, self._items)
+        users, items = of_users[self._users], of_items[self._items]
+        times, lines = self._times.finish() if timed else None, np.asarray(self._lines)
+        faults = {_NO_ID: (users < 0) | (items < 0)}
+        if times:
+            faults["unreadable time"] = (times[0] == UNREADABLE) & ~faults[_NO_ID]
+        good, rows = ~np.any(list(faults.values()), axis=0), []
+        for number, drops in enumerate(self.drops.values()):
+            for reason, faulty in faults.items():
+                named = lines[faulty & (self._files == number)]
+                drops.fault(reason, *named[:100].tolist(), count=len(named))
+            own = (good & (self._files == number)).nonzero()[0]
+            rows.append(own[::-1] if times and _runs_backwards(users[own], times[0][own]) else own)
+        order = np.concatenate(rows)
+        titles = self._titles.by_item(of_items, item_ids)
+        return Log(
+            user_ids,
+            item_ids,
+            users[order],
+            items[order],
+            times and (times[0][order], times[1][order]),
+            self._times.are_dates,
+            titles,
+        )
+
+    def _plain_ids(self, raw: Collection[object], numbers: Sequence[int]) -> tuple[list[str], Ints]:
+        """Merge the spellings of each id, and number them anew. A cell without one becomes -1."""
+        ids: dict[str, int] = {}
+        merged = np.full(len(raw), -1)
+        for number, value in enumerate(raw):
+            id = plain_id(value, self._kept)
+            if id is not None and not fault_of(id):
+                merged[number] = ids.setdefault(id, len(ids))
+            elif text := str(value or "").strip("\0 \t"):
+                row = numbers.index(number)
+                path = [*self.drops][self._files[row]]
+                if id:
+                    raise UserError(
+                        f"{path}, line {self._lines[row]} has the id {id[:40]!r}: {fault_of(id)}."
+                    )
+                self.drops[path].values[_NO_ID] = (
+                    f" If {text!r} is an id, pass --keep-ids {text!r}."
+                )
+        return list(ids), merged
+
+    def check_mostly_read(self) -> None:
+        """Rows without a user are no sign of a misreading: most of a shop's may be guests'."""
+        for number, (path, drops) in enumerate(self.drops.items()):
+            faults, rows = (
+                Counter({why: drops.counts[why] for why in drops.lines}),
+                int((self._files == number).sum()),
+            )
+            read = rows - faults[_NO_ID] - faults["unreadable time"]
+            if not rows and not faults:
+                raise UserError(
+                    f"{path} has no rows, or only returns."
+                    if +drops.counts
+                    else f"{path} has no rows."
+                )
+            if not read or faults.total() - faults[_NO_ID] > read:
+                reason = max(faults, key=lambda why: (not read or why != _NO_ID, faults[why]))
+                remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
+                raise UserError(
+                    f"Most rows of {path} cannot be read: {faults[reason]:,} are dropped as "
+                    f"'{reason}', from line {drops.lines[reason][0]}. Check the file, or pass "
+                    f"{remedy}."
+                )
 
 
-def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
-    """MovieLens and Amazon publish ratings with no header, and Amazon in both orders."""
-    if not rows or len(rows[0]) != 4:
-        return None
-
-    def mostly(pattern: re.Pattern[str], column: int) -> bool:
-        return sum(bool(pattern.fullmatch(row[column])) for row in rows) > 0.8 * len(rows)
-
-    for user, item in ((0, 1), (1, 0)):
-        if delimiter == "::" or (mostly(_REVIEWER, user) and mostly(_ASIN, item)):
-            return [user, item, 3, None]
-    return None
-
-
-def read_log(path: Path, options: PrepareOptions, drops: DroppedRows) -> Log:
-    timeless = str(options.time_column).lower() == "none" and options.time_column is not None
-    time = Role("time", ()) if timeless else Role("time", _TIMES, options.time_column)
-    roles = [
-        Role("user", USER_NAMES, options.user_column, required=True),
-        Role("item", ITEM_NAMES, options.item_column, required=True),
-        time,
-        Role("clock", _CLOCKS if options.time_column is None else (), spare=True),
-    ]
-    table = read_table(path, roles, _guess, drops)
-    timed = table.columns[2] is not None and not timeless
-    column = TimeColumn(path, options.date_order)
-    lines, raw_users, raw_items, users, items = _gather(table, column if timed else None)
-
-    def drop(reason: str, faulty: np.ndarray) -> None:
-        named = lines[faulty & good]
-        drops.fault(reason, *named[:100].tolist(), count=len(named))
-        good[faulty] = False
-
-    good = np.ones(len(lines), bool)
-    user_ids, users = _plain_ids(raw_users, users, lines, path)
-    item_ids, items = _plain_ids(raw_items, items, lines, path)
-    drop("no user or item", (users < 0) | (items < 0))
-    times = column.finish() if timed else None
-    if times:
-        drop("unreadable time", times[0] == UNREADABLE)
-        times = times[0][good], times[1][good]
-    _check_mostly_read(path, int(good.sum()), drops)
-    columns = {"user": table.columns[0], "item": table.columns[1], "time": None}
-    columns["time"] = table.columns[2] if timed else None
-    return Log(table.format, columns, user_ids, item_ids, users[good], items[good], times)
+def read_log(paths: Sequence[Path], options: PrepareOptions) -> LogFiles:
+    """A column that cannot be right gives way to a rival, and the files are read again."""
+    files, rejected = LogFiles(paths, options), []
+    while True:
+        log = files.log
+        found = (
+            doubts(log.users, log.items, log.item_ids, log.times and log.times[0])
+            if any(files.rivals.values())
+            else {}
+        )
+        if not (role := next((role for role in found if files.rivals.get(role)), None)):
+            files.check_mostly_read()
+            return files
+        name = str(files.columns[role])
+        logger.warning(
+            "%r is not the %s, since %s. If it is, pass --%s-column.", name, role, found[role], role
+        )
+        rejected.append(plain_name(name))
+        del files, log
+        files = LogFiles(paths, options, rejected)
 
 
-def _gather(
-    table: RawTable, column: TimeColumn | None
-) -> tuple[Ints, list[object], list[object], Ints, Ints]:
-    """The one loop over all rows. It keeps numbers only, so that millions of rows stay small."""
-    lines, users, items = array("q"), array("q"), array("q")
-    user_numbers: dict[object, int] = {}
-    item_numbers: dict[object, int] = {}
-    for line, (user, item, time, clock) in table.rows:
-        if type(user) is not str or type(item) is not str:
-            user, item = plain_id(user), plain_id(item)
-        lines.append(line)
-        users.append(user_numbers.setdefault(user, len(user_numbers)))
-        items.append(item_numbers.setdefault(item, len(item_numbers)))
-        if clock and not _FINER_THAN_A_DAY.search(str(time)):
-            time = _refined(time, str(clock))
-        if column:
-            column.add(time)
-    line_array, user_array, item_array = (np.array(a, np.int64) for a in (lines, users, items))
-    return line_array, list(user_numbers), list(item_numbers), user_array, item_array
+def _runs_backwards(users: Ints, times: Ints) -> bool:
+    """Whether each user's newest rows come first, and so too those among rows of equal time."""
+    order = users.argsort(kind="stable")
+    steps = np.diff(times[order])[np.diff(users[order]) == 0]
+    return bool((steps < 0).sum() > 20 * (steps > 0).sum())
 
 
 def _refined(day: object, clock: str) -> object:
@@ -126,28 +207,3 @@ def _refined(day: object, clock: str) -> object:
     if _TIME_OF_DAY.match(clock):
         return f"{day} {clock}"
     return clock if _FINER_THAN_A_DAY.search(clock) else day
-
-
-def _plain_ids(raw: list[object], numbers: Ints, lines: Ints, path: Path) -> tuple[list[str], Ints]:
-    """Merge the spellings of each id. A cell without one becomes -1."""
-    ids: dict[str, int] = {}
-    merged = np.full(len(raw), -1)
-    for number, id in enumerate(map(plain_id, raw)):
-        if id is not None:
-            if fault := fault_of(id):
-                line = lines[(numbers == number).argmax()]
-                raise UserError(f"{path}, line {line} has the id {id[:40]!r}: {fault}.")
-            merged[number] = ids.setdefault(id, len(ids))
-    return list(ids), merged[numbers]
-
-
-def _check_mostly_read(path: Path, read: int, drops: DroppedRows) -> None:
-    if not drops.lines and not read:
-        raise UserError(f"{path} has no rows.")
-    if sum(drops.counts[reason] for reason in drops.lines) > read:
-        reason = max(drops.lines, key=drops.counts.__getitem__)
-        remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
-        raise UserError(
-            f"Most rows of {path} cannot be read: {drops.counts[reason]:,} are dropped as "
-            f"'{reason}', from line {drops.lines[reason][0]}. Check the file, or pass {remedy}."
-        )

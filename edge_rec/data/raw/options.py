@@ -1,10 +1,12 @@
 """The options of `prepare`."""
 
+import codecs
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Ge
+from pydantic import AfterValidator
 
 from edge_rec.core.flag import Flag
 from edge_rec.core.settings import Options
@@ -13,6 +15,18 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 Column = str | int | None
 """A name, or a number from 1. None leaves the column to be found."""
 
+Ids = str | int | None
+
+
+def _codec(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise ValueError("there is no such encoding") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[str, AfterValidator(_codec)]
 _flag = partial(Flag, panel="A raw log")
 _column = partial(_flag, metavar="NAME|NUMBER")
 
@@ -33,6 +47,18 @@ class PrepareOptions(Options):
     date_order: Annotated[
         DateOrder | None, _flag("Whether 01/02/2024 has the day or the month first.")
     ] = None
+    time_format: Annotated[str | None, _flag("The times' format for strptime, such as %d%m%y.")] = (
+        None
+    )
+    encoding: Annotated[Encoding | None, _flag("The files' encoding, such as cp1250.")] = None
+    items_encoding: Annotated[Encoding | None, _flag("The item file's, if that differs.")] = None
+    drop_users: Annotated[Ids, _flag("Ids that are no customers, such as 0,guest.")] = None
+    keep_ids: Annotated[Ids, _flag("Ids that only look like a missing value, such as NA.")] = None
+    quantity_column: Annotated[
+        Column, _column("Where it is negative, a row is a return. Or none.")
+    ] = None
     id_column: Annotated[Column, _column("The item file's column of ids.")] = None
-    title_column: Annotated[Column, _column("The item file's column of titles.")] = None
+    title_column: Annotated[
+        Column, _column("The column of titles, in the item file or else the log.")
+    ] = None
     description_column: Annotated[Column, _column("The item file's column of descriptions.")] = None

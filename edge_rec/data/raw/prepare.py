@@ -2,30 +2,27 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-
-import numpy as np
 
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.filtering import as_dataset, select_rows
 from edge_rec.data.inspection import inspect
 from edge_rec.data.lcrec import new_dataset, write_folder
+from edge_rec.data.log import Log
+from edge_rec.data.raw.formats import unpacked
 from edge_rec.data.raw.item_file import ItemFile, read_item_file
-from edge_rec.data.raw.log import Log, read_log
+from edge_rec.data.raw.log import read_log
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
-from edge_rec.data.raw.times import Ints
-from edge_rec.data.split import SHORTEST
 
 logger = logging.getLogger(__name__)
-
-_LITTLE = 0.1
-"""Advice is given if a step leaves less than this share of its rows."""
 
 
 @contextmanager
@@ -40,41 +37,52 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def prepare_key(source: Path, options: PrepareOptions) -> str:
-    files = [file_digest(file) for file in (source, options.items) if file]
+def prepare_key(sources: Sequence[Path], options: PrepareOptions) -> str:
+    files = [file_digest(file) for file in (*sources, options.items) if file]
     return cache_key(__name__, options.model_dump(exclude={"items"}), files)
 
 
-def prepare(source: Path, out: Path, options: PrepareOptions) -> dict[str, Any]:
+def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict[str, Any]:
     """Returns the dataset's inspection, with what was read and what was dropped."""
-    drops, item_drops = DroppedRows(), DroppedRows()
-    for given in filter(None, (source, options.items)):
+    for given in filter(None, (*sources, options.items)):
         if given.resolve().parent == out.resolve() and given.suffix == ".json":
             raise UserError(f"{given} is inside --out, and could be overwritten. Move it first.")
-    with new_dataset(out) as folder, _collector_paused():
-        log = read_log(source, options, drops)
-        _name_faults(source, drops)
+    if len({source.resolve() for source in sources}) < len(sources):
+        raise UserError("One log file is named twice.")
+    with new_dataset(out) as folder, _collector_paused(), TemporaryDirectory() as unpacking:
+        paths, reading = _unpacked(sources, options, Path(unpacking))
+        files, item_drops, listed = read_log(paths, reading), DroppedRows(), None
+        log, source = files.log, ", ".join(source.name for source in sources)
+        for path, drops in files.drops.items():
+            _name_faults(path, drops)
         if log.times is None:
             logger.warning(
                 "%s has no time column, so each user's items keep the file's order. If it has "
                 "one, pass --time-column.",
                 source,
             )
-        listed = None
-        if options.items:
-            listed = read_item_file(options.items, set(log.item_ids), options, item_drops)
-            _name_faults(options.items, item_drops)
-            _check_item_file(listed, log, options.items)
-        read = len(log.users) + drops.counts.total()
-        rows = _select(log, listed, options, drops)
-        dataset = _dataset(out.resolve().name, log, rows, listed)
+        if reading.items:
+            listed = read_item_file(reading.items, set(log.item_ids), reading, item_drops)
+            _name_faults(reading.items, item_drops)
+            _check_item_file(listed, log, reading.items)
+        dropped = sum((drops.counts for drops in files.drops.values()), Counter[str]())
+        read = len(log.users) + dropped.total()
+        rows = select_rows(log, listed.texts if listed else None, options, dropped)
+        texts = listed.texts if listed else {id: (title, "") for id, title in log.titles.items()}
+        dataset = as_dataset(out.resolve().name, log, rows, texts)
         account = {
-            "source": source.name,
-            "format": log.format,
-            "columns": log.columns | (listed.columns if listed else {}),
+            "source": source,
+            "format": files.format,
+            "columns": files.columns | (listed.columns if listed else {}),
+            "rival_columns": {role: names for role, names in files.rivals.items() if names},
+            "time_span": log.time_span(),
             "rows": read,
-            "dropped": dict(+drops.counts),
-            "faulty_lines": drops.lines,
+            "dropped": dict(+dropped),
+            "faulty_lines": {
+                f"{path.name}: {reason}" if len(paths) > 1 else reason: lines
+                for path, drops in files.drops.items()
+                for reason, lines in drops.lines.items()
+            },
             "item_file_dropped": dict(+item_drops.counts),
             "options": options.model_dump() | {"items": options.items and options.items.name},
         }
@@ -87,6 +95,19 @@ def prepare(source: Path, out: Path, options: PrepareOptions) -> dict[str, Any]:
     return inspection | account
 
 
+def _unpacked(
+    sources: Sequence[Path], options: PrepareOptions, folder: Path
+) -> tuple[list[Path], PrepareOptions]:
+    """The files to read, and the options with what a MovieLens archive implies."""
+    logs = [unpacked(source, folder / str(n)) for n, source in enumerate(sources, 1)]
+    items = unpacked(options.items, folder)[0] if options.items else logs[0][1]
+    if logs[0][0].name == "u.data" and options.user_column is None:
+        options = options.replace(
+            user_column=1, item_column=2, time_column=options.time_column or 4
+        )
+    return [log for log, _ in logs], options.replace(items=items)
+
+
 def account_of(result: dict[str, Any]) -> list[str]:
     """What `prepare` read and dropped, in words."""
     columns = ", ".join(f"{role}: {name}" for role, name in result["columns"].items() if name)
@@ -94,6 +115,12 @@ def account_of(result: dict[str, Any]) -> list[str]:
     return [
         f"Read {result['rows']:,} rows of {result['source']} ({result['format']}).",
         f"Columns: {columns}.",
+        *(
+            f"The {role} could also be {' or '.join(map(repr, names))}. "
+            f"If so, pass --{role}-column."
+            for role, names in result["rival_columns"].items()
+        ),
+        *(f"Times run from {span[0]} to {span[1]}." for span in [result["time_span"]] if span),
         *(
             f"Dropped {n:,} {of}: {why}."
             for of, counts in dropped.items()
@@ -106,7 +133,14 @@ def _name_faults(path: Path, drops: DroppedRows) -> None:
     for reason, lines in drops.lines.items():
         count = drops.counts[reason]
         named = ", ".join(f"line {line}" for line in lines) + ", …" * (count > len(lines))
-        logger.warning("%s: dropped %d as '%s': %s.", path, count, reason, named)
+        logger.warning(
+            "%s: dropped %d as '%s': %s.%s",
+            path,
+            count,
+            reason,
+            named,
+            drops.values.get(reason, ""),
+        )
 
 
 def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
@@ -119,97 +153,3 @@ def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
         )
     if not any(title for title, _ in listed.texts.values()):
         logger.warning("%s gives no item a title. If it has them, pass --title-column.", path)
-
-
-def _select(log: Log, listed: ItemFile | None, options: PrepareOptions, drops: DroppedRows) -> Ints:
-    """The rows that stay, ordered by user, then by time, then as in the file."""
-    rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
-    advice = []
-
-    def keep(mask: np.ndarray, reason: str, remedy: str) -> None:
-        nonlocal rows
-        before, rows = len(rows), rows[mask]
-        drops.counts[reason] += before - len(rows)
-        if before - len(rows) > before / 2:
-            advice.append(f"{before - len(rows):,} of {before:,} rows {remedy}")
-
-    if not options.keep_repeats:
-        first = np.zeros(len(rows), bool)
-        pairs = log.users[rows] * len(log.item_ids) + log.items[rows]
-        first[np.unique(pairs, return_index=True)[1]] = True
-        keep(first, "repeat", "repeat an item for its user: --keep-repeats keeps them.")
-    if listed:
-        known = np.array([item in listed.texts for item in log.item_ids])
-        remedy = "are of items that the item file lacks: leave out --items to keep them."
-        keep(known[log.items[rows]], "not in the item file", remedy)
-    users, items = log.users[rows], log.items[rows]
-    least = options.min_user_count or options.min_count, options.min_item_count or options.min_count
-    core = _core(users, items, *least)
-    keep(core, "under the minimum count", _core_advice(users, items, core, least))
-
-    usable = len(rows) and np.bincount(log.users[rows]).max() >= SHORTEST
-    if not usable:
-        what = (
-            f"No user has the {SHORTEST} items that a split needs"
-            if len(rows)
-            else "Nothing is left"
-        )
-        raise UserError("\n".join([f"{what}, of {len(log.users):,} rows.", *advice]))
-    if len(rows) < _LITTLE * len(log.users):
-        logger.warning("Only %s rows are left. %s", f"{len(rows):,}", " ".join(advice))
-    return rows
-
-
-def _core(users: Ints, items: Ints, least_of_user: int, least_of_item: int) -> np.ndarray:
-    """Drop users and items under their minimum count, until none is left to drop."""
-    rows, kept = np.arange(len(users)), np.zeros(len(users), bool)
-    while len(rows):
-        who, what = users[rows], items[rows]
-        enough = (np.bincount(who)[who] >= least_of_user) & (
-            np.bincount(what)[what] >= least_of_item
-        )
-        if enough.all():
-            break
-        rows = rows[enough]
-    kept[rows] = True
-    return kept
-
-
-def _core_advice(users: Ints, items: Ints, core: np.ndarray, least: tuple[int, int]) -> str:
-    """The mildest change of flags that would keep a good deal more, found by trying it."""
-    text = "are under the minimum counts"
-    if core.mean() >= _LITTLE:
-        return f"{text}: lower --min-count."
-    fewer = min(least[0], SHORTEST)
-    trials = {
-        f"--min-user-count {fewer}": (fewer, least[1]),
-        "--min-item-count 1": (least[0], 1),
-        f"--min-user-count {fewer} --min-item-count 1": (fewer, 1),
-    }
-    left = {flags: int(_core(users, items, *counts).sum()) for flags, counts in trials.items()}
-    flags = next(flags for flags in left if 2 * left[flags] >= max(left.values()))
-    if left[flags] <= core.sum():
-        return f"{text}, and no lower --min-count helps: few users have {SHORTEST} items."
-    return f"{text}: lower --min-count. With {flags}, {left[flags]:,} would be left."
-
-
-def _dataset(name: str, log: Log, rows: Ints, listed: ItemFile | None) -> Dataset:
-    users, items = log.users[rows], log.items[rows]
-    starts = np.flatnonzero(np.diff(users, prepend=-1))
-    ends = np.append(starts[1:], len(rows))
-    ids = np.array(log.item_ids, object)[items].tolist()
-    sequences = {
-        log.user_ids[user]: tuple(ids[start:end])
-        for user, start, end in zip(
-            users[starts].tolist(), starts.tolist(), ends.tolist(), strict=True
-        )
-    }
-    tied = None
-    if log.times:
-        last = ends[ends - starts >= SHORTEST] - 1
-        same = [key[rows[last]] == key[rows[last - 1]] for key in log.times]
-        tied = int(np.all(same, axis=0).sum())
-    kept = (log.item_ids[item] for item in np.unique(items).tolist())
-    texts = {item: listed.texts[item] for item in kept} if listed else {}
-    titles, descriptions = ({item: text[part] for item, text in texts.items()} for part in (0, 1))
-    return Dataset(name, sequences, titles, descriptions, tied_targets=tied)

@@ -110,9 +110,12 @@ def read_records(
     keys = list(dict.fromkeys(str(key) for _, record in sample for key in record))
     names = [None if place is None else keys[place] for place in places_in(roles, keys, path)]
     # Amazon's records leave out a text that they lack, so the first few may all be without.
-    texts = [role.name if role.name in ("title", "description") else None for role in roles]
+    texts = [
+        role.name if role.name in ("title", "description") and roles[0].name == "id" else None
+        for role in roles
+    ]
     wanted = [name or text for name, text in zip(names, texts, strict=True)]
-    return RawTable(kind, names, _picked(chain(sample, records), wanted))
+    return RawTable(kind, names, _picked(chain(sample, records), wanted), keys)
 
 
 def _picked(records: Records, keys: list[str | None]) -> Rows:
@@ -146,4 +149,4 @@ def read_parquet(path: Path, roles: list[Role]) -> RawTable:
     except polars.exceptions.PolarsError as error:
         raise UserError(f"{path} is damaged or cut short ({error}).") from error
     names = [None if place is None else header[place] for place in places_in(roles, header, path)]
-    return RawTable("Parquet", names, rows(names))
+    return RawTable("Parquet", names, rows(names), header)

@@ -19,6 +19,9 @@ class DroppedRows:
     lines: dict[str, list[int]] = field(default_factory=dict)
     """The first lines of each kind of faulty row."""
 
+    values: dict[str, str] = field(default_factory=dict)
+    """For some kinds: a value that was at fault, and what to do if it is sound."""
+
     def fault(self, reason: str, *lines: int, count: int | None = None) -> None:
         if lines:
             self.counts[reason] += count or len(lines)
@@ -32,3 +35,4 @@ class RawTable:
     columns: list[str | None]
     """The column that was taken for each role."""
     rows: Rows
+    header: Sequence[str] = ()

@@ -1,0 +1,137 @@
+"""From a log to a dataset: which rows stay, and in what order."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.log import Ints, Log
+from edge_rec.data.raw.ids import listed_ids
+from edge_rec.data.raw.options import PrepareOptions
+from edge_rec.data.split import SHORTEST
+
+logger = logging.getLogger(__name__)
+
+_LITTLE = 0.1
+"""Advice is given if a step leaves less than this share of its rows."""
+_SHARED_ID_SHARE, _SHARED_ID_TIMES_MEDIAN = 0.1, 20
+
+
+def select_rows(
+    log: Log, listed: Collection[str] | None, options: PrepareOptions, dropped: Counter[str]
+) -> Ints:
+    """The rows that stay, ordered by user, then by time, then as in the log."""
+    rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
+    advice = []
+
+    def keep(mask: np.ndarray, reason: str, remedy: str) -> None:
+        nonlocal rows
+        before, rows = len(rows), rows[mask]
+        dropped[reason] += before - len(rows)
+        if before - len(rows) > before / 2:
+            advice.append(f"{before - len(rows):,} of {before:,} rows {remedy}")
+
+    if unwanted := listed_ids(options.drop_users):
+        if unknown := unwanted.difference(log.user_ids):
+            raise UserError(f"--drop-users names {min(unknown)!r}, and the log has no such user.")
+        wanted = np.array([user not in unwanted for user in log.user_ids])
+        keep(wanted[log.users[rows]], "named by --drop-users", "are of the users in --drop-users.")
+    _warn_of_shared_id(log.users[rows], log.user_ids)
+    if not options.keep_repeats:
+        first = np.zeros(len(rows), bool)
+        pairs = log.users[rows] * len(log.item_ids) + log.items[rows]
+        first[np.unique(pairs, return_index=True)[1]] = True
+        keep(first, "repeat", "repeat an item for its user: --keep-repeats keeps them.")
+    if listed:
+        known = np.array([item in listed for item in log.item_ids])
+        remedy = "are of items that the item file lacks: leave out --items to keep them."
+        keep(known[log.items[rows]], "not in the item file", remedy)
+    users, items = log.users[rows], log.items[rows]
+    least = options.min_user_count or options.min_count, options.min_item_count or options.min_count
+    core = _core(users, items, *least)
+    keep(core, "under the minimum count", _core_advice(users, items, core, least))
+
+    usable = len(rows) and np.bincount(log.users[rows]).max() >= SHORTEST
+    if not usable:
+        what = (
+            f"No user has the {SHORTEST} items that a split needs"
+            if len(rows)
+            else "Nothing is left"
+        )
+        raise UserError("\n".join([f"{what}, of {len(log.users):,} rows.", *advice]))
+    if len(rows) < _LITTLE * len(log.users):
+        logger.warning("Only %s rows are left. %s", f"{len(rows):,}", " ".join(advice))
+    return rows
+
+
+def _core(users: Ints, items: Ints, least_of_user: int, least_of_item: int) -> np.ndarray:
+    """Drop users and items under their minimum count, until none is left to drop."""
+    rows, kept = np.arange(len(users)), np.zeros(len(users), bool)
+    while len(rows):
+        who, what = users[rows], items[rows]
+        enough = (np.bincount(who)[who] >= least_of_user) & (
+            np.bincount(what)[what] >= least_of_item
+        )
+        if enough.all():
+            break
+        rows = rows[enough]
+    kept[rows] = True
+    return kept
+
+
+def _core_advice(users: Ints, items: Ints, core: np.ndarray, least: tuple[int, int]) -> str:
+    """The mildest change of flags that would keep a good deal more, found by trying it."""
+    text = "are under the minimum counts"
+    if core.mean() >= _LITTLE:
+        return f"{text}: lower --min-count."
+    fewer = min(least[0], SHORTEST)
+    trials = {
+        f"--min-user-count {fewer}": (fewer, least[1]),
+        "--min-item-count 1": (least[0], 1),
+        f"--min-user-count {fewer} --min-item-count 1": (fewer, 1),
+    }
+    left = {flags: int(_core(users, items, *counts).sum()) for flags, counts in trials.items()}
+    flags = next(flags for flags in left if 2 * left[flags] >= max(left.values()))
+    if left[flags] <= core.sum():
+        return f"{text}, and no lower --min-count helps: few users have {SHORTEST} items."
+    return f"{text}: lower --min-count. With {flags}, {left[flags]:,} would be left."
+
+
+def as_dataset(name: str, log: Log, rows: Ints, texts: dict[str, tuple[str, str]]) -> Dataset:
+    """`texts` are titles and descriptions."""
+    users, items = log.users[rows], log.items[rows]
+    starts = np.flatnonzero(np.diff(users, prepend=-1))
+    ends = np.append(starts[1:], len(rows))
+    ids = np.array(log.item_ids, object)[items].tolist()
+    sequences = {
+        log.user_ids[user]: tuple(ids[start:end])
+        for user, start, end in zip(
+            users[starts].tolist(), starts.tolist(), ends.tolist(), strict=True
+        )
+    }
+    tied = None
+    if log.times:
+        last = ends[ends - starts >= SHORTEST] - 1
+        same = [key[rows[last]] == key[rows[last - 1]] for key in log.times]
+        tied = int(np.all(same, axis=0).sum())
+    kept = (log.item_ids[item] for item in np.unique(items).tolist())
+    texts = {item: texts.get(item, ("", "")) for item in kept} if texts else {}
+    titles, descriptions = ({item: text[part] for item, text in texts.items()} for part in (0, 1))
+    return Dataset(name, sequences, titles, descriptions, tied_targets=tied)
+
+
+def _warn_of_shared_id(users: Ints, ids: list[str]) -> None:
+    counts = np.bincount(users, minlength=1)
+    most = counts.max()
+    if most > _SHARED_ID_SHARE * len(users) and most > _SHARED_ID_TIMES_MEDIAN * np.median(
+        counts[counts > 0]
+    ):
+        id = ids[counts.argmax()]
+        logger.warning(
+            "The user %r has %.0f%% of the rows. If that id stands for all guests, pass "
+            "--drop-users %r.",
+            *(id, 100 * most / len(users), id),
+        )
