@@ -22,7 +22,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Turn a downloaded or exported log into a dataset, and say what was done to it."""
-    from edge_rec.data.raw.prepare import account_of, prepare
+    from edge_rec.data.prepare import account_of, prepare
 
     result = prepare(logs, out, preparation)
     lines = [*account_of(result), f"Wrote {out}.\n"]

@@ -8,7 +8,7 @@ from typing import Any
 from edge_rec.core.errors import require_build_extra
 from edge_rec.core.locking import locked
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.raw.prepare import account_of, prepare, prepare_key
+from edge_rec.data.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluate.options import ExecutionOptions, Parallelism
 from edge_rec.report.compare import Comparison

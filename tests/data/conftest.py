@@ -1,7 +1,7 @@
 import pytest
 
+from edge_rec.data.prepare import prepare
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.data.raw.prepare import prepare
 from edge_rec.data.sources import load_dataset
 
 
