@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,12 +52,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line that is not blank, parsed, after its place for an error message."""
     whole = read_text(path)
-    if whole.lstrip().startswith("["):  # Saved as one array instead.
+    if re.match(r"\s*\[", whole):  # Saved as one array instead.
         records = enumerate(parse_json(whole, str(path)), 1)
         yield from ((f"{path}, entry {number}", record) for number, record in records)
         return
-    for number, text in enumerate(whole.split("\n"), 1):
-        if text := text.strip().lstrip("\ufeff"):  # Joined files keep each one's BOM.
+    for number, line in enumerate(re.finditer(r".*\n?", whole), 1):
+        if text := line[0].strip().lstrip("\ufeff"):  # Joined files keep each one's BOM.
             where = f"{path}, line {number}"
             yield where, parse_json(text, where)
 

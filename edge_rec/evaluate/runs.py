@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ FORMAT_VERSION = 1
 SUMMARY, USERS = "summary.json", "users.jsonl"
 UNFINISHED, TIMING = "unfinished.json", "timing.json"
 _SAMPLES, _RECENT_ITEMS = 5, 20
+_REPORTED = ("latency_ms", "target_score", "history_length", "target_popularity")
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,10 +137,20 @@ def read_timing(folder: Path) -> Timing | None:
     return timing
 
 
-def read_run(folder: Path) -> Run:
+def _brief(line: Line) -> Line:
+    """What a report reads of a line, with one copy of each id. A sample's line stays whole."""
+    if "recent" in line:
+        return line
+    kept = {key: line.get(key) for key in _REPORTED if key in line}
+    items = tuple(item and sys.intern(item) for item in line["items"])
+    ids = {"user": sys.intern(line["user"]), "target": sys.intern(line["target"]), "items": items}
+    return cast(Line, ids | kept)
+
+
+def read_run(folder: Path, *, brief: bool = False) -> Run:
     summary = read_summary(folder)
     checked = (validated(Line, line, where) for where, line in read_json_lines(folder / USERS))
-    lines = {line["user"]: line for line in checked}
+    lines = {line["user"]: line for line in (map(_brief, checked) if brief else checked)}
     _check_lines(folder, summary, lines)
     # The first release's `score` did not say, but its first few lines have their histories.
     samples = (line for line in lines.values() if "recent" in line)
