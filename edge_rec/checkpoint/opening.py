@@ -14,13 +14,14 @@ from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES
+from edge_rec.core.inputs import protect
 from edge_rec.core.reading import read_json_object
 
 
 def open_checkpoint(source: str) -> Checkpoint:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    folder = locate(source)
+    base = folder = locate(source)
     if (folder / adapter.CONFIG).exists():
         base = adapter.base_of(folder)
         config = _read_config(base, str(base))
@@ -35,6 +36,10 @@ def open_checkpoint(source: str) -> Checkpoint:
         source, folder, config, tokenizer, weights, CheckpointMetadata.read(folder)
     )
     _check_tensors(checkpoint)
+    protect(
+        *weights.files,
+        *(f for home in {folder, base} for f in home.iterdir() if f.suffix != ".gguf"),
+    )
     return checkpoint
 
 

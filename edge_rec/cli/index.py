@@ -28,7 +28,7 @@ def command(
 
     dataset = dataset if options.embedder == COOCCURRENCE else dataset.with_texts()
     embedder = options.embedder or embedder_for(dataset)
-    with new_file(out) as draft:
+    with new_file(out, may_be_input=out.name.lower().endswith(".index.json")) as draft:
         codes = make_codes(dataset, embedder, options.seed)
         write_index(codes, draft)
     tokens = len({token for code in codes.values() for token in code})

@@ -28,6 +28,7 @@ from edge_rec.cli.options import with_flags
 from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, exit_at_once, plain
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError, on_abort
+from edge_rec.core.inputs import inputs_protected
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
@@ -57,7 +58,7 @@ def main(arguments: list[str] | None = None) -> None:
     on_abort(exit_at_once)
     try:
         BACKDROP.set(None)
-        with progress.shown_on(display):
+        with progress.shown_on(display), inputs_protected():
             app(arguments, prog_name="edge-rec")
     except UserError as error:
         cause = str(error)

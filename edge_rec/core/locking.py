@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.writing import naming_a_full_disk
 
 
 @contextmanager
@@ -27,11 +28,11 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror} ({error.filename}).") from error
     try:
-        yield
+        with naming_a_full_disk(folder):
+            yield
     finally:
-        Path(lock.lock_file).unlink(
-            missing_ok=True
-        )  # filelock notices if it locked a removed file.
+        # filelock notices if it locked a removed file.
+        Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
         if made:
             with suppress(OSError):

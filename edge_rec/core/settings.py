@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.flag import Flag, flag_name
+from edge_rec.core.inputs import protect
 from edge_rec.core.reading import check_version, read_text
 
 FORMAT_VERSION = 1
@@ -30,6 +31,7 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        protect(path)
         try:
             table = tomllib.loads(_SPACED_KEY.sub(_with_plain_spaces, read_text(path)))
         except tomllib.TOMLDecodeError as error:

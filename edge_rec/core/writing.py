@@ -1,29 +1,78 @@
 """Writes that appear under their final name only once they are whole."""
 
+import glob
+import io
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from edge_rec.core.errors import UserError
+from edge_rec.core.inputs import check_not_an_input
+
+_NO_ROOM = re.compile(r"No space left|quota exceeded|File too large|\d+ requested and \d+ written")
+_DESCRIPTORS = ("/dev", "/dev/fd", "/proc/self/fd")
+
+
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # numpy and safetensors report it in words only.
+        if isinstance(error, UserError) or not _NO_ROOM.search(str(error)):
+            raise
+        raise UserError(
+            f"Cannot write {path}: the disk is full, or a quota is used up. Free some space, or "
+            "name an output on another disk."
+        ) from error
 
 
 @contextmanager
 def _scratch_for(path: Path) -> Iterator[Path]:
     """A hidden folder on the same file system as `path`, so that a rename is atomic."""
-    home = path if path.is_dir() else path.parent
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=home)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror} ({error.filename}).") from error
-    try:
-        yield Path(scratch)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    home, prefix = path if path.is_dir() else path.parent, f".{path.name}."
+    with naming_a_full_disk(path):
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            for folder in {home, path.parent}:
+                _remove_abandoned(folder, prefix)
+            scratch = Path(tempfile.mkdtemp(prefix=prefix, suffix=".partial", dir=home))
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror} ({error.filename}).") from error
+        try:
+            with FileLock(scratch / "lock"):
+                yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(home: Path, prefix: str) -> None:
+    """What a killed writer of the same output has left. A living one still holds its lock."""
+    for scratch in home.glob(f"{glob.escape(prefix)}*.partial"):
+        with suppress(OSError), FileLock(scratch / "lock", blocking=False):
+            shutil.rmtree(scratch)
+
+
+@contextmanager
+def _streamed(path: Path) -> Iterator[Path]:
+    with naming_a_full_disk(path), tempfile.TemporaryDirectory() as scratch:
+        yield (draft := Path(scratch) / "new")
+        # Opened anew, a redirected stdout would have a position of its own.
+        target = os.dup(1) if os.path.samestat(path.stat(), os.fstat(1)) else path
+        with draft.open("rb") as source, io.BufferedWriter(io.FileIO(target, "a")) as stream:
+            shutil.copyfileobj(source, stream)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, which a rename would replace by a plain file."""
+    special = path.exists() and not (path.is_file() or path.is_dir())
+    return special or (path.is_file() and str(path.absolute().parent) in _DESCRIPTORS)
 
 
 def _flush(path: Path) -> None:
@@ -39,8 +88,14 @@ def _flush(path: Path) -> None:
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
+def new_file(path: Path, *, may_be_input: bool = False) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` if the block ends without an error."""
+    if not may_be_input:
+        check_not_an_input(path)
+    if _is_stream(path):
+        with _streamed(path) as draft:
+            yield draft
+        return
     path = path.resolve()
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
@@ -70,6 +125,9 @@ def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterat
             f"{path} holds other files (and no {marker} of edge-rec's), so it is left as it is. "
             "Name a new or empty folder."
         )
+    for old in path.iterdir() if occupied else ():
+        if ours(old.name):
+            check_not_an_input(old)
     with _scratch_for(path) as scratch:
         draft = scratch / "new"
         draft.mkdir()
@@ -87,12 +145,6 @@ def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterat
         for new in sorted(draft.iterdir(), key=lambda file: file.name == marker):
             new.replace(path / new.name)
         interrupted.unlink()
-
-
-def clear_drafts(folder: Path) -> None:
-    """Remove what killed writes have left in a `locked` folder."""
-    for scratch in folder.glob(".*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def replace_json(path: Path, value: object) -> None:

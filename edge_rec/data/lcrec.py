@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.inputs import protect
 from edge_rec.core.reading import check_version, read_json_object
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Dataset
@@ -34,6 +35,7 @@ def read_folder(folder: Path) -> Dataset:
     files = {file.name.lower(): file for file in folder.iterdir()}
     item_file = files.get(f"{name}.item.json".lower())
     index_file = files.get(f"{name}.index.json".lower())
+    protect(found[0], item_file, files.get(_ACCOUNT))
     account = read_json_object(files[_ACCOUNT]) if _ACCOUNT in files else {}
     if _ACCOUNT in files:
         check_version(account.get("format_version"), FORMAT_VERSION, files[_ACCOUNT])
@@ -134,6 +136,7 @@ def _read_items(
 
 
 def read_index(path: Path) -> dict[str, tuple[str, ...]]:
+    protect(path)
     codes = {}
     for item, code in _entries(path).items():
         tokens = code if isinstance(code, list) else []

@@ -11,6 +11,7 @@ from typing import Any
 
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
+from edge_rec.core.inputs import protect
 from edge_rec.core.reading import file_digest
 from edge_rec.data.filtering import as_dataset, select_rows
 from edge_rec.data.inspection import inspect
@@ -47,6 +48,7 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
     for given in filter(None, (*sources, options.items)):
         if given.resolve().parent == out.resolve() and given.suffix == ".json":
             raise UserError(f"{given} is inside --out, and could be overwritten. Move it first.")
+    protect(*sources, options.items)
     if len({source.resolve() for source in sources}) < len(sources):
         raise UserError("One log file is named twice.")
     with new_dataset(out) as folder, _collector_paused(), TemporaryDirectory() as unpacking:

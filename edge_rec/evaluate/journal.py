@@ -18,7 +18,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
-from edge_rec.core.writing import clear_drafts, new_file, replace_json
+from edge_rec.core.writing import new_file, replace_json
 from edge_rec.data.split import Case
 from edge_rec.evaluate.identity import Identity, differences
 from edge_rec.evaluate.records import (
@@ -45,7 +45,6 @@ _PREVIOUS = "previous"
 @contextmanager
 def open_journal(folder: Path, identity: Identity, replace_unfinished: bool) -> Iterator["Journal"]:
     with locked(folder):
-        clear_drafts(folder)
         journal = Journal(folder, identity, replace_unfinished)
         try:
             yield journal

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.inputs import protect
 from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
@@ -38,6 +39,7 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtoco
     """Score each user's list as it stands. A user without one is a miss."""
     if out and lists.resolve() == (out / USERS).resolve():
         raise UserError(f"--out {out} would overwrite the lists being scored. Name another folder.")
+    protect(lists)
     given = _read_lists(lists)
     strangers = [user for user in given if user not in dataset.sequences]
     if len(strangers) == len(given):

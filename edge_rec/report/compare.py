@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.inputs import protect
 from edge_rec.evaluate.metrics import PRIMARY
-from edge_rec.evaluate.runs import Run, read_run
+from edge_rec.evaluate.runs import SUMMARY, TIMING, USERS, Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.notes import leakage_notes
 from edge_rec.report.records import (
@@ -51,7 +52,8 @@ class Comparison:
 def compare(
     folders: Sequence[Path], budgets: Budgets, failed: dict[str, str] | None = None
 ) -> Comparison:
-    runs = [read_run(folder) for folder in folders]
+    runs = [read_run(folder, brief=True) for folder in folders]
+    protect(*(folder / name for folder in folders for name in (SUMMARY, USERS, TIMING)))
     _check_comparable(runs, folders)
     for length in (2, None):  # Runs of one name are told apart by more of their paths.
         if len({run.name for run in runs}) < len(runs):

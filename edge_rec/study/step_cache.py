@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edge_rec.core.reading import check_version, digest, file_digest, read_json_object
-from edge_rec.core.writing import clear_drafts, replace_json
+from edge_rec.core.writing import replace_json
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,6 @@ class StepCache:
         if self.is_current(name, key):
             log.info("Up to date: %s", path)
         else:
-            clear_drafts(path.parent)
-            clear_drafts(path)
             step(path)
             self.record(name, key)
         self._on_ready(name)
