@@ -45,6 +45,8 @@ def command(
 
     if stdin and history:
         raise UserError("With --stdin, histories come from there. Leave out the ITEM arguments.")
+    if stdin and sys.stdin is None:
+        raise UserError("--stdin reads requests from standard input, which is closed.")
     request: dict[str, Any] = {
         "k": k,
         "exclude_seen": protocol.exclude_seen,

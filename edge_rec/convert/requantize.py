@@ -17,6 +17,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import bundle_for
+from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ def requantize(
     if options.rounding != "nearest":
         raise UserError(f"--rounding {options.rounding} needs the checkpoint, not a GGUF file.")
     file = read_gguf(source)
+    check_weights(file)
     bundle = bundle_for(file, dataset.with_texts(needed=False), prompt)
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
     tensors = [_plan(file, name, is_head=name == head) for name in file.tensors]

@@ -31,6 +31,7 @@ from edge_rec.core.provenance import (
 )
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
+from edge_rec.runtime.files import checksum
 from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,11 @@ def write_gguf(
             writer.add_file_type(file_type(quant))
             writer.add_quantization_version(GGML_QUANT_VERSION)
             contents.write_settings(writer)
+            writer.add_string(checksum.KEY, checksum.UNSET)
             _write_bundle(writer, bundle)
             _write_tensors(writer, tensors, kinds, options.rounding, f"Writing {out.name}")
+        checksum.store_checksum(draft)
+        file_bytes = draft.stat().st_size
         if bundle.prompter.spec.item_format != "title" and "training" not in bundle.provenance:
             check_codes(draft, bundle.prompter, dataset)
 
@@ -75,7 +79,7 @@ def write_gguf(
         "rounding": options.rounding,
         "merged": options.merge,
         "vocabulary": next(t.shape[0] for t in tensors if t.name == "token_embd.weight"),
-        "file_bytes": out.stat().st_size,
+        "file_bytes": file_bytes,
         "weight_bytes": sum(sizes.values()),
         "layer_bytes": sum(size for name, size in sizes.items() if name.startswith("blk.")),
         "bits_per_weight": 8 * sum(sizes.values()) / sum(math.prod(t.shape) for t in tensors),

@@ -12,6 +12,8 @@ from typing import Any
 from edge_rec.core.decoding import blocks_of, guess_encoding, undecodable
 from edge_rec.core.errors import UserError
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 def read_text(path: Path) -> str:
     """A file's text, with `\\n` line ends and no BOM."""
@@ -89,3 +91,14 @@ def user_path(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         return Path(text)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A repository that was cloned without Git LFS has a few lines in place of each large file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UserError(
+                    f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in "
+                    "its repository, or download the file."
+                )

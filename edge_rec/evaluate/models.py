@@ -23,6 +23,7 @@ from edge_rec.evaluate.records import (
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines.footprint import least_memory
 from edge_rec.runtime.files.bundle import bundle_for, has_bundle
+from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import list_prompter
@@ -78,6 +79,7 @@ def _language_model(
     if not protocol.writes_lists and protocol.list_template:
         raise UserError("--list-template needs --search list or held-list.")
     file = read_gguf(path)
+    check_weights(file)
     if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, prompt)

@@ -11,13 +11,20 @@ from typing import Self
 import numpy as np
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.machine import default_threads
 from edge_rec.prompts.lookup import Lookup
+from edge_rec.runtime.engines.base import Engine
 from edge_rec.runtime.files.bundle import is_synthetic, read_prompter
+from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.files.pinned import PinnedFile
 from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
 
 Names = Iterable[str | int]
+
+_LARGEST_K, _LARGEST_K_OF_ONE_TOKEN = 2_000, 25_000
+_THREADED_PROCESSES: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -61,19 +68,32 @@ class Recommender:
     ) -> None:
         if engine not in (None, "llama", "ggml"):
             raise UserError(f"The engine is llama or ggml, not {engine!r}.")
-        _check_count("beams", beams)
-        _check_count("threads", 1 if threads is None else threads)
-        self._file = read_gguf(Path(path))
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"The model must be the path of a GGUF file, not {path!r}.")
+        serving = ServingOptions(
+            engine,
+            _count("threads", default_threads() if threads is None else threads),
+            _count("beams", beams),
+        )
+        self._pinned = PinnedFile(Path(path))
+        self._unpin = weakref.finalize(self, self._pinned.close)
+        self._file = read_gguf(Path(path), self._pinned.source)
+        check_weights(self._file, read_all=self._pinned.is_copy)
         self._prompter = read_prompter(self._file)
         self._catalog = self._prompter.catalog
         self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
+        self._largest_k = (
+            _LARGEST_K_OF_ONE_TOKEN if self._prompter.longest_path == 1 else _LARGEST_K
+        )
         self.synthetic = is_synthetic(self._file)
         """Whether the catalogue is the generated `shop`."""
-        self._open(ServingOptions(engine, threads, beams))
+        self._open(serving)
 
     def _open(self, serving: ServingOptions) -> None:
+        self._pinned.check(reopening=True)
+        _check_not_forked(serving)
         self._searcher = Searcher(self._file, self._prompter, serving, remember=True)
-        self._release = weakref.finalize(self, self._searcher.engine.close)
+        self._release = weakref.finalize(self, _close_engine, self._searcher.engine, os.getpid())
         self._release.atexit = False  # Another thread may still be inside the engine then.
 
     def __enter__(self) -> Self:
@@ -86,6 +106,7 @@ class Recommender:
         """Free the model. This also happens when the recommender is garbage-collected."""
         with self._lock:
             self._release()
+            self._unpin()
 
     def recommend(
         self,
@@ -101,14 +122,17 @@ class Recommender:
         `allowed` (such as what is in stock), `excluded` and `exclude_seen` act inside the
         search, so `k` items still come back. Unknown names are skipped and reported.
         """
-        _check_count("k", k)
-        k, unknown = min(k, len(self._catalog.ids)), list[str]()
+        k, unknown = min(_count("k", k), len(self._catalog.ids)), list[str]()
         seen = self._find("history", history, unknown)
         barred = np.full(len(self._catalog.ids), allowed is not None)
         for items in self._find("allowed", () if allowed is None else allowed, unknown):
             barred[items] = False
         for items in self._find("excluded", excluded, unknown) + (seen if exclude_seen else []):
             barred[items] = True
+        if k > self._largest_k and np.count_nonzero(~barred) > self._largest_k:
+            raise UserError(f"k is at most {self._largest_k:,} for this model.")
+        k = min(k, self._largest_k)
+        _check_not_forked(self._searcher.serving)
         with self._lock:
             if not self._release.alive:
                 raise UserError("This recommender is closed.")
@@ -119,7 +143,9 @@ class Recommender:
                 self._open(replace(serving, k=k))
                 release_smaller()
             request = Request([items[0] for items in seen], barred.nonzero()[0].tolist())
+            self._pinned.check()
             [ranking] = self._searcher.search([request], k)
+            self._pinned.check()
         return Recommendations(ranking.items, unknown, False, ranking.prompt.dropped)
 
     def suggest(self, name: str) -> list[str]:
@@ -147,6 +173,23 @@ class Recommender:
         return [Recommendation(catalog.ids[i], catalog.titles[i], float(scores[i])) for i in best]
 
 
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def _check_not_forked(serving: ServingOptions) -> None:
+    """A forked child lacks its parent's compute threads, and would wait for them for ever."""
+    if serving.threads != 1:
+        _THREADED_PROCESSES.add(os.getpid())
+        if len(_THREADED_PROCESSES) > 1:
+            raise UserError(
+                "This process was forked from one whose Recommender had started threads. Start "
+                "it with multiprocessing's spawn method, or use threads=1."
+            )
+
+
+def _close_engine(engine: Engine, owner: int) -> None:
+    if os.getpid() == owner:
+        engine.close()

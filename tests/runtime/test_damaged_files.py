@@ -48,7 +48,9 @@ def test_a_wrong_value_is_caught_before_ggml_aborts(
 
 
 def test_weights_that_are_not_numbers_give_no_figures(cli, factored_gguf, data, tmp_path):
-    edited(factored_gguf, tmp_path).tensors[-1].data[3] = np.nan
+    file = edited(factored_gguf, tmp_path)
+    file.tensors[-1].data[3] = np.nan
+    file.fields["edge_rec.checksum"].parts[-1][:] = ord("-")  # As in a file without one.
     outcome = cli("eval", tmp_path / "m.gguf", "--data", data, "--out", tmp_path / "run")
     assert outcome.refused("not finite")
     assert not (tmp_path / "run").exists()

@@ -51,7 +51,7 @@ class GgmlWeights:
         stored = {"output.weight": file.tensors["token_embd.weight"]} | file.tensors
         self._context = new_context(len(stored) * (1 + 3 * len(self._buffer_types)))
         owned.callback(g.free, self._context)
-        with file.path.open("rb") as opened:
+        with file.source.open("rb") as opened:
             buffer, base = _lend(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), owned)
 
         self.tensors: dict[str, Pointer] = {}
@@ -99,7 +99,7 @@ class GgmlWeights:
     def _load(self, tensor: Pointer, buffer: Pointer, parts: list[StoredTensor]) -> None:
         """Read, not mapped, so that the file's copy does not stay resident as well."""
         self._owned.callback(ggml().backend_buffer_free, buffer)
-        read = [np.fromfile(self._file.path, np.uint8, p.size, offset=p.offset) for p in parts]
+        read = [np.fromfile(self._file.source, np.uint8, p.size, offset=p.offset) for p in parts]
         data = np.concatenate(read) if len(read) > 1 else read[0]
         ggml().backend_tensor_set(tensor, data.ctypes.data, 0, len(data))
 

@@ -44,7 +44,7 @@ class LlamaEngine(Engine):
         params = self._params(threads, cache_type, on_gpu=gpu_layers > 0)
         with ExitStack() as owned:
             mapped = _REPACKED.isdisjoint(tensor.type for tensor in file.tensors.values())
-            self.model = load_model(file.path, gpu_layers=gpu_layers, mapped=mapped)
+            self.model = load_model(file.source, gpu_layers=gpu_layers, mapped=mapped)
             owned.callback(lib.llama_model_free, self.model)
             self._check_attention(file)
             self.context = lib.llama_init_from_model(self.model, params)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.reading import refuse_lfs_pointer
 from edge_rec.runtime.bindings.ggml import FileParams, Pointer, array_at, first_error, ggml
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class GgufFile:
     metadata: dict[str, Any]
     """Without the tokenizer's tables, which are large, and which only llama.cpp reads."""
     tensors: dict[str, StoredTensor]
+    source: Path
+    """Where its bytes are read: `path`, or a `PinnedFile`'s place."""
 
     def damaged(self, cause: str) -> UserError:
         return UserError(f"{self.path} is damaged: {cause}. Copy or convert it again.")
@@ -51,28 +54,35 @@ class GgufFile:
         return sum(tensor.size for tensor in self.tensors.values())
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, source: Path | None = None) -> GgufFile:
+    source = source or path
     try:
-        with path.open("rb") as opened:
+        with source.open("rb") as opened:
             magic = opened.read(4)
     except OSError as error:
         raise UserError(f"Cannot read the model {path}: {error.strerror}.") from error
     if magic != b"GGUF":
+        refuse_lfs_pointer(path)
         raise UserError(f"{path} is {'not a GGUF file' if magic else 'empty'}.")
     g = ggml()
-    header = g.gguf_init_from_file(os.fsencode(path), FileParams(True, None))
+    header = g.gguf_init_from_file(os.fsencode(source), FileParams(True, None))
     if not header:
         raise UserError(f"{path} is damaged or cut short ({first_error()}). Copy it again.")
     try:
-        file = GgufFile(path, _metadata(header), _tensors(header))
+        file = GgufFile(path, _metadata(header), _tensors(header), source)
     finally:
         g.gguf_free(header)
+    if file.metadata.get("general.type") == "adapter":
+        raise UserError(
+            f"{path} is a LoRA adapter, not a model. Merge it into its base with llama.cpp's "
+            "llama-export-lora, or pass the PEFT folder that it was made from to `convert`."
+        )
     if file.get("split.count", int, 1) > 1:
         raise UserError(
             f"{path} is one part of a split model. Join the parts with llama-gguf-split --merge."
         )
     needed = max((tensor.offset + tensor.size for tensor in file.tensors.values()), default=0)
-    if (size := path.stat().st_size) < needed:
+    if (size := source.stat().st_size) < needed:
         raise UserError(f"{path} is cut short: it has {size:,} of {needed:,} bytes. Copy it again.")
     return file
 

@@ -1,0 +1,55 @@
+"""A model file that stays the same for as long as it is served."""
+
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from edge_rec.core.errors import UserError
+
+LARGEST_COPIED = 64 * 2**20
+_DESCRIPTORS = Path("/proc/self/fd")
+
+
+def _state(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class PinnedFile:
+    """A small file is copied to a temporary one. A large one is held open, and watched."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._owned, self.is_copy = path, ExitStack(), False
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a file. Name a GGUF file.")
+        try:
+            self._file: IO[bytes] = self._owned.enter_context(path.open("rb"))
+        except OSError as error:
+            raise UserError(f"Cannot read the model {path}: {error.strerror}.") from error
+        by_descriptor, name = _DESCRIPTORS.is_dir(), path.resolve()
+        if os.fstat(self._file.fileno()).st_size <= LARGEST_COPIED:
+            with suppress(OSError):  # Without room for a copy, it is watched like a large one.
+                make = tempfile.TemporaryFile if by_descriptor else tempfile.NamedTemporaryFile
+                copy = self._owned.enter_context(make())
+                shutil.copyfileobj(self._file, copy)
+                copy.flush()
+                self._file, self.is_copy, name = copy, True, Path(str(copy.name))
+        self.source = _DESCRIPTORS / str(self._file.fileno()) if by_descriptor else name
+        """Opens this very file. On Linux it does so even once the file is renamed or removed."""
+        self._loaded = _state(os.fstat(self._file.fileno()))
+
+    def check(self, *, reopening: bool = False) -> None:
+        """Mapped weights change with their file, and reading past a cut would end the process."""
+        same = _state(os.fstat(self._file.fileno())) == self._loaded
+        if not same or (
+            reopening and not (self.source.exists() and _state(self.source.stat()) == self._loaded)
+        ):
+            raise UserError(
+                f"{self._path} has changed since it was loaded. Load it again. To replace a file "
+                "that is in use, write the new one beside it and rename that."
+            )
+
+    def close(self) -> None:
+        self._owned.close()
