@@ -20,6 +20,9 @@ def command(
     *,
     data: Data,
     protocol: Annotated[EvalProtocol, Only("users", "split", "seed", "exclude_seen")],
+    listed_users: Annotated[
+        bool, Option("--listed-users", help="Score only the users who have a line.")
+    ] = False,
     out: Annotated[Path | None, Option(help="Also write a run folder, for `compare`.")] = None,
     json: Json = False,
 ) -> None:
@@ -27,5 +30,5 @@ def command(
 
     from edge_rec.evaluate.score import score
 
-    summary = score(lists, load_dataset(data), out, protocol)
+    summary = score(lists, load_dataset(data), out, protocol, listed_users=listed_users)
     show(summary, json, partial(run_view, summary))

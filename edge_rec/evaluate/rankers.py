@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.evaluate.metrics import LIST_LENGTH, rank_of
 from edge_rec.evaluate.records import (
     LineDetails,
     WorkerFacts,
@@ -84,12 +84,13 @@ class ListRanker:
         if self._held:
             excluded = seen if exclude_seen else ()
             numbers, self._text = self._writer.write_held(self._prompt.tokens, excluded)
-            self._items = [self._catalog.ids[number] for number in numbers]
+            self._items = self._exact = [self._catalog.ids[number] for number in numbers]
             self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
         else:
             self._text = self._writer.write(self._prompt.tokens)
             matched = self._matcher.match(self._text, LIST_LENGTH, history if exclude_seen else ())
-            self._items, self._counts = matched.items, matched.counts
+            self._items, self._exact = matched.items, matched.exact_items
+            self._counts = matched.counts
         return [self._items]
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
@@ -100,6 +101,7 @@ class ListRanker:
             "target_score": target_score,
             "text": self._text,
             "parse": self._counts,
+            "exact_rank": rank_of(targets[0], self._exact),
             "prompt_tokens": len(self._prompt.tokens),
             "dropped_items": self._prompt.dropped,
         }

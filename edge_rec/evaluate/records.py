@@ -26,6 +26,7 @@ class LineDetails(TypedDict, total=False):
     path_rank: int | None
     text: str
     parse: dict[str, int]
+    exact_rank: int | None
 
 
 class Line(LineDetails):
@@ -100,6 +101,7 @@ class Figures(TypedDict):
     shortened_histories: NotRequired[int]
     shared_path_metrics: NotRequired[dict[str, float]]
     parse: NotRequired[ParseRecord]
+    exact_match_metrics: NotRequired[dict[str, float]]
 
 
 class ModelFacts(TypedDict, total=False):

@@ -109,7 +109,7 @@ def checked_summary(stored: Mapping[str, object], path: Path) -> RunSummary:
     missing = {
         key for group in KEY_GROUPS if group & stored.keys() for key in group - stored.keys()
     }
-    for key in ("metrics", "shared_path_metrics"):
+    for key in ("metrics", "shared_path_metrics", "exact_match_metrics"):
         figures = cast(Mapping[str, float], stored.get(key, summary["metrics"]))
         missing |= {f"HR@{PRIMARY.k}", str(PRIMARY)} - figures.keys()
     if missing or summary["users"] < 1:

@@ -11,13 +11,13 @@ from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import Case, held_out
-from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.evaluate.metrics import LIST_LENGTH, rank_of
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.records import (
     Line,
     RunSummary,
 )
-from edge_rec.evaluate.runs import USERS, LineAnnotator, new_run, summarise, write_run
+from edge_rec.evaluate.runs import LineAnnotator, new_run, summarise, write_run
 from edge_rec.evaluate.totals import RunTotals
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.matching import Matcher
@@ -35,10 +35,15 @@ class _Answer(NamedTuple):
     target: str | None = None
 
 
-def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtocol) -> RunSummary:
-    """Score each user's list as it stands. A user without one is a miss."""
-    if out and lists.resolve() == (out / USERS).resolve():
-        raise UserError(f"--out {out} would overwrite the lists being scored. Name another folder.")
+def score(
+    lists: Path,
+    dataset: Dataset,
+    out: Path | None,
+    protocol: EvalProtocol,
+    *,
+    listed_users: bool = False,
+) -> RunSummary:
+    """Score each user's list as it stands. A user without one is a miss, unless `listed_users`."""
     protect(lists)
     given = _read_lists(lists)
     strangers = [user for user in given if user not in dataset.sequences]
@@ -48,12 +53,15 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtoco
             f"like {next(iter(dataset.sequences))!r}. Is it the right dataset?"
         )
     cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
+    if listed_users and not (cases := [case for case in cases if case.user in given]):
+        raise UserError(f"No user in {lists} has a target among the users asked for.")
     lines = [_line(case, given.get(case.user, _Answer()), lists) for case in cases]
     if written := [line for line in lines if "text" in line]:
         matcher = Matcher(answer_texts(dataset, "title"))
         for line in written:
             matched = matcher.match(line["text"], LIST_LENGTH)
             line["items"], line["parse"] = matched.items, matched.counts
+            line["exact_rank"] = rank_of(line["target"], matched.exact_items)
     annotator, totals = LineAnnotator(dataset), RunTotals()
     for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
         annotator.add(line, case, number)
@@ -63,7 +71,11 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtoco
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)
     if missing:
-        log.warning("%d of %d users have no line, and count as misses.", missing, len(cases))
+        log.warning(
+            "%d of %d users have no line, and count as misses. --listed-users leaves them out.",
+            missing,
+            len(cases),
+        )
     if strangers:
         log.warning("%d lines are of users not in the dataset: %r…", len(strangers), strangers[0])
     if unknown:
@@ -71,6 +83,7 @@ def score(lists: Path, dataset: Dataset, out: Path | None, protocol: EvalProtoco
 
     # How the lists were searched is not known here, so the run claims nothing about it.
     stated = dict.fromkeys(EvalProtocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
+    stated["users"] = len(cases) if listed_users else protocol.users
     stated["exclude_seen"] = _excludes_seen(lines, cases, protocol.exclude_seen, lists)
     summary = summarise(lists.name, dataset, stated, totals)
     summary["users_without_list"] = missing

@@ -30,6 +30,7 @@ class RunTotals:
         self.users, self.gain = 0, 0.0
         self._ranks: list[Rank] = []
         self._path_ranks: list[Rank] = []
+        self._exact_ranks: list[Rank] = []
         self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._parsed, self._lengths = Counter[str](), Counter[int]()
 
@@ -38,6 +39,7 @@ class RunTotals:
         self.users, self.gain = self.users + 1, self.gain + PRIMARY.of(rank)
         self._lengths[len(line["items"])] += 1
         self._parsed.update(line.get("parse"))
+        self._exact_ranks.append(line.get("exact_rank", rank))
         if "path_rank" in line:
             self._path_ranks.append(line["path_rank"])
         for key in _NUMBERS:
@@ -68,6 +70,7 @@ class RunTotals:
             figures["shared_path_metrics"] = mean_metrics(self._path_ranks)
         if self._parsed:
             figures["parse"] = self._parse_figures()
+            figures["exact_match_metrics"] = mean_metrics(self._exact_ranks)
         return cast(Figures, figures)
 
     def _parse_figures(self) -> dict[str, float]:

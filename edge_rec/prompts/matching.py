@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from rapidfuzz import fuzz, process
 
 from edge_rec.data.text import clean
+from edge_rec.prompts.numbers import numbers_in, opens_with_number, same_numbers, without_year
 
 FUZZY_THRESHOLD = 90
 """The least similarity of a fuzzy match: 100 · (1 − insertions and deletions / both lengths)."""
 SHORTEST_START = 24
 """An entry of this many characters is also a fuzzy match for the only title that it begins."""
+_SHORT_REST, _MOST_PARTS = 3, 60
+_BETWEEN_ENTRIES = re.compile(r"([,;]\s+(?:and\s+|or\s+)?|\s+and\s+|: )")
 KINDS = ("exact", "fuzzy", "unknown", "repeated")
 
 
@@ -24,6 +27,8 @@ class MatchedList:
     """Distinct catalogue items. An unknown or repeated entry takes no rank."""
     counts: dict[str, int]
     """How many entries were of each of the KINDS."""
+    exact_items: list[str]
+    """The list that there would be without fuzzy matches."""
 
 
 class Matcher:
@@ -39,26 +44,52 @@ class Matcher:
     def match(self, text: str, k: int, excluded: Collection[str] = ()) -> MatchedList:
         """Read the first `k` entries. Items that share a title follow each other, as in search."""
         named: list[str] = []
-        counts = Counter[str]()
-        for entry in entries(text)[:k]:
+        exact: dict[str, None] = {}
+        counts, listed = Counter[str](), entries(text)
+        if len(listed) == 1 and self._title(listed[0])[1] != "exact":
+            listed = self._between_commas(listed[0]) or listed
+        for entry in listed[:k]:
             title, kind = self._title(entry)
             counts["repeated" if title in named else kind] += 1
             if title and title not in named:
                 named.append(title)
-        items = [item for title in named for item in self._items[title] if item not in excluded]
-        return MatchedList(items[:k], {kind: counts[kind] for kind in KINDS})
+            if title and kind == "exact":
+                exact[title] = None
+        items, exact_items = (
+            [item for title in titles for item in self._items[title] if item not in excluded][:k]
+            for titles in (named, exact)
+        )
+        return MatchedList(items, {kind: counts[kind] for kind in KINDS}, exact_items)
+
+    def _between_commas(self, line: str) -> list[str]:
+        """The entries of "Try these: A, B and C.", if two are titles. A title may hold commas."""
+        parts = _BETWEEN_ENTRIES.split(line)[: 2 * _MOST_PARTS]  # Each text, and what follows it.
+        found, start = list[str](), 0
+        while start < len(parts):
+            joined = {end: "".join(parts[start:end]) for end in range(start + 1, len(parts) + 1, 2)}
+            end = max((end for end in joined if self._exact(joined[end])), default=start + 1)
+            is_lead_in = (
+                not found and parts[end : end + 1] == [": "] and not self._exact(joined[end])
+            )
+            found += [] if is_lead_in else [joined[end]]
+            start = end + 1
+        return found if sum(bool(self._exact(entry)) for entry in found) > 1 else []
+
+    def _exact(self, entry: str) -> str | None:
+        for text in (clean(text) for text, guess in readings(entry) if not guess):
+            if title := text if text in self._items else self._by_folded.get(text.casefold()):
+                return title
+        return None
 
     def _title(self, entry: str) -> tuple[str | None, str]:
-        candidates = [(clean(text), guess) for text, guess in readings(entry)]
-        sure = [text for text, guess in candidates if not guess]
-        for text in sure:
-            if title := text if text in self._items else self._by_folded.get(text.casefold()):
-                return title, "exact"
-        for text in dict.fromkeys(text.casefold() for text, _ in candidates):
-            if nearest := process.extractOne(
-                text, self._folded, scorer=fuzz.ratio, score_cutoff=FUZZY_THRESHOLD
-            ):
-                return self._by_folded[nearest[0]], "fuzzy"
+        if title := self._exact(entry):
+            return title, "exact"
+        for text in dict.fromkeys(clean(text).casefold() for text, _ in readings(entry)):
+            near = process.extract(
+                text, self._folded, scorer=fuzz.ratio, score_cutoff=FUZZY_THRESHOLD, limit=None
+            )
+            if nearest := next((found for found, *_ in near if same_numbers(text, found)), None):
+                return self._by_folded[nearest], "fuzzy"
             if begun := self._only_title_from(text):
                 return self._by_folded[begun], "fuzzy"
         return None, "unknown"
@@ -66,7 +97,15 @@ class Matcher:
     def _only_title_from(self, start: str) -> str | None:
         at = bisect_left(self._sorted, start)
         begun = [title for title in self._sorted[at : at + 2] if title.startswith(start)]
-        return begun[0] if len(begun) == 1 and len(start) >= SHORTEST_START else None
+        if len(begun) != 1 or len(start) < SHORTEST_START:
+            return None
+        # A long title may be cut anywhere, unless little but a number is missing.
+        rest = begun[0][len(start) :]
+        return (
+            None
+            if len(rest.split()) <= _SHORT_REST and numbers_in(without_year(rest))
+            else begun[0]
+        )
 
 
 _NUMBERED = re.compile(r"[\s>#*_-]*[(#]?\d{1,2}(?:[.):](?!\d)|\s+[-–—]\s)[*_]*\s*(.*)")
@@ -106,7 +145,8 @@ def readings(entry: str) -> Iterator[tuple[str, bool]]:
         yield next(filter(None, marked.groups())).rstrip(":"), False
     # "Halo: Reach" may be Halo with a comment, or a title that the catalogue lacks.
     for comment in reversed(list(_COMMENT.finditer(entry))):
-        yield entry[: comment.start()].strip(_DECORATION), True
+        if not opens_with_number(entry[comment.start() :]):
+            yield entry[: comment.start()].strip(_DECORATION), True
 
 
 def _unrolled(line: str) -> list[str]:

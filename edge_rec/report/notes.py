@@ -68,11 +68,14 @@ def _caveats(rows: list[Row]) -> list[str]:
 def _parse_figures(row: Row) -> str:
     if not (parse := row.get("parse")):
         return ""
+    exact = row.get("exact_match_metrics")
     return (
         "{name}: of {lines:,} lines, {exact:.1%} were exact, {fuzzy:.1%} fuzzy (similarity of "
         "{fuzzy_threshold} or more), {unknown:.1%} unknown and {repeated:.1%} repeated. "
         "{short_lists:.0%} of users have a short list, {empty_lists:.0%} an empty one."
-    ).format(name=row["name"], **parse)
+    ).format(name=row["name"], **parse) + (
+        f" On exact matches alone, {PRIMARY} is {exact[str(PRIMARY)]:.4f}." if exact else ""
+    )
 
 
 def notes_on(rows: list[Row]) -> list[str]:

@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +36,7 @@ def test_an_evaluations_lines_score_as_it_did(cli, score, data, tmp_path):
     array = json.dumps([json.loads(line) for line in lines.splitlines()], indent=1)
     assert score(array, "--users", 40).json["metrics"] == summary["metrics"]
     assert score(lines, "--split", "valid").refused("another --split")
-    assert cli("score", run / "users.jsonl", "--data", data, "--out", run).refused("overwrite")
+    assert cli("score", run / "users.jsonl", "--data", data, "--out", run).refused("is an input")
 
 
 def test_lists_in_free_text_are_matched_and_kept(score, dataset, tmp_path):
@@ -61,3 +62,26 @@ def test_lists_in_free_text_are_matched_and_kept(score, dataset, tmp_path):
 )
 def test_bad_lists_are_refused(score, text, cause):
     assert score(text).refused(cause)
+
+
+CASES = Path(__file__).parents[1] / "cases" / "lists"
+
+
+def test_a_sequel_is_another_item(cli):
+    scored = cli("score", CASES / "sequels.jsonl", "--data", CASES / "films", "--json").json
+    assert scored["metrics"]["HR@10"] == 0
+
+
+def test_a_list_on_one_line_of_just_the_files_users(cli, tmp_path):
+    flags = ("--data", CASES / "films", "--listed-users", "--out", tmp_path / "run", "--json")
+    scored = cli("score", CASES / "one-line.jsonl", *flags).json
+    assert (scored["users"], scored["metrics"]["NDCG@10"]) == (1, 1)
+    assert read_run(tmp_path / "run").lines["1"]["items"] == ["1", "2", "4"]
+
+
+def test_the_metrics_are_also_given_on_exact_matches(cli, tmp_path):
+    (tmp_path / "l").write_text(json.dumps({"user": "1", "text": "1. Quiet Orchad\n2. Salt Road"}))
+    command = ("score", tmp_path / "l", "--data", CASES / "films", "--listed-users")
+    scored = cli(*command, "--json").json
+    assert (scored["metrics"]["HR@10"], scored["exact_match_metrics"]["HR@10"]) == (1, 0)
+    assert "exact matches alone, NDCG@10 is 0.0000" in " ".join(cli(*command).out.split())

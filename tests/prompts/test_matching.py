@@ -75,3 +75,27 @@ def test_entries_beyond_k_and_excluded_items_are_left_out():
 @pytest.mark.parametrize("text", ["", "\n\n", "I cannot help with that.", "1.", "[", "[{" * 5000])
 def test_no_list_is_an_empty_list(text):
     assert Matcher(TITLES | {"untitled": ""}).match(text, 10).items == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "title", "same"),
+    [
+        ("The Godfather: Part III", "The Godfather: Part II", False),
+        ("The Godfather: Part II", "The Godfather", False),
+        ("The Godfather - Part Two", "The Godfather", False),
+        ("The Chronicles of Riddick", "The Chronicles of Riddick 2", False),
+        ("Steel Guitar Strings, 12 Gauge", "Steel Guitar Strings, 10 Gauge", False),
+        ("Little Women (1994)", "Little Women (1949)", False),
+        ("The Godfather: Part 2", "The Godfather: Part II", True),
+        ("The Godfather (1972)", "The Godfather", True),
+        ("The Shawshank Redemption", "The Shawshank Redemption (1994)", True),
+    ],
+)
+def test_titles_that_differ_in_a_number_are_different_items(entry, title, same):
+    assert Matcher({"a": title}).match(f"1. {entry}", 10).items == ["a"] * same
+
+
+def test_one_line_may_hold_titles_with_commas_and_colons():
+    matcher = Matcher({"a": "Salt, Sand and Sea", "b": "Halo: Reach", "c": "Up"})
+    text = "Try these: Halo: Reach, Nothing, Salt, Sand and Sea and Up."
+    assert matcher.match(text, 10).items == ["b", "a", "c"]
