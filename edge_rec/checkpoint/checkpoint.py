@@ -1,6 +1,7 @@
 """An opened checkpoint: checked against its config, with its weights still on disk."""
 
 import copy
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, FactoredLinear
 from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
-from edge_rec.checkpoint.weights import Shape, Weights
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape, Weights
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES, Family
 from edge_rec.core.provenance import (
@@ -27,8 +28,8 @@ from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+log = logging.getLogger(__name__)
+
 TABLES = "tables"
 """Among a card's ranks: that of the embedding and the head."""
 
@@ -150,7 +151,14 @@ def spec_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) ->
     """The checkpoint's own spec if it has one, which `prompt` and `dataset` must then match."""
     spec, catalog = checkpoint.metadata.spec, checkpoint.metadata.catalog
     if not spec or not catalog:
-        return prompt.for_pretrained(dataset, checkpoint.tokenizer)
+        spec = prompt.for_pretrained(dataset, checkpoint.tokenizer)
+        if checkpoint.tokenizer.spaces_first_code and not spec.opening:
+            log.warning(
+                "Under transformers 4, the tokenizer of %s put a space before a prompt that starts "
+                "with a code. For the tokens of its training, start --template with a space.",
+                checkpoint.name,
+            )
+        return spec
     prompt.check(spec, checkpoint.name)
     check_catalog(dataset, spec, catalog, checkpoint.name)
     return spec

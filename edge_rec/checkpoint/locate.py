@@ -1,6 +1,7 @@
 """From what a user passes as CHECKPOINT, a folder or a Hugging Face name, to a local folder."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -16,7 +17,8 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _SUBFOLDERS = "[!1]*/*"
 
 
-def locate(source: str) -> Path:
+def locate(source: str, check: Callable[[Path, str], None] | None = None) -> Path:
+    """`check` is given a model's config files before its weights are downloaded."""
     path = user_path(source)
     if path.is_dir():
         return path
@@ -26,6 +28,8 @@ def locate(source: str) -> Path:
         raise UserError(f"The checkpoint folder {source} does not exist.")
     disable_progress_bars()
     with progress.task(f"Fetching {source}", 1, "model") as update:
+        if check:
+            check(_download(source, ["config.json", "adapter_config.json"]), source)
         folder = _download(source, [*_SMALL_FILES, "model*.safetensors", "adapter_model.*"])
         if not any(folder.glob("*.safetensors")):
             folder = _download(source, ["pytorch_model*.bin"])

@@ -1,17 +1,19 @@
 """Opening a checkpoint, and refusing one whose files do not agree with each other."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint import adapter
-from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.locate import locate
 from edge_rec.checkpoint.metadata import CheckpointMetadata
-from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
-from edge_rec.checkpoint.weights import Weights, weight_files
+from edge_rec.checkpoint.peft_merge import MergedWeights
+from edge_rec.checkpoint.tokenizer_files import has_tokenizer, read_tokenizer
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Weights, weight_files
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES
 from edge_rec.core.inputs import protect
@@ -21,26 +23,36 @@ from edge_rec.core.reading import read_json_object
 def open_checkpoint(source: str) -> Checkpoint:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    base = folder = locate(source)
-    if (folder / adapter.CONFIG).exists():
-        base = adapter.base_of(folder)
-        config = _read_config(base, str(base))
-        weights: Weights = adapter.AdaptedWeights(folder, base, config.tie_word_embeddings)
-        config.vocab_size = weights.shapes.get(EMBEDDING, [config.vocab_size])[0]
-        tokenizer = _read_tokenizer(folder if _has_tokenizer(folder) else base, source)
-    else:
-        config = _read_config(folder, source)
-        weights = Weights(weight_files(folder))
-        tokenizer = _read_tokenizer(folder, source)
+    folder = locate(source, _check_before_download)
+    is_adapter = (folder / adapter.CONFIG).exists()
+    base = adapter.base_of(folder) if is_adapter else folder
+    config = _read_config(base, str(base) if is_adapter else source)
+    tokenizer = read_tokenizer(folder if has_tokenizer(folder) else base, source)
+    weights = Weights(weight_files(base), tied=config.tie_word_embeddings)
     checkpoint = Checkpoint(
         source, folder, config, tokenizer, weights, CheckpointMetadata.read(folder)
     )
+    if is_adapter:
+        tensors = adapter.read_adapter(folder)
+        if adapter.is_plain_lora(folder, tensors):
+            weights = adapter.AdaptedWeights(folder, tensors, base, config.tie_word_embeddings)
+        else:
+            _check_tensors(checkpoint)
+            weights = MergedWeights(folder, tensors, checkpoint)
+        config.vocab_size = weights.shapes.get(EMBEDDING, [config.vocab_size])[0]
+        checkpoint = replace(checkpoint, weights=weights)
     _check_tensors(checkpoint)
+    _check_vocabulary(checkpoint)
     protect(
         *weights.files,
         *(f for home in {folder, base} for f in home.iterdir() if f.suffix != ".gguf"),
     )
     return checkpoint
+
+
+def _check_before_download(folder: Path, source: str) -> None:
+    if not (folder / adapter.CONFIG).exists():
+        _read_config(folder, source)
 
 
 def _read_config(folder: Path, source: str) -> Any:
@@ -53,26 +65,12 @@ def _read_config(folder: Path, source: str) -> Any:
             f"{source} has the architecture {kind!r}, which edge-rec cannot build from. "
             f"It knows {', '.join(FAMILIES)}."
         )
-    if stated.get("quantization_config"):
+    if stated.get("quantization_config") or stated.get("quantization"):
         raise UserError(f"{source} is already quantized. Start from its 16- or 32-bit weights.")
     try:
         return AutoConfig.for_model(**stated)
     except Exception as error:  # Config validation raises whatever the faulty value leads to.
         raise UserError(f"{folder / 'config.json'} is not a valid config: {error}") from error
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-def _read_tokenizer(folder: Path, source: str) -> CheckpointTokenizer:
-    # Without these files transformers would make up an empty tokenizer, and say nothing.
-    if not _has_tokenizer(folder):
-        raise UserError(f"{source} has no tokenizer. Copy the model's tokenizer files into it.")
-    try:
-        return CheckpointTokenizer(AutoTokenizer.from_pretrained(folder))
-    except Exception as error:  # The tokenizers library raises a bare Exception.
-        raise UserError(f"Cannot read the tokenizer of {source}: {error}") from error
 
 
 def _check_tensors(checkpoint: Checkpoint) -> None:
@@ -87,7 +85,10 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
     extra = [n for n in stored if n not in checkpoint.shapes and n != HEAD and "rotary" not in n]
     if extra:
         raise UserError(f"{source} holds a tensor that its config has no place for: {extra[0]}.")
-    rows, tokenizer = stored[EMBEDDING][0], checkpoint.tokenizer
+
+
+def _check_vocabulary(checkpoint: Checkpoint) -> None:
+    rows, tokenizer, source = checkpoint.config.vocab_size, checkpoint.tokenizer, checkpoint.name
     # A tokenizer class may add a padding or unknown token of its own, which no prompt holds.
     idle = {tokenizer.inner.pad_token, tokenizer.inner.unk_token}
     if any(n >= rows and token not in idle for token, n in tokenizer.vocabulary.items()):

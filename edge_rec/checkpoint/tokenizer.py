@@ -10,6 +10,8 @@ from edge_rec.prompts.chat import ChatFormat
 class CheckpointTokenizer:
     def __init__(self, inner: PreTrainedTokenizerBase) -> None:
         self.inner = inner
+        self.spaces_first_code = False
+        """Whether in training it put a space before an added token that starts a text."""
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

@@ -10,9 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import read_json_object
+from edge_rec.core.reading import read_json_object, refuse_lfs_pointer
 
 Shape = tuple[int, ...]
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 @contextmanager
@@ -37,6 +39,7 @@ def _unpickled(file: Path) -> dict[str, Tensor]:
 
 
 def _shapes(file: Path) -> dict[str, Shape]:
+    refuse_lfs_pointer(file)
     with _reading(file):
         if file.suffix != ".safetensors":
             return {name: tuple(tensor.shape) for name, tensor in _unpickled(file).items()}
@@ -46,14 +49,20 @@ def _shapes(file: Path) -> dict[str, Shape]:
 
 
 class Weights:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], *, tied: bool = False) -> None:
+        """A table that is `tied` may be stored under the head's name alone."""
         self.files = files
         self.shapes: dict[str, Shape] = {}
-        self._homes: dict[str, Path] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
         for file in files:
-            shapes = _shapes(file)
-            self.shapes |= shapes
-            self._homes |= dict.fromkeys(shapes, file)
+            for key, shape in _shapes(file).items():
+                name = key.replace("_orig_mod.", "")  # torch.compile leaves this in each name.
+                self.shapes[name], self._homes[name] = shape, (file, key)
+        if tied and HEAD in self.shapes and EMBEDDING not in self.shapes:
+            self.shapes[EMBEDDING], self._homes[EMBEDDING] = (
+                self.shapes.pop(HEAD),
+                self._homes.pop(HEAD),
+            )
 
     def stored(self, name: str) -> Tensor:
         """A tensor in the type it was saved in.
@@ -61,17 +70,17 @@ class Weights:
         The file is opened anew and the tensor copied out, since pages of a mapping that stayed
         open would pile up as resident memory.
         """
-        file = self._homes[name]
+        file, key = self._homes[name]
         with _reading(file):
             if file.suffix != ".safetensors":
-                return _unpickled(file)[name].detach().clone()
+                return _unpickled(file)[key].detach().clone()
             with safe_open(file, "pt") as stored:
-                return stored.get_tensor(name).clone()
+                return stored.get_tensor(key).clone()
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.stored(name).float()
         if not tensor.sum().isfinite():
-            raise UserError(f"{self._homes[name]}: {name} holds values that are not finite.")
+            raise UserError(f"{self.files[-1].parent}: {name} holds values that are not finite.")
         return tensor
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.tensor_cache import Tensors
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD
 from edge_rec.compress.calibration import Activations
 from edge_rec.compress.lowrank import balance, truncate, whitening
 from edge_rec.core.errors import UserError

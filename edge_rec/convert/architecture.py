@@ -8,7 +8,8 @@ import torch
 from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from edge_rec.checkpoint.checkpoint import EMBEDDING, HEAD, Checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD
 from edge_rec.convert.contents import LazyTensor
 from edge_rec.convert.inputs import LayerInputs
 from edge_rec.core.errors import UserError

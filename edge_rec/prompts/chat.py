@@ -1,11 +1,18 @@
 """A model's chat template, applied to one request."""
 
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NoReturn
 
 from edge_rec.core.errors import UserError
 
 _REPLY = "\ue000"
+_TODAY = datetime(2024, 7, 26)
+"""What a template is told, since the real date would change the scores. It is Llama 3's default."""
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_OPEN_THOUGHT = re.compile(r"<think>\s*$")
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -19,13 +26,18 @@ class ChatFormat:
         """A user's turn, and the opening of the assistant's."""
         asked = self._render([("user", request)])
         answered = self._render([("user", request), ("assistant", _REPLY)])
+        if _OPEN_THOUGHT.search(asked):  # What follows would be a thought, and not the answer.
+            before = answered.partition(_REPLY)[0]
+            return f"{before}\n</think>\n\n" if _OPEN_THOUGHT.search(before) else before
         # Llama 2's template puts a space before the reply, but not at the end of its prompt.
         return asked + " " * answered.startswith(f"{asked} {_REPLY}")
 
     @property
     def end_of_turn(self) -> str:
         finished = self._render([("user", "?"), ("assistant", _REPLY)])
-        return finished.partition(_REPLY)[2].strip() or self.eos
+        after = finished.partition(_REPLY)[2].strip()
+        marker = _MARKER.search(after)
+        return after[: marker.end()] if marker else after or self.eos
 
     def _render(self, turns: list[tuple[str, str]]) -> str:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -37,8 +49,12 @@ class ChatFormat:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         try:
-            # No clock is offered: a template that printed today's date would change the scores.
-            return environment.from_string(self.source).render(
+            # transformers' {% generation %} only marks what the assistant says.
+            source = _GENERATION_TAG.sub(
+                lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source
+            )
+            return environment.from_string(source).render(
+                strftime_now=_TODAY.strftime,
                 messages=[{"role": role, "content": content} for role, content in turns],
                 add_generation_prompt=turns[-1][0] == "user",
                 enable_thinking=False,

@@ -65,9 +65,23 @@ def _code_prompter(
             f"The model's tokenizer lacks {len(missing)} of the {len(tokens)} code tokens, such "
             f"as {min(missing)}. Pass the --index it was trained with, or --item-format title."
         )
-    after_item = [spec.separator, spec.closing, spec.terminator]
-    fixed = continuing(min(tokens), after_item, tokenizer, control=True)
-    pieces = Pieces(_whole(spec.opening, tokenizer), *fixed)
+    # A tokenizer may drop the space before a code, so each piece is cut with a code after it.
+    code = min(tokens)
+    between = continuing(
+        code, [spec.separator + code, spec.closing + code], tokenizer, control=True
+    )
+    [terminator] = continuing(code, [spec.terminator], tokenizer, control=True)
+    before = [_whole(spec.opening + code, tokenizer), *between]
+    if any(
+        piece[-1] != vocabulary[code] for piece in before
+    ):  # Its codes match only after a space.
+        before = [
+            _whole(spec.opening, tokenizer),
+            *continuing(code, [spec.separator, spec.closing], tokenizer, control=True),
+        ]
+    else:
+        before = [piece[:-1] for piece in before]
+    pieces = Pieces(before[0], before[1], before[2], terminator)
     answers = [[vocabulary[token] for token in code] for code in codes.values()]
     catalog = _catalog(dataset, list(codes), answers, pieces.terminator)
     if not spec.titles:

@@ -12,6 +12,7 @@ from edge_rec.core.settings import Options
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.chat import ChatFormat
 from edge_rec.prompts.encoding import Tokenizer
+from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.spec import BOUGHT, SLOT, ItemFormat, PromptSpec
 
 _NEXT_TITLE = f"{BOUGHT}\nTitle of the next item they bought:\n"
@@ -86,10 +87,13 @@ class PromptOptions(_SpecFields):
 def default_item_format(dataset: Dataset, vocabulary: Collection[str] | None) -> ItemFormat:
     """The format where no flag, recipe or model names one. `vocabulary` is a pretrained model's.
 
-    A dataset's semantic codes are used if the model can write them. Otherwise a new model gets
+    A pretrained model's item tokens, or else the dataset's semantic codes, are used if the model
+    can write them. Otherwise a new model gets
     one token an item, which ranks best, and a pretrained one gets titles, which it can read.
     """
     if vocabulary is None:
         return "semantic" if dataset.codes else "atomic"
+    if any(token in vocabulary for token in code_tokens(dataset, "atomic")):
+        return "atomic"
     codes = (token for code in dataset.codes.values() for token in code)
     return "semantic" if any(token in vocabulary for token in codes) else "title"

@@ -6,13 +6,21 @@ import os
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.evaluate.runs import read_run
-from tests.support.models import random_model, sentencepiece_tokenizer
-from tests.support.oracles import ENGINES, TOKENS, torch_log_probs
+from edge_rec.prompts.items import code_tokens
+from tests.support.models import (
+    bpe_tokenizer,
+    random_checkpoint,
+    random_model,
+    sentencepiece_tokenizer,
+)
+from tests.support.oracles import ENGINES, TOKENS, prompter_of, torch_log_probs
+from tests.support.processes import start
 
 TEMPLATE = (
     "Below is an instruction.\n\n### Instruction:\nThe user bought {history} in order. "
@@ -65,7 +73,7 @@ def lc_rec(dataset, root, how):
 @pytest.mark.parametrize("how", ["shards", "lora", "rslora.bin"])
 def test_the_top_ten_equal_transformers_beam_search(cli, dataset, data, tmp_path, how):
     folder, model = lc_rec(dataset, tmp_path, how)
-    tokenizer, path = AutoTokenizer.from_pretrained(folder), tmp_path / "m.gguf"
+    tokenizer, path = open_checkpoint(str(folder)).tokenizer.inner, tmp_path / "m.gguf"
     converted = cli("convert", folder, "--data", data, *SPEC, "--quant", "f32", "--out", path)
     assert converted.status == 0 and "joining the pieces" not in converted.err
     answers = {
@@ -116,7 +124,13 @@ def test_an_adapter_can_be_compressed(cli, dataset, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"base_model_name_or_path": "/gone/llama"}, "base_model_name"), ({"use_dora": True}, "dora")],
+    [
+        ({"base_model_name_or_path": "/gone/llama"}, "base_model_name"),
+        ({"use_dora": True}, "lacks"),
+        ({"r": 8}, "does not fit"),
+        ({"init_lora_weights": "pissa_niter_4"}, "cannot be repeated"),
+        ({"use_next_years_idea": True}, "does not know"),
+    ],
 )
 def test_an_adapter_that_cannot_be_merged_is_refused(dataset, tmp_path, change, cause):
     config = lc_rec(dataset, tmp_path, "lora")[0] / "adapter_config.json"
@@ -135,3 +149,81 @@ def test_a_shard_is_never_run_as_code(dataset, tmp_path):
     with pytest.raises(UserError, match="more than tensors"):
         open_checkpoint(str(folder))
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "pissa"},
+        {"use_dora": True, "rank_pattern": {"q_proj": 2}},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [7, 30, 355]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_adapters_give_pefts_scores(dataset, tmp_path, options, tied):
+    base = random_checkpoint(tmp_path / "base", dataset, tie_word_embeddings=tied)
+    config = LoraConfig(**{"r": 4, "target_modules": ["q_proj", "down_proj"]} | options)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    for parameter in adapted.parameters():
+        parameter.data += 0.05 * parameter.requires_grad * torch.randn_like(parameter)
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged, tokens = open_checkpoint(str(tmp_path / "adapter")).model(), [*TOKENS, 7, 355]
+    assert torch_log_probs(merged, tokens) == pytest.approx(
+        torch_log_probs(adapted, tokens), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "emptied", [lambda _: {}, lambda saved: {n: torch.empty(0) for n in saved}]
+)
+def test_an_empty_adapter_is_refused(dataset, tmp_path, emptied):
+    file = lc_rec(dataset, tmp_path, "lora")[0] / "adapter_model.safetensors"
+    save_file(emptied(load_file(file)), file)
+    with pytest.raises(UserError, match="holds no weights"):
+        open_checkpoint(str(file.parent))
+
+
+@pytest.mark.parametrize(
+    "renamed",
+    [lambda name: f"_orig_mod.{name}", lambda name: name.replace("model.embed_tokens", "lm_head")],
+)
+def test_tensors_under_other_names(dataset, tmp_path, renamed):
+    file = random_checkpoint(tmp_path, dataset, tie_word_embeddings=True) / "model.safetensors"
+    expected = torch_log_probs(AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)
+    save_file({renamed(name): tensor.clone() for name, tensor in load_file(file).items()}, file)
+    found = torch_log_probs(open_checkpoint(str(tmp_path)).model(), TOKENS)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_mlx_adapter_and_a_pointer_are_refused_as_such(dataset, tmp_path):
+    folder = random_checkpoint(tmp_path, dataset)
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="Git LFS pointer"):
+        open_checkpoint(str(folder))
+    (folder / "adapter_config.json").write_text('{"lora_parameters": {"rank": 8}, "model": "a/b"}')
+    with pytest.raises(UserError, match="is an MLX adapter"):
+        open_checkpoint(str(folder))
+
+
+def test_an_atomic_checkpoint_without_its_metadata_gets_its_item_tokens(
+    cli, dataset, data, tmp_path
+):
+    tokenizer = bpe_tokenizer(dataset)
+    tokenizer.add_tokens(code_tokens(dataset, "atomic"))
+    folder = random_checkpoint(tmp_path / "c", dataset, tokenizer=tokenizer)
+    assert cli("convert", folder, "--data", data, "--out", tmp_path / "m.gguf").status == 0
+    assert prompter_of(tmp_path / "m.gguf").spec.item_format == "atomic"
+
+
+def test_an_unsupported_architecture_is_refused_from_its_config(data, tmp_path):
+    environment = os.environ | {"HF_HOME": str(tmp_path)}
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    said = start(
+        "convert", name, "--data", data, "--out", tmp_path / "m", env=environment
+    ).communicate()[1]
+    if "did not supply" in said:
+        pytest.skip(f"{name} cannot be downloaded here")
+    assert "the architecture 'bert'" in said
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 10**5
