@@ -1,5 +1,6 @@
 """The command table, and the one place where errors become exit codes."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -56,6 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [Messages()], False
     log.setLevel(logging.INFO)
     on_abort(exit_at_once)
+    gc.set_threshold(100_000)  # A large dataset is millions of objects, and none is in a cycle.
     try:
         BACKDROP.set(None)
         with progress.shown_on(display), inputs_protected():

@@ -1,5 +1,6 @@
 """What a model is taught from, and for how long."""
 
+import math
 import random
 import time
 from dataclasses import dataclass, replace
@@ -25,16 +26,20 @@ class TrainingJob:
     deadline: float
     """A `time.monotonic()`."""
     resume: Resume
+    share: float = 1.0
+    """Of the users, those to learn from. Setting up more than there is time for would use it up."""
 
     @cached_property
     def sequences(self) -> list[list[int]]:
         """The training part, in catalogue numbers."""
-        parts = training_examples(self.dataset).values()
+        parts = list(training_examples(self.dataset).values())
         if not parts:
             raise UserError(
                 f"{self.dataset.label} has nothing to learn from: no user has two items besides "
                 "the two that are held out."
             )
+        if self.share < 1:
+            parts = random.Random(self.seed).sample(parts, math.ceil(self.share * len(parts)))
         return [self.prompter.catalog.numbers(items) for items in parts]
 
     def epoch(self, rng: random.Random) -> list[Example]:

@@ -41,6 +41,9 @@ from edge_rec.train.teacher.stages import train_in_stages
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_END = 2.0
+_FEWEST_EPOCHS = 0.2
+_MOST_ITEMS_A_SECOND = 5000
+"""On one thread. With more items than that in its time, no stage could finish an epoch."""
 _TEACHER_SHARE = 0.3
 """The most of the time that a teacher may take, if it has to be trained first."""
 
@@ -88,7 +91,8 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     saving = _SECONDS_TO_END + model.num_parameters() / PARAMETERS_SAVED_A_SECOND
 
     with new_checkpoint(out) as folder:
-        job = TrainingJob(prompter, dataset, seed, started + 60 * recipe.minutes - saving, resume)
+        deadline = started + 60 * recipe.minutes - saving
+        job = TrainingJob(prompter, dataset, seed, deadline, resume, _share_in_reach(plan))
         teacher = _trained_teacher(plan, resume) if plan.needs_teacher else plan.teacher
         first = None
         if isinstance(recipe, FineTuneRecipe):
@@ -102,8 +106,8 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         else:
             end = Trainer(model, NextToken(model), recipe).fit(job)
         training: TrainingRecord = {
-            **_epochs(end),
-            "ranker": _epochs(first) if first else None,
+            **_epochs(end, job.share),
+            "ranker": _epochs(first, job.share) if first else None,
             "validation_loss": end.validation_loss,
             "parameters": model.num_parameters(),
             "seconds": round(end.seconds + (first.seconds if first else 0), 1),
@@ -116,7 +120,20 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         codes = dataset.codes if spec.own_codes else {}
         CheckpointMetadata(spec, fingerprint(dataset, spec), {}, provenance, codes).write(folder)
     resume.clear()
+    if training["epochs"] < _FEWEST_EPOCHS:
+        log.warning(
+            "%s has hardly trained: there was time for %.1f%% of one pass over the data. Its lists "
+            "mean little. Raise --minutes.",
+            *(out, 100 * training["epochs"]),
+        )
     return {"checkpoint": str(out), "dataset": dataset.label, **training}
+
+
+def _share_in_reach(plan: TrainingPlan) -> float:
+    if plan.options.device != "cpu":
+        return 1.0
+    most = _MOST_ITEMS_A_SECOND * default_threads() * max(60 * plan.recipe.minutes, 30)
+    return min(1.0, most / sum(map(len, plan.dataset.sequences.values())))
 
 
 def _set_up_torch(options: TrainOptions) -> None:
@@ -174,5 +191,6 @@ def _provenance(
     }
 
 
-def _epochs(end: TrainingState) -> Epochs:
-    return {"epochs": round(end.epochs, 3), "chosen_epoch": round(end.chosen_epoch, 3)}
+def _epochs(end: TrainingState, share: float) -> Epochs:
+    epochs, chosen = (round(share * count, 3) for count in (end.epochs, end.chosen_epoch))
+    return {"epochs": epochs, "chosen_epoch": chosen}

@@ -160,3 +160,14 @@ def test_a_muon_step_is_near_the_polar_factor():
 def test_the_built_in_recipe_is_the_one_under_models(name):
     shipped = Recipe.read(Path(__file__).parents[2] / "models" / f"{name}.toml")
     assert shipped == built_in(shipped.item_format)
+
+
+def test_a_log_beyond_the_time_is_sampled_and_the_model_says_it_hardly_trained(
+    cli, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edge_rec.train.train._MOST_ITEMS_A_SECOND", 1e-4)
+    (tmp_path / "r.toml").write_text("epochs = 2\nwidth = 32")
+    outcome = cli(
+        "train", "--data", data, "--recipe", tmp_path / "r.toml", "--out", tmp_path / "c", "--json"
+    )
+    assert outcome.json["epochs"] < 0.2 and "has hardly trained" in outcome.err
