@@ -28,7 +28,9 @@ def command(
     ] = None,
     *,
     k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = ServingOptions.k,
-    protocol: Annotated[EvalProtocol, Only("exclude_seen", "beams")],
+    protocol: Annotated[
+        EvalProtocol, Only("exclude_seen", "beams", "length_penalty", "prior_weight")
+    ],
     execution: Annotated[ExecutionOptions, Only("engine", "threads")],
     allow: Annotated[
         Path | None, Option(help="Recommend only these items: an id or a title on each line.")
@@ -54,7 +56,12 @@ def command(
         "excluded": _names(exclude) if exclude else [],
     }
     with Recommender(
-        model, engine=execution.engine, threads=execution.threads, beams=protocol.beams
+        model,
+        engine=execution.engine,
+        threads=execution.threads,
+        beams=protocol.beams,
+        length_penalty=protocol.length_penalty,
+        prior_weight=protocol.prior_weight,
     ) as recommender:
         if stdin:
             serve(recommender, request, sys.stdin.buffer)

@@ -88,7 +88,7 @@ def evaluate(
             monitor.note(usage, last=True)
 
         # A sample that the clock cut short is the very one that --users would have drawn.
-        stated = protocol.model_dump() | (
+        stated = protocol.as_stored() | (
             {"users": totals.users} if totals.users < len(cases) else {}
         )
         single_request = not monitor.report()["shared"]

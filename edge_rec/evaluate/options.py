@@ -15,6 +15,7 @@ from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.runtime.options import EngineName, SearchName, ServingOptions
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
+_OPTIONAL_KEYS = ("length_penalty", "prior_weight")
 
 Threads = Annotated[
     int | None, Ge(1), Le(512), Flag("CPU threads.", shown_default="one for each core")
@@ -36,10 +37,30 @@ class EvalProtocol(Options):
     exact_tokens: Annotated[
         int, Ge(1), Flag("The most tokens that exact search adds to its beam's.")
     ] = 2048
+    length_penalty: Annotated[
+        float, Ge(0), Le(4), Flag("Divide a score by its tokens to this power. 1 gives their mean.")
+    ] = 0.0
+    prior_weight: Annotated[
+        float, Ge(0), Le(1), Flag("Take off this share of an item's log p without a history.")
+    ] = 0.0
     list_template: Annotated[
         str | None, Flag("The whole prompt that asks for a list.", multiline=True)
     ] = None
     list_tokens: Annotated[int, Ge(1), Flag("The most tokens of a list.")] = 512
+
+    @model_validator(mode="after")
+    def _can_be_searched(self) -> Self:
+        if self.prior_weight and self.search == "exact":
+            raise UserError(
+                "With --prior-weight no prefix bounds its items, so --search exact cannot be used."
+            )
+        if (self.length_penalty or self.prior_weight) and self.writes_lists:
+            raise UserError("--length-penalty and --prior-weight are not for lists in text.")
+        return self
+
+    def as_stored(self) -> dict[str, object]:
+        """Without the keys that version 1 of runs and packs lacks, while they are off."""
+        return self.model_dump(exclude={key for key in _OPTIONAL_KEYS if not getattr(self, key)})
 
     @property
     def writes_lists(self) -> bool:
@@ -86,6 +107,8 @@ class ExecutionOptions(Parallelism):
             exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
             batch=self.batch,
             gpu_layers=self.gpu_layers,
+            length_penalty=protocol.length_penalty,
+            prior_weight=protocol.prior_weight,
         )
 
 

@@ -82,7 +82,7 @@ def score(
         log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
 
     # How the lists were searched is not known here, so the run claims nothing about it.
-    stated = dict.fromkeys(EvalProtocol.model_fields) | protocol.model_dump(include=_OF_THE_USERS)
+    stated = dict.fromkeys(protocol.as_stored()) | protocol.model_dump(include=_OF_THE_USERS)
     stated["users"] = len(cases) if listed_users else protocol.users
     stated["exclude_seen"] = _excludes_seen(lines, cases, protocol.exclude_seen, lists)
     summary = summarise(lists.name, dataset, stated, totals)

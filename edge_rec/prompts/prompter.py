@@ -106,6 +106,14 @@ class Prompter:
         ]
         return list(accumulate(lengths, initial=len(self.pieces.opening)))
 
+    @property
+    def blank(self) -> list[int]:
+        """The prompt for an empty history."""
+        opening, closing = self.pieces.opening, self.pieces.closing
+        return (
+            opening if opening and self.spec.closing == self.spec.separator else opening + closing
+        )
+
     def prompt(self, history: Sequence[int], limit: int | None = None) -> Prompt:
         """The prompt for a history of catalogue numbers, oldest first.
 

@@ -37,9 +37,13 @@ class Trie:
         self._forced[self._forced] = children[self._first_child[:-1][self._forced]] > 0
         self.longest_prefixes = size - sum(level.shape[1] for level in levels[-2:])
         """From this node on, a prefix has one token to go."""
-        by_depth = np.split(children > 0, np.cumsum([level.shape[1] for level in levels])[:-1])
+        self._level_ends = np.cumsum([level.shape[1] for level in levels])
+        by_depth = np.split(children > 0, self._level_ends[:-1])
         self.prefixes_by_depth = [int(level.sum()) for level in by_depth[1:]]
         """How many unfinished prefixes there are of each length, from 1."""
+
+    def depths(self, nodes: Ints) -> Ints:
+        return self._level_ends.searchsorted(nodes, "right")
 
     def run_from(self, node: int, longest: int) -> list[int]:
         """A node, and the unfinished prefixes that must follow it because there is no other way."""

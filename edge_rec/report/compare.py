@@ -19,6 +19,8 @@ from edge_rec.report.rows import ComparedRun, entries_of
 from edge_rec.report.table import Table, table_of
 from edge_rec.report.verdict import decide
 
+_OF_SEARCH = ("search", "beams", "length_penalty", "prior_weight")
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -115,8 +117,11 @@ def _notes(entries: list[ComparedRun]) -> list[str]:
         )
     if len({(str(row.get("machine")), row.get("threads")) for row in served}) > 1:
         notes.append("The runs used different machines or threads, so their latencies differ too.")
-    if len({(row["protocol"].get("search"), row["protocol"].get("beams")) for row in served}) > 1:
-        notes.append("The runs searched differently (--search or --beams).")
+    searches = {tuple(row["protocol"].get(key) for key in _OF_SEARCH) for row in served}
+    if len(searches) > 1:
+        notes.append(
+            "The runs searched differently (--search, --beams, --length-penalty or --prior-weight)."
+        )
     if len({str(row.get("prompt")) for row in served}) > 1:
         notes.append("The runs have different prompts, so their log p are of different things.")
     return notes

@@ -20,5 +20,9 @@ class ServingOptions:
     batch: int = 1
     """The most users that go through the model together."""
     gpu_layers: int = 0
+    length_penalty: float = 0.0
+    """A path's score is divided by its number of tokens to this power."""
+    prior_weight: float = 0.0
+    """This much of a path's log-probability without a history is taken from its score."""
     shortcuts: bool = True
     """Without them, search is the plain beam that tests and benchmarks hold it to."""

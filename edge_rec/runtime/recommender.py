@@ -53,7 +53,7 @@ class Recommendations:
 class Recommender:
     """A file that `edge-rec convert` wrote, loaded once and asked many times.
 
-    With the same `engine` and `beams`, it gives the lists that `edge-rec eval` scores. A history
+    With the same arguments, it gives the lists that `edge-rec eval` scores. A history
     that extends the one before costs only its new items. Threads may share one recommender, and
     take turns. Bad input raises `UserError`.
     """
@@ -65,6 +65,8 @@ class Recommender:
         engine: EngineName | None = None,
         threads: int | None = None,
         beams: int = 20,
+        length_penalty: float = 0.0,
+        prior_weight: float = 0.0,
     ) -> None:
         if engine not in (None, "llama", "ggml"):
             raise UserError(f"The engine is llama or ggml, not {engine!r}.")
@@ -74,6 +76,8 @@ class Recommender:
             engine,
             _count("threads", default_threads() if threads is None else threads),
             _count("beams", beams),
+            length_penalty=_number("length_penalty", length_penalty, 4),
+            prior_weight=_number("prior_weight", prior_weight, 1),
         )
         self._pinned = PinnedFile(Path(path))
         self._unpin = weakref.finalize(self, self._pinned.close)
@@ -177,6 +181,12 @@ def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)
+
+
+def _number(name: str, value: object, most: float) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 <= float(value) <= most:
+        raise UserError(f"{name} must be a number from 0 to {most}, not {value!r}.")
+    return float(value)
 
 
 def _check_not_forked(serving: ServingOptions) -> None:

@@ -55,7 +55,8 @@ def write_pack(plan: EvalPlan, path: Path) -> dict[str, Any]:
             failed=plan.failures.causes,
             sha256={file.name: file_digest(file) for file in sorted(folder.iterdir())},
         )
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump()})
+        stored = manifest.model_dump() | {"protocol": plan.protocol.as_stored()}
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **stored})
         size = sum(file.stat().st_size for file in folder.iterdir())
     failed = [{"name": name, "cause": cause} for name, cause in manifest.failed.items()]
     return {"pack": str(path), "models": len(models), "bytes": size, "failed": failed}

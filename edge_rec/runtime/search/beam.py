@@ -3,10 +3,13 @@
 A score only falls along a path, so a prefix's score bounds every item under it. A prefix under
 the K-th result is of no more use, and once all that were passed over are under it, the result is
 proven to be the top K of the whole catalogue.
+
+With a length penalty a, a prefix of score s bounds its items by s / Lᵃ, for the longest path's L.
+With the prior taken off, a score can rise along a path, and nothing is bounded.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,7 +29,7 @@ _FULL_STEP = 24
 @dataclass(frozen=True)
 class SearchResult:
     paths: list[tuple[int, float]]
-    """Trie nodes with their summed log-probabilities, best first."""
+    """Trie nodes with their scores, best first."""
     proven: bool
     tokens: int
     """How many went through the model."""
@@ -129,10 +132,15 @@ class Search:
         ending, beyond = self._allowed.counts(prefixes.nodes)
         if ending.any():
             self._items += int(ending.sum())
-            ended = prefixes[_highest(prefixes.scores, ending.nonzero()[0], self._serving.k)]
+            ended = prefixes
+            if penalty := self._serving.length_penalty:
+                ended = replace(
+                    ended, scores=ended.scores / self._trie.depths(ended.nodes) ** penalty
+                )
+            ended = ended[_highest(ended.scores, ending.nonzero()[0], self._serving.k)]
             self._best = self._best.merged(ended)[: self._serving.k]
-            if len(self._best) == self._serving.k:
-                self._floor = self._best.scores[-1]
+            if len(self._best) == self._serving.k and not self._serving.prior_weight:
+                self._floor = self._best.scores[-1] * len(self._trie.prefixes_by_depth) ** penalty
         floor = self._floor if self._serving.shortcuts else -np.inf
         live = ((beyond > 0) & (prefixes.scores > floor)).nonzero()[0]
         most = max(self._serving.beams, self._serving.k) + 1  # The last bounds all after it.

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from edge_rec.core.errors import UserError
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.prompts.trie import Allowed, Trie
 from edge_rec.runtime.engines import open_engine
@@ -14,6 +15,7 @@ from edge_rec.runtime.engines.base import START, Capacity
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.beam import Search, SearchResult, capacity_for
+from edge_rec.runtime.search.prior import less_prior
 from edge_rec.runtime.search.tasks import (
     PromptState,
     SearchTask,
@@ -28,7 +30,7 @@ class Recommendation:
     id: str
     title: str
     score: float
-    """The item's log-probability."""
+    """The item's log-probability, after any length penalty and prior weight."""
 
 
 class Request(NamedTuple):
@@ -59,9 +61,12 @@ class Searcher:
         self, file: GgufFile, prompter: Prompter, serving: ServingOptions, *, remember: bool = False
     ) -> None:
         self.prompter, self.serving, self._remember = prompter, serving, remember
+        if serving.prior_weight and not prompter.blank:
+            raise UserError("--prior-weight needs a prompt that has tokens without a history.")
         self._trie = Trie(prompter.catalog.paths)
         each = capacity_for(self._trie, prompter.longest_prompt, serving)
-        capacity = Capacity(each.tokens * serving.batch, each.branches * serving.batch)
+        copies = serving.batch * (2 if serving.prior_weight else 1)
+        capacity = Capacity(each.tokens * copies, each.branches * copies)
         self.engine = open_engine(file, capacity, serving)
         self._opening = prompter.pieces.opening if serving.shortcuts else []
         if self._opening:
@@ -89,11 +94,17 @@ class Searcher:
         serving = self.serving if k == self.serving.k else replace(self.serving, k=k)
         branches = self.engine.capacity.branches // serving.batch
         masks = [Allowed(trie, request.excluded) for request in requests]
+        tips, starts = [prompted.tip for prompted in read], read
+        if weight := serving.prior_weight:
+            [blank] = run_batched(self.engine, [read_prompt(trie, self.prompter.blank)], tips)
+            starts = [replace(state, scores=state.scores - weight * blank.scores) for state in read]
         tasks = [
-            Search(trie, prompted, allowed, serving, branches).run()
-            for prompted, allowed in zip(read, masks, strict=True)
+            Search(trie, start, allowed, serving, branches).run()
+            for start, allowed in zip(starts, masks, strict=True)
         ]
-        results = run_batched(self.engine, tasks, [prompted.tip for prompted in read])
+        if weight:
+            tasks = [less_prior(*pair, blank.tip, weight) for pair in zip(tasks, tips, strict=True)]
+        results = run_batched(self.engine, tasks, tips)
         rankings = []
         for prompt, prompted, allowed, found in zip(prompts, read, masks, results, strict=True):
             scored = [(i, score) for node, score in found.paths for i in allowed.items_at(node)]
@@ -123,7 +134,7 @@ class Searcher:
     def places_of(
         self, items: Sequence[str], rankings: Sequence[Ranking]
     ) -> list[tuple[int | None, float]]:
-        """The rank of each item's path among the paths found, if it is one, and its score.
+        """The rank of each item's path among the paths found, if it is one, and its log p.
 
         `rankings` must be the latest ones, whose prompts the engine still holds.
         """
@@ -133,8 +144,10 @@ class Searcher:
 
     def _place_of(self, item: int, ranking: Ranking) -> SearchTask[tuple[int | None, float]]:
         leaf = int(self._trie.leaf[item])
-        for rank, (node, score) in enumerate(ranking.found.paths, 1):
-            if node == leaf:
-                return rank, score
-        path = self.prompter.catalog.paths[item]
-        return None, (yield from path_score(self._trie, ranking.prompted, path))
+        found = enumerate(ranking.found.paths, 1)
+        rank, score = next(((n, score) for n, (node, score) in found if node == leaf), (None, 0.0))
+        if rank is None or self.serving.length_penalty or self.serving.prior_weight:
+            score = yield from path_score(
+                self._trie, ranking.prompted, self.prompter.catalog.paths[item]
+            )
+        return rank, score
