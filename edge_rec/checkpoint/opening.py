@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
-from edge_rec.checkpoint import adapter
+from edge_rec.checkpoint import adapter, granite
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.locate import locate
 from edge_rec.checkpoint.metadata import CheckpointMetadata
@@ -18,6 +18,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES
 from edge_rec.core.inputs import protect
 from edge_rec.core.reading import read_json_object
+
+_MODEL_TYPES = (*FAMILIES, *granite.MODEL_TYPES)
 
 
 def open_checkpoint(source: str) -> Checkpoint:
@@ -47,7 +49,7 @@ def open_checkpoint(source: str) -> Checkpoint:
         *weights.files,
         *(f for home in {folder, base} for f in home.iterdir() if f.suffix != ".gguf"),
     )
-    return checkpoint
+    return granite.as_llama(checkpoint) if config.model_type in granite.MODEL_TYPES else checkpoint
 
 
 def _check_before_download(folder: Path, source: str) -> None:
@@ -60,17 +62,19 @@ def _read_config(folder: Path, source: str) -> Any:
         raise UserError(f"{source} is not a checkpoint: it has no config.json.")
     stated = read_json_object(folder / "config.json")
     kind = stated.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in _MODEL_TYPES:
         raise UserError(
             f"{source} has the architecture {kind!r}, which edge-rec cannot build from. "
-            f"It knows {', '.join(FAMILIES)}."
+            f"It knows {', '.join(_MODEL_TYPES)}."
         )
     if stated.get("quantization_config") or stated.get("quantization"):
         raise UserError(f"{source} is already quantized. Start from its 16- or 32-bit weights.")
-    try:
-        return AutoConfig.for_model(**stated)
+    try:  # That key is Mamba's, and holds an infinity in a spelling of transformers' own.
+        config = AutoConfig.for_model(**{k: v for k, v in stated.items() if k != "time_step_limit"})
     except Exception as error:  # Config validation raises whatever the faulty value leads to.
         raise UserError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    granite.check_attention_only(config, source)
+    return config
 
 
 def _check_tensors(checkpoint: Checkpoint) -> None:

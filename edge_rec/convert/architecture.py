@@ -40,6 +40,13 @@ def check_supported(checkpoint: Checkpoint) -> None:
         problem = f"RoPE scaling of type {rope['rope_type']!r}"
     elif rope.get("partial_rotary_factor", 1) != 1:
         problem = "RoPE on part of each head"
+    elif any(
+        bool(rotates) != checkpoint.family.rotates(block)
+        for block, rotates in enumerate(getattr(config, "no_rope_layers", []))
+    ):
+        problem = "its own choice of blocks without RoPE"
+    elif checkpoint.family.unrotated_every and (config.attention_bias or config.mlp_bias):
+        problem = "biases"
     elif checkpoint.family.normalises_heads and config.attention_bias:
         problem = "attention biases beside normalised heads"
     if problem:

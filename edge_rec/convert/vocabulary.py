@@ -19,6 +19,7 @@ _PRE_TOKENIZERS = {
     ("digits", "words"): "smollm",
     (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
     (_WORDS % r"\p{N}", "bytes"): "qwen2",
+    ("matches of " + _WORDS % r"\p{N}{1,3}", "bytes"): "dbrx",
 }
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -99,4 +100,6 @@ def _step(step: dict[str, Any]) -> str:
             return "digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": rule}}:
             return str(rule)
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": rule}}:
+            return f"matches of {rule}"
     return "unknown"

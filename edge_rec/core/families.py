@@ -13,6 +13,11 @@ class Family:
     """Whether each query and key head passes through an RMS norm."""
     may_drop_heads: bool = True
     """Whether llama.cpp loads it with heads that do not add up to the width."""
+    unrotated_every: int | None = None
+    """Each block of this many has no RoPE. No GGUF key says so: llama.cpp fixes it."""
+
+    def rotates(self, block: int) -> bool:
+        return not self.unrotated_every or (block + 1) % self.unrotated_every > 0
 
 
 FAMILIES = {
@@ -20,6 +25,7 @@ FAMILIES = {
     "mistral": Family("llama", rotates_pairs=True),
     "qwen2": Family("qwen2", rotates_pairs=False, may_drop_heads=False),
     "qwen3": Family("qwen3", rotates_pairs=False, normalises_heads=True),
+    "smollm3": Family("smollm3", rotates_pairs=True, unrotated_every=4),
 }
 """By the `model_type` of a Hugging Face config."""
 

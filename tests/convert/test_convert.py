@@ -63,13 +63,20 @@ LLAMA3_WORDS = (
 
 @pytest.mark.parametrize(
     ("words", "name"),
-    [(LLAMA3_WORDS, "llama-bpe"), (LLAMA3_WORDS.replace("{1,3}", ""), "qwen2"), (r"\w+", None)],
+    [
+        (LLAMA3_WORDS, "llama-bpe"),
+        (LLAMA3_WORDS, "dbrx"),
+        (LLAMA3_WORDS.replace("{1,3}", ""), "qwen2"),
+        (r"\w+", None),
+    ],
 )
 def test_a_pre_tokenizer_is_named_or_refused(dataset, tmp_path, words, name):
     tokenizer = bpe_tokenizer(dataset)
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(words), "isolated"),
+            pre_tokenizers.Split(
+                Regex(words), *(("removed", True) if name == "dbrx" else ("isolated",))
+            ),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

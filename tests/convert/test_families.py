@@ -37,6 +37,21 @@ LLAMA3 = {
 LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
 
 
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 1 / 16,
+    "residual_multiplier": 0.26,
+    "logits_scaling": 4,
+}
+ATTENTION_ONLY = {
+    "num_local_experts": 0,
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 160,
+    "mamba_n_heads": 8,
+}
+
+
 def assert_engines_equal_transformers(folder, path, tokens=TOKENS, tolerance=1e-4):
     expected = torch_log_probs(load_with_transformers(folder), tokens)
     for name in ENGINES:
@@ -56,6 +71,7 @@ def assert_engines_equal_transformers(folder, path, tokens=TOKENS, tolerance=1e-
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 32}),
         ("qwen3", {"head_dim": 16, "rope_parameters": LINEAR}),
+        ("smollm3", {"num_hidden_layers": 5, "pad_token_id": None, "tie_word_embeddings": True}),
     ],
 )
 def test_dense_and_factored_logits_equal_transformers(dataset, tmp_path, family, settings):
@@ -73,6 +89,22 @@ def test_dense_and_factored_logits_equal_transformers(dataset, tmp_path, family,
             parameter.data = weights[layer + "left"] @ weights[layer + "right"]
     found = engine_log_probs(to_gguf(factored, dataset, tmp_path / "factored.gguf"), "ggml")
     np.testing.assert_allclose(found, torch_log_probs(model, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("granite", {"attention_bias": True, "mlp_bias": True}), ("granitemoehybrid", ATTENTION_ONLY)],
+)
+def test_granite_equals_transformers_and_can_be_factored(dataset, tmp_path, family, settings, tied):
+    folder = random_checkpoint(
+        tmp_path / "c", dataset, family, tie_word_embeddings=tied, **settings | MULTIPLIERS
+    )
+    assert_engines_equal_transformers(folder, to_gguf(folder, dataset, tmp_path / "m.gguf"))
+    factored = factor(folder, dataset, tmp_path / "factored")
+    found = engine_log_probs(to_gguf(factored, dataset, tmp_path / "factored.gguf"), "ggml")
+    expected = torch_log_probs(open_checkpoint(str(factored)).model(), TOKENS)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -110,6 +142,8 @@ def test_spare_embedding_rows_are_padded_and_missing_ones_refused(dataset, tmp_p
         ("llama", {"rope_parameters": LINEAR | {"rope_type": "yarn"}}, "'yarn'"),
         ("llama", {"hidden_act": "gelu"}, "'gelu'"),
         ("gemma", {}, "architecture 'gemma'"),
+        ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None}, "blocks without RoPE"),
+        ("granitemoehybrid", ATTENTION_ONLY | {"num_local_experts": 2}, "Mamba blocks or experts"),
     ],
 )
 def test_what_cannot_be_run_exactly_is_refused(

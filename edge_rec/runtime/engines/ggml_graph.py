@@ -132,12 +132,14 @@ class Graph:
         gate, up = self._linear(x, f"{block}.ffn_gate"), self._linear(x, f"{block}.ffn_up")
         return self._linear(self._g.swiglu_split(self._c, gate, up), f"{block}.ffn_down")
 
-    def _rotated_heads(self, x: Pointer, name: str, heads: int) -> Pointer:
+    def _rotated_heads(self, x: Pointer, index: int, part: str, heads: int) -> Pointer:
         """Queries or keys, as (tokens, heads, head_size)."""
-        g, c, layout = self._g, self._c, self._layout
+        g, c, layout, name = self._g, self._c, self._layout, f"blk.{index}.attn_{part}"
         y = g.reshape_3d(c, self._linear(x, name), layout.head_size, heads, self._shape.tokens)
         if layout.family.normalises_heads:
             y = self._norm(y, f"{name}_norm")
+        if not layout.family.rotates(index):
+            return y
         divisors = self._weights.get("rope_freqs.weight")
         mode = _ROPE_PAIRS if layout.family.rotates_pairs else _ROPE_HALVES
         without_yarn = (0.0, 1.0, 32.0, 1.0)
@@ -164,8 +166,8 @@ class Graph:
 
     def _attention(self, x: Pointer, index: int) -> Pointer:
         g, c, layout, cache = self._g, self._c, self._layout, self._cache
-        q = self._rotated_heads(x, f"blk.{index}.attn_q", layout.heads)
-        k = self._rotated_heads(x, f"blk.{index}.attn_k", layout.kv_heads)
+        q = self._rotated_heads(x, index, "q", layout.heads)
+        k = self._rotated_heads(x, index, "k", layout.kv_heads)
         v = self._linear(x, f"blk.{index}.attn_v")
         queries = g.permute(c, q, 0, 2, 1, 3)  # (heads, tokens, head_size)
         keys, scale = self._cached(k, cache.keys[index]), layout.head_size**-0.5
