@@ -150,7 +150,7 @@ class Journal:
                 data = data[file.write(data) :]
             if time.monotonic() >= self._flush_due:
                 os.fsync(file.fileno())
-                self._train_atomic_student(conditions())
+                self._save_state(conditions())
                 self._flush_due = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
 
     def finish(self, summary: RunSummary) -> None:
@@ -173,12 +173,12 @@ class Journal:
         if self._replacing:
             self._keep_a_copy()
         if self._kept_bytes:
-            self._train_atomic_student(conditions)
+            self._save_state(conditions)
         if (self._folder / USERS).exists():
             os.truncate(self._folder / USERS, self._kept_bytes)
             with (self._folder / USERS).open("rb") as file:
                 os.fsync(file.fileno())
-        self._train_atomic_student(conditions)
+        self._save_state(conditions)
         for name in (SUMMARY, TIMING):
             (self._folder / name).unlink(missing_ok=True)
         self._file = FileIO(self._folder / USERS, "a")
@@ -192,7 +192,7 @@ class Journal:
                     shutil.copyfile(self._folder / name, draft)
         log.info("Replacing a run %s. It is kept in %s.", self._replacing, previous)
 
-    def _train_atomic_student(self, conditions: Conditions) -> None:
+    def _save_state(self, conditions: Conditions) -> None:
         state = {"format_version": FORMAT_VERSION, "identity": self._identity}
         replace_json(self._folder / UNFINISHED, state | {"conditions": conditions})
 
