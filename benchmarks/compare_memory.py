@@ -42,10 +42,10 @@ def main(scratch: Path, runs: int = 8, users: int = 50_000) -> None:
     random.seed(0)
     scratch.mkdir(parents=True)
     for number in range(runs):
-        lines, totals = [line(user) for user in range(users)], RunTotals()
+        lines, totals = [line(user) for user in range(users)], RunTotals({})
         for each in lines:
             totals.add(each)
-        summary = summarise("large", load_dataset("shop"), EvalProtocol().model_dump(), totals)
+        summary = summarise("large", load_dataset("shop"), EvalProtocol().as_stored(), totals)
         del summary["latency_ms"]  # With it, a summary needs all the facts of a machine.
         (scratch / str(number)).mkdir()
         write_run(scratch / str(number), summary, lines)

@@ -1,70 +1,41 @@
 """edge-rec compare"""
 
-import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-from typer import Argument, BadParameter, Exit, Option
+from typer import Argument, Exit, Option
 
-from edge_rec.cli.options import Json
+from edge_rec.cli.budgets import NOTHING_FITS, MaxLatency, MaxLoss, MaxMemory, MaxSize
+from edge_rec.cli.options import Index, Json, Only
 from edge_rec.cli.tables import comparison_view
 from edge_rec.cli.terminal import show
-from edge_rec.evaluate.metrics import PRIMARY
+from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.report.budgets import Budgets
-
-_NOTHING_FITS = 3
-_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
-
-
-class _Size(ByteSize):
-    """pydantic's own pattern reads only the start of a text, and so takes 1,5GB for 1 byte."""
-
-    byte_string_pattern = rf"(?i)^\s*{_NUMBER}\s*([a-z]+)?\s*$"
-    byte_string_re = re.compile(byte_string_pattern)
-
-
-def _size(text: str) -> float:
-    try:
-        return TypeAdapter(_Size).validate_python(text)
-    except ValidationError:
-        raise BadParameter(f"{text!r} is not a size such as 500MB or 1.5GiB.") from None
-
-
-def _amount(units: dict[str, float], example: str, below: float = 1e30) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        parts = re.fullmatch(rf"\s*{_NUMBER}\s*(\S*)\s*", text.lower())
-        if not parts or parts[2] not in units or float(parts[1]) * units[parts[2]] >= below:
-            raise BadParameter(f"{text!r} is not {example}.")
-        return float(parts[1]) * units[parts[2]]
-
-    return parse
-
-
-def _budget(metavar: str, help: str, parser: Callable[[str], float]) -> Any:
-    return Option(metavar=metavar, help=help, parser=parser, rich_help_panel="Budgets")
 
 
 def _file(what: str) -> Any:
     return Option(metavar="FILE", help=f"Write {what}.", rich_help_panel="Reports")
 
 
-_time = _amount({"": 1, "ms": 1, "s": 1000}, "a time such as 200ms or 1.5s")
-_share = _amount({"": 1, "%": 0.01}, "a share under 1, such as 0.02 or 2%", below=1)
-
-
 def command(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Run folders. The first is the reference.")
+        list[Path],
+        Argument(
+            metavar="RUN...|STUDY", help="Run folders, the reference first, or a study's folder."
+        ),
     ],
-    max_size: Annotated[float | None, _budget("SIZE", "Of the file, such as 50MB.", _size)] = None,
-    max_memory: Annotated[float | None, _budget("SIZE", "Peak, such as 1GB.", _size)] = None,
-    max_latency: Annotated[float | None, _budget("TIME", "Warm p95, such as 200ms.", _time)] = None,
-    max_loss: Annotated[
-        float | None, _budget("SHARE", f"Of the first run's {PRIMARY}, such as 2%.", _share)
+    *,
+    data: Annotated[
+        str | None,
+        Option(help="The runs' dataset. With it, variants get their expected retention."),
     ] = None,
+    index: Index = None,
+    protocol: Annotated[EvalProtocol, Only("metric")],
+    max_size: MaxSize = None,
+    max_memory: MaxMemory = None,
+    max_latency: MaxLatency = None,
+    max_loss: MaxLoss = None,
     html: Annotated[Path | None, _file("one offline page, with pictures")] = None,
     markdown: Annotated[Path | None, _file("the table as Markdown")] = None,
     csv: Annotated[Path | None, _file("the table as CSV")] = None,
@@ -72,10 +43,16 @@ def command(
     json: Json = False,
 ) -> None:
     """Set runs side by side, and say which file to ship. Exits with 3 if none fits the budgets."""
-    from edge_rec.report.compare import compare
+    from edge_rec.data.sources import load_dataset
     from edge_rec.report.exports import Form, export
+    from edge_rec.study.results import compare_folders
 
-    comparison = compare(runs, Budgets(max_size, max_memory, max_latency, max_loss))
+    comparison = compare_folders(
+        runs,
+        Budgets(max_size, max_memory, max_latency, max_loss),
+        load_dataset(data, index) if data else None,
+        protocol.named_metric,
+    )
     files: dict[Form, Path | None] = {
         "html": html,
         "markdown": markdown,
@@ -87,4 +64,4 @@ def command(
             export(comparison, form, path)
     show(comparison.as_json(), json, partial(comparison_view, comparison))
     if comparison.verdict["fits"] is False:
-        raise Exit(_NOTHING_FITS)
+        raise Exit(NOTHING_FITS)

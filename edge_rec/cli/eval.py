@@ -15,7 +15,9 @@ from edge_rec.prompts.options import PromptOptions
 
 
 def command(
-    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, popularity or markov.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A GGUF file, popularity, markov or buy-again.")
+    ],
     *,
     data: Data,
     out: Annotated[Path, Option(help="The run folder to write, or to resume.")],

@@ -15,6 +15,7 @@ _CAUTIONS = (
     ("targets_tied_in_time", "targets", "test targets tie in time", "the file's order chose them"),
     ("targets_in_history", "targets", "are already in the history", "--exclude-seen misses them"),
     ("targets_not_in_training", "targets", "never occur in training", "few models can hit them"),
+    ("targets_not_in_catalogue", "targets", "are new items", "they count as misses"),
     ("items_without_title", "items", "items have no title", "a title prompt has only the id"),
     ("items_sharing_title", "items", "share a title", "titles cannot tell them apart"),
     ("items_sharing_code", "items", "share a code", "codes cannot tell them apart"),
@@ -39,6 +40,8 @@ def inspection_view(result: dict[str, Any]) -> Group:
             cautions.add_row(f"{count:,}", share, what, plain(f" {why}" if count else "", "dim"))
     size = "{users:,} users, {items:,} items, {interactions:,} interactions".format(**result)
     lengths = "Items a user: {min} to {max:,}, median {median:g}, mean {mean:.1f}, p95 {p95:,}"
+    if result["held_out_by"] != "item":
+        size += " to train on. {cases:,} test cases, held out by: {held_out_by}".format(**result)
     return Group(
         plain(f"{result['name']}{' (synthetic)' * result['synthetic']}: {size}", "bold"),
         plain(lengths.format(**result["lengths"]) + "\n"),

@@ -1,5 +1,6 @@
 """edge-rec prepare"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,21 +10,34 @@ from typer import Argument, Option
 from edge_rec.cli.inspect import inspection_view
 from edge_rec.cli.options import Json
 from edge_rec.cli.terminal import plain, show
+from edge_rec.core.errors import UserError
 from edge_rec.data.raw.options import PrepareOptions
+
+_part = partial(Option, metavar="FILE", rich_help_panel="A split that somebody else made")
 
 
 def command(
     logs: Annotated[
-        list[Path], Argument(metavar="LOG...", help="Who took what when, in any usual format.")
-    ],
+        list[Path] | None,
+        Argument(metavar="LOG...", help="Who took what when, in any usual format."),
+    ] = None,
     *,
     out: Annotated[Path, Option(help="The dataset folder to write.")],
+    train: Annotated[Path | None, _part(help="Its training rows, in place of LOG.")] = None,
+    valid: Annotated[Path | None, _part(help="Its validation rows.")] = None,
+    test: Annotated[Path | None, _part(help="Its test rows. Each is one case.")] = None,
     preparation: PrepareOptions,
     json: Json = False,
 ) -> None:
     """Turn a downloaded or exported log into a dataset, and say what was done to it."""
-    from edge_rec.data.prepare import account_of, prepare
+    from edge_rec.data.given_split import SplitFiles
+    from edge_rec.data.prepare import account_of, prepare, prepare_split
 
-    result = prepare(logs, out, preparation)
+    if logs and not (train or valid or test):
+        result = prepare(logs, out, preparation)
+    elif train and test and not logs:
+        result = prepare_split(SplitFiles(train, valid, test), out, preparation)
+    else:
+        raise UserError("Name either the files of a log, or a given split's --train and --test.")
     lines = [*account_of(result), f"Wrote {out}.\n"]
     show(result, json, lambda _: Group(*map(plain, lines), inspection_view(result)))

@@ -38,7 +38,7 @@ def command(
     prompt = prompter.prompt(catalog.numbers(case.history))
     if prompt.dropped:
         log.warning("The %d oldest items did not fit the prompt.", prompt.dropped)
-    path = catalog.paths[catalog.numbers([case.target])[0]]
+    path = catalog.paths[catalog.number_of[case.target]] if case.target in catalog else []
     with FileTokenizer(file) as tokenizer:
         text, answer = tokenizer.decode(prompt.tokens[len(tokenizer.bos) :]), tokenizer.decode(path)
     if not prompter.spec.opening.startswith(" "):

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from edge_rec.cli.budgets import NOTHING_FITS, MaxLatency, MaxLoss, MaxMemory, MaxSize
 from edge_rec.cli.options import Json, Only
 from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import comparison_view
@@ -15,6 +16,7 @@ from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.report.budgets import Budgets
 
 
 def command(
@@ -36,9 +38,13 @@ def command(
         float | None, Option(help="For a log, the time to train. For a pack, each row's time.")
     ] = None,
     prompt: Annotated[PromptOptions, Only("item_format")],
-    protocol: Annotated[EvalProtocol, Only("users")],
+    protocol: Annotated[EvalProtocol, Only("users", "cutoffs", "metric", "candidates")],
     execution: Annotated[ExecutionOptions, Only("threads", "workers", "scheduler")],
     preparation: PrepareOptions,
+    max_size: MaxSize = None,
+    max_memory: MaxMemory = None,
+    max_latency: MaxLatency = None,
+    max_loss: MaxLoss = None,
     json: Json = False,
 ) -> None:
     """Take a study, a raw log or a pack to the comparison table, skipping what is already done."""
@@ -55,22 +61,31 @@ def command(
     source = sources[0].parent if sources[0].name == MANIFEST else sources[0]
 
     builds = prompt.given or preparation != PrepareOptions()
+    budgets = Budgets(max_size, max_memory, max_latency, max_loss)
+    if pack and budgets != Budgets():
+        raise UserError("Budgets are for the device. Pass them there, to `run PACK`.")
     model = ModelTable.from_flags({"minutes": minutes})
     if source.is_dir():
         if pack or builds:
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
         out = out or Path("out") / f"{source.resolve().name}-runs"
         comparison = run_pack(
-            source, out, watch, protocol.users, execution.replace(minutes=minutes)
+            source, out, watch, protocol, execution.replace(minutes=minutes), budgets
         )
     else:
         if source.suffix.lower() != ".toml":
+            again = ("buy-again",) if preparation.keep_repeats else ()
             study = checked_study(
                 StudyFile(
-                    log=sources, prepare=preparation, model=model, prompt=prompt, protocol=protocol
+                    baselines=("popularity", "markov", *again),
+                    log=sources,
+                    prepare=preparation,
+                    model=model,
+                    prompt=prompt,
+                    protocol=protocol,
                 )
             )
-        elif builds or minutes or protocol.users or execution.threads:
+        elif builds or minutes or protocol != EvalProtocol() or execution.threads:
             raise UserError(
                 f"Those flags are for a raw log or a pack. A study sets them in its file, {source}."
             )
@@ -88,5 +103,7 @@ def command(
             )
             show(result, json, lambda _: plain(text))
             return
-        comparison = run_study(study, out, watch, execution)
+        comparison = run_study(study, out, watch, execution, budgets)
     show(comparison.as_json(), json, partial(comparison_view, comparison))
+    if comparison.verdict["fits"] is False:
+        raise Exit(NOTHING_FITS)

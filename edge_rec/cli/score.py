@@ -19,7 +19,10 @@ def command(
     ],
     *,
     data: Data,
-    protocol: Annotated[EvalProtocol, Only("users", "split", "seed", "exclude_seen")],
+    protocol: Annotated[
+        EvalProtocol,
+        Only("users", "split", "seed", "exclude_seen", "cutoffs", "metric", "candidates"),
+    ],
     listed_users: Annotated[
         bool, Option("--listed-users", help="Score only the users who have a line.")
     ] = False,

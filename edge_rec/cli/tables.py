@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _GAP = 2
 _WIDEST_NAME = 30
 _COLOURS = {"better": "green", "no worse": "green", "worse": "red", "too few users": "yellow"}
-_COLOURS["failed"] = "red"
+_COLOURS |= {"the same": "green", "failed": "red"}
 
 
 def _new_grid() -> Grid:

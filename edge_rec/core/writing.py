@@ -29,7 +29,7 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
             raise
         raise UserError(
             f"Cannot write {path}: the disk is full, or a quota is used up. Free some space, or "
-            "name an output on another disk."
+            "name an output on another disk. Where it can, the same command resumes."
         ) from error
 
 

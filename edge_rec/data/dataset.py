@@ -1,14 +1,75 @@
 """A dataset: each user's items in time order, and what is known of the items."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import digest
 
 log = logging.getLogger(__name__)
+
+
+Split = Literal["test", "valid"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One question for a recommender. `history` is all that came before the targets."""
+
+    user: str
+    history: tuple[str, ...]
+    target: str
+    more_targets: tuple[str, ...] = ()
+    number: int = 1
+    """Among its user's cases."""
+    candidates: tuple[str, ...] | None = None
+    """If only these may be listed."""
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self.target, *self.more_targets
+
+    @property
+    def id(self) -> str:
+        return self.user if self.number == 1 else f"{self.user}#{self.number}"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Cases that are listed, and not cut from the end of each sequence."""
+
+    by: str
+    """`order`, `given`, or a date."""
+    cases: Mapping[Split, tuple[Case, ...]]
+
+    @property
+    def items(self) -> frozenset[str]:
+        """Those that a model may know of. Before a date, nobody knows the items that follow it."""
+        valid, test = self.cases["valid"], self.cases["test"]
+        known = valid + test if self.by in ("order", "given") else valid
+        return frozenset().union(*(c.history for c in valid + test), *(c.targets for c in known))
+
+    def as_stored(self) -> dict[str, object]:
+        return {"by": self.by} | {
+            split: [{"user": c.user, "history": c.history, "targets": c.targets} for c in cases]
+            for split, cases in self.cases.items()
+        }
+
+
+def numbered(cases: Iterable[tuple[str, Sequence[str], Sequence[str]]]) -> tuple[Case, ...]:
+    """From each one's user, history and targets."""
+    counts, made = Counter[str](), []
+    for user, history, targets in cases:
+        counts[user] += 1
+        first, *more = dict.fromkeys(targets)
+        made.append(Case(user, tuple(history), first, tuple(more), counts[user]))
+    if len({case.id for case in made}) < len(made):
+        raise UserError("A user's id, such as 7#2, is also the name of another user's second case.")
+    return tuple(made)
 
 
 @dataclass(frozen=True)
@@ -25,6 +86,8 @@ class Dataset:
     """How many test targets have the same time as the item before. Only `prepare` sees times."""
     fetch_texts: Callable[[], "Dataset"] | None = None
     """Set while the titles are still to be downloaded."""
+    held_out: HeldOut | None = None
+    """With it, `sequences` are the training part alone."""
 
     def with_texts(self, *, needed: bool = True) -> "Dataset":
         """With titles and descriptions, downloaded now if they can be and have not been."""
@@ -45,8 +108,9 @@ class Dataset:
 
     @cached_property
     def occurring(self) -> frozenset[str]:
-        """The items that are in somebody's sequence."""
-        return frozenset().union(*self.sequences.values())
+        """The items that are in somebody's sequence, or that the cases make known."""
+        listed = self.held_out.items if self.held_out else frozenset()
+        return listed.union(*self.sequences.values())
 
     @cached_property
     def items(self) -> tuple[str, ...]:
@@ -57,4 +121,5 @@ class Dataset:
     @cached_property
     def sequences_digest(self) -> str:
         """Two runs can be paired only if this is the same for both."""
-        return digest(dict(self.sequences))
+        sequences = dict(self.sequences)
+        return digest([sequences, self.held_out.as_stored()] if self.held_out else sequences)

@@ -2,13 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.log import Ints, Log
+from edge_rec.data.orders import by_date, by_last_order, cut_of
 from edge_rec.data.raw.ids import listed_ids
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.split import SHORTEST
@@ -22,8 +24,11 @@ _SHARED_ID_SHARE, _SHARED_ID_TIMES_MEDIAN = 0.1, 20
 
 def select_rows(
     log: Log, listed: Collection[str] | None, options: PrepareOptions, dropped: Counter[str]
-) -> Ints:
-    """The rows that stay, ordered by user, then by time, then as in the log."""
+) -> tuple[Ints, Ints]:
+    """The rows that stay, and apart from them any from the date of --hold-out on.
+
+    Both are ordered by user, then by time, then as in the log.
+    """
     rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
     advice = []
 
@@ -49,6 +54,9 @@ def select_rows(
         known = np.array([item in listed for item in log.item_ids])
         remedy = "are of items that the item file lacks: leave out --items to keep them."
         keep(known[log.items[rows]], "not in the item file", remedy)
+    later = rows[:0]
+    if (cut := cut_of(log, options.hold_out)) is not None and log.times:
+        rows, later = rows[log.times[0][rows] < cut], rows[log.times[0][rows] >= cut]
     users, items = log.users[rows], log.items[rows]
     least = options.min_user_count or options.min_count, options.min_item_count or options.min_count
     core = _core(users, items, *least)
@@ -62,9 +70,9 @@ def select_rows(
             else "Nothing is left"
         )
         raise UserError("\n".join([f"{what}, of {len(log.users):,} rows.", *advice]))
-    if len(rows) < _LITTLE * len(log.users):
+    if len(rows) + len(later) < _LITTLE * len(log.users):
         logger.warning("Only %s rows are left. %s", f"{len(rows):,}", " ".join(advice))
-    return rows
+    return rows, later
 
 
 def _core(users: Ints, items: Ints, least_of_user: int, least_of_item: int) -> np.ndarray:
@@ -100,8 +108,12 @@ def _core_advice(users: Ints, items: Ints, core: np.ndarray, least: tuple[int, i
     return f"{text}: lower --min-count. With {flags}, {left[flags]:,} would be left."
 
 
-def as_dataset(name: str, log: Log, rows: Ints, texts: dict[str, tuple[str, str]]) -> Dataset:
-    """`texts` are titles and descriptions."""
+def as_dataset(name: str, log: Log, rows: Ints, later: Ints, hold_out: str) -> Dataset:
+    if hold_out != "item":
+        sequences, held_out = (
+            by_last_order(log, rows) if hold_out == "order" else by_date(log, rows, later, hold_out)
+        )
+        return Dataset(name, sequences, held_out=held_out)
     users, items = log.users[rows], log.items[rows]
     starts = np.flatnonzero(np.diff(users, prepend=-1))
     ends = np.append(starts[1:], len(rows))
@@ -117,10 +129,16 @@ def as_dataset(name: str, log: Log, rows: Ints, texts: dict[str, tuple[str, str]
         last = ends[ends - starts >= SHORTEST] - 1
         same = [key[rows[last]] == key[rows[last - 1]] for key in log.times]
         tied = int(np.all(same, axis=0).sum())
-    kept = (log.item_ids[item] for item in np.unique(items).tolist())
-    texts = {item: texts.get(item, ("", "")) for item in kept} if texts else {}
-    titles, descriptions = ({item: text[part] for item, text in texts.items()} for part in (0, 1))
-    return Dataset(name, sequences, titles, descriptions, tied_targets=tied)
+    return Dataset(name, sequences, tied_targets=tied)
+
+
+def with_titles(
+    dataset: Dataset, texts: Mapping[str, tuple[str, str]], order: Iterable[str]
+) -> Dataset:
+    """`texts` are titles and descriptions. They are stored in the `order` of those ids."""
+    kept = {id: texts.get(id, ("", "")) for id in order if id in dataset.occurring} if texts else {}
+    titles, descriptions = ({id: text[part] for id, text in kept.items()} for part in (0, 1))
+    return replace(dataset, titles=titles, descriptions=descriptions)
 
 
 def _warn_of_shared_id(users: Ints, ids: list[str]) -> None:

@@ -15,7 +15,16 @@ def _sharing(values: Iterable[object]) -> int:
 
 def inspect(dataset: Dataset) -> dict[str, Any]:
     lengths = sorted(map(len, dataset.sequences.values()))
-    tested = [items for items in dataset.sequences.values() if len(items) >= SHORTEST]
+    tested = (
+        [(case.history, case.targets) for case in dataset.held_out.cases["test"]]
+        if dataset.held_out
+        else [
+            (items[:-1], items[-1:])
+            for items in dataset.sequences.values()
+            if len(items) >= SHORTEST
+        ]
+    )
+    targets = [target for _, own in tested for target in own]
     counts = training_counts(dataset)
     return {
         "name": dataset.name,
@@ -30,10 +39,13 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
             "p95": lengths[int(0.95 * (len(lengths) - 1))],
             "max": lengths[-1],
         },
-        "targets": len(tested),
+        "held_out_by": dataset.held_out.by if dataset.held_out else "item",
+        "cases": len(tested),
+        "targets": len(targets),
+        "targets_not_in_catalogue": sum(target not in dataset.occurring for target in targets),
         "targets_tied_in_time": dataset.tied_targets,
-        "targets_in_history": sum(items[-1] in items[:-1] for items in tested),
-        "targets_not_in_training": sum(not counts[items[-1]] for items in tested),
+        "targets_in_history": sum(target in history for history, own in tested for target in own),
+        "targets_not_in_training": sum(not counts[target] for target in targets),
         "items_without_title": sum(not dataset.titles.get(item) for item in dataset.items),
         "items_sharing_title": _sharing(dataset.titles.values()) if dataset.titles else None,
         "items_sharing_code": _sharing(dataset.codes.values()) if dataset.codes else None,

@@ -8,16 +8,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
 from edge_rec.core.reading import check_version, read_json_object
+from edge_rec.core.records import damaged, validated
 from edge_rec.core.writing import new_folder, write_json
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.dataset import Dataset, HeldOut, Split, numbered
 from edge_rec.data.text import field_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds listed cases. A dataset without them is still written as version 1."""
+_CASES = ".cases.json"
 _SEQUENCES = ".inter.json"
 _ACCOUNT = "prepared.json"
+_SPLITS: tuple[Split, ...] = ("valid", "test")
+
+
+class _StoredCase(TypedDict):
+    user: str
+    history: list[str]
+    targets: list[str]
+
+
+class _StoredCases(TypedDict):
+    by: str
+    valid: list[_StoredCase]
+    test: list[_StoredCase]
 
 
 def sequence_files(folder: Path) -> list[Path]:
@@ -45,19 +63,21 @@ def read_folder(folder: Path) -> Dataset:
     codes = read_index(index_file) if index_file else {}
     synthetic, tied = bool(account.get("synthetic")), account.get("tied_targets")
     dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes, synthetic, tied)
+    if account.get("format_version") == 2:
+        dataset = replace(dataset, held_out=_read_cases(folder / f"{name}{_CASES}"))
     edited = tied is not None and account.get("sequences") != dataset.sequences_digest
     return replace(dataset, tied_targets=None) if edited else dataset
 
 
 def is_dataset_file(name: str) -> bool:
-    endings = (_ACCOUNT, _SEQUENCES, ".item.json", ".index.json")
+    endings = (_ACCOUNT, _SEQUENCES, _CASES, ".item.json", ".index.json")
     return name.lower().endswith(endings) and name[:2] != "._"
 
 
 @contextmanager
 def new_dataset(path: Path) -> Iterator[Path]:
     """A folder for `write_folder`, which takes the name `path` once it is whole."""
-    ours = (_ACCOUNT, _SEQUENCES, ".item.json")
+    ours = (_ACCOUNT, _SEQUENCES, _CASES, ".item.json")
     with new_folder(path, _ACCOUNT, lambda name: name.endswith(ours)) as folder:
         yield folder
 
@@ -71,8 +91,12 @@ def write_folder(dataset: Dataset, folder: Path, account: dict[str, Any]) -> Non
             for item, title in dataset.titles.items()
         }
         _write_entries(records, folder / f"{dataset.name}.item.json")
+    if dataset.held_out:
+        _write_entries(dataset.held_out.as_stored(), folder / f"{dataset.name}{_CASES}")
     facts = {"sequences": dataset.sequences_digest, "tied_targets": dataset.tied_targets}
-    write_json(folder / _ACCOUNT, {"format_version": FORMAT_VERSION, **facts, **account})
+    write_json(
+        folder / _ACCOUNT, {"format_version": 2 if dataset.held_out else 1, **facts, **account}
+    )
 
 
 def write_copy(dataset: Dataset, folder: Path) -> None:
@@ -120,6 +144,20 @@ def _read_sequences(path: Path) -> dict[str, tuple[str, ...]]:
     if not sequences:
         raise UserError(f"{path} holds no users.")
     return sequences
+
+
+def _read_cases(path: Path) -> HeldOut:
+    protect(path)
+    stored = validated(_StoredCases, read_json_object(path), path)
+    if not all(
+        stored[s] and all(c["history"] and c["targets"] for c in stored[s]) for s in _SPLITS
+    ):
+        raise damaged(path, "a split, a history or a list of targets is empty")
+    cases = {
+        s: numbered((c["user"], [*map(sys.intern, c["history"])], c["targets"]) for c in stored[s])
+        for s in _SPLITS
+    }
+    return HeldOut(stored["by"], cases)
 
 
 def _read_items(

@@ -20,6 +20,8 @@ class Log:
     """Two sort keys: for dates, the seconds since 1970 and the nanoseconds."""
     are_dates: bool
     titles: dict[str, str]
+    orders: Ints | None = None
+    """A number for each row's order, or -1. It is read only if orders are to be held out."""
 
     def time_span(self) -> list[str] | None:
         """The first and the last time. Dates are in ISO 8601, and in UTC if they named a zone."""

@@ -11,11 +11,13 @@ from typing import Any
 
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import flag_name
 from edge_rec.core.inputs import protect
 from edge_rec.core.reading import file_digest
-from edge_rec.data.filtering import as_dataset, select_rows
+from edge_rec.data.filtering import as_dataset, select_rows, with_titles
+from edge_rec.data.given_split import GivenSplit, SplitFiles
 from edge_rec.data.inspection import inspect
-from edge_rec.data.lcrec import new_dataset, write_folder
+from edge_rec.data.lcrec import new_dataset, write_folder, write_index
 from edge_rec.data.log import Log
 from edge_rec.data.raw.formats import unpacked
 from edge_rec.data.raw.item_file import ItemFile, read_item_file
@@ -24,6 +26,8 @@ from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
 
 logger = logging.getLogger(__name__)
+
+_FILTERS = ("min_count", "min_user_count", "min_item_count", "drop_users", "hold_out")
 
 
 @contextmanager
@@ -69,9 +73,15 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
             _check_item_file(listed, log, reading.items)
         dropped = sum((drops.counts for drops in files.drops.values()), Counter[str]())
         read = len(log.users) + dropped.total()
-        rows = select_rows(log, listed.texts if listed else None, options, dropped)
+        rows, later = select_rows(log, listed.texts if listed else None, options, dropped)
         texts = listed.texts if listed else {id: (title, "") for id, title in log.titles.items()}
-        dataset = as_dataset(out.resolve().name, log, rows, texts)
+        dataset = as_dataset(out.resolve().name, log, rows, later, options.hold_out)
+        dataset = with_titles(dataset, texts, log.item_ids)
+        if (dataset.tied_targets or 0) > len(dataset.sequences) / 2:
+            logger.warning(
+                "Most test targets have the time of the item before. If they are one order, "
+                "pass --hold-out order."
+            )
         account = {
             "source": source,
             "format": files.format,
@@ -86,7 +96,7 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
                 for reason, lines in drops.lines.items()
             },
             "item_file_dropped": dict(+item_drops.counts),
-            "options": options.model_dump() | {"items": options.items and options.items.name},
+            "options": _recorded(options),
         }
         write_folder(dataset, folder, account)
         inspection = inspect(dataset)
@@ -95,6 +105,46 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
             "%s is older than this dataset. If the log or a flag changed, remake it.", index
         )
     return inspection | account
+
+
+def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict[str, Any]:
+    """A split that somebody else made. Nothing in it is filtered."""
+    if filters := sorted(options.model_fields_set.intersection(_FILTERS)):
+        raise UserError(f"A given split is taken as it is. Leave out {flag_name(filters[0])}.")
+    protect(*files, options.items)
+    with new_dataset(out) as folder:
+        split, item_drops = GivenSplit(files, options), DroppedRows()
+        for path, drops in split.drops.items():
+            _name_faults(path, drops)
+        dataset = split.dataset(out.resolve().name)
+        texts = {item: (title, "") for item, title in split.titles.items()}
+        if options.items:
+            texts |= read_item_file(options.items, set(dataset.items), options, item_drops).texts
+        dataset = with_titles(dataset, texts, dataset.items)
+        account = {
+            "source": ", ".join(path.name for path in files if path),
+            "format": "a given split",
+            "columns": split.columns,
+            "rival_columns": {},
+            "time_span": None,
+            "rows": split.rows,
+            "dropped": dict(sum((drops.counts for drops in split.drops.values()), Counter[str]())),
+            "faulty_lines": {
+                f"{path.name}: {why}": lines
+                for path, drops in split.drops.items()
+                for why, lines in drops.lines.items()
+            },
+            "item_file_dropped": dict(+item_drops.counts),
+            "options": _recorded(options),
+        }
+        write_folder(dataset, folder, account)
+        if dataset.codes:
+            write_index(dataset.codes, folder / f"{dataset.name}.index.json")
+    return inspect(dataset) | account
+
+
+def _recorded(options: PrepareOptions) -> dict[str, object]:
+    return options.model_dump() | {"items": options.items and options.items.name}
 
 
 def _unpacked(

@@ -1,33 +1,26 @@
-"""Leave-one-out: a user's last item is the test target, the one before it the validation target."""
+"""What is held out. Unless a dataset lists its cases, a user's last item is the test target, and
+the one before it the validation target.
+"""
 
 import hashlib
 import logging
 from collections import Counter
-from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
 
 from edge_rec.core.errors import UserError
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.dataset import Case, Dataset, Split
 
 log = logging.getLogger(__name__)
 
-Split = Literal["test", "valid"]
+
 SHORTEST = 3
 """One item to learn from and the two targets."""
 
 
-@dataclass(frozen=True)
-class Case:
-    """One question for a recommender. `history` is all that came before the target."""
-
-    user: str
-    history: tuple[str, ...]
-    target: str
-
-
 def training_part(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     """All that training, calibration and the baselines may see."""
+    if dataset.held_out:
+        return dict(dataset.sequences)
     return {
         user: items[:-2] if len(items) >= SHORTEST else items
         for user, items in dataset.sequences.items()
@@ -45,6 +38,10 @@ def training_counts(dataset: Dataset) -> Counter[str]:
 
 
 def case_of(dataset: Dataset, user: str, split: Split) -> Case:
+    if dataset.held_out:
+        if case := next((c for c in dataset.held_out.cases[split] if user == c.id), None):
+            return case
+        raise UserError(f"{dataset.label} holds nothing of the user {user!r} out for {split}.")
     items = dataset.sequences.get(user)
     if items is None:
         example = next(iter(dataset.sequences))
@@ -62,6 +59,10 @@ def sample_order(users: list[str], seed: int) -> list[str]:
 
 def held_out(dataset: Dataset, split: Split, users: int | None = None, seed: int = 0) -> list[Case]:
     """The cases of a seeded sample of users, or of all. A larger sample extends a smaller one."""
+    if dataset.held_out:
+        cases = dataset.held_out.cases[split]
+        order = {user: n for n, user in enumerate(sample_order([*{c.user for c in cases}], seed))}
+        return sorted(cases, key=lambda case: order[case.user])[:users]
     eligible = [user for user, items in dataset.sequences.items() if len(items) >= SHORTEST]
     if not eligible:
         raise UserError(f"No user of {dataset.label} has the {SHORTEST} items that a split needs.")

@@ -1,4 +1,4 @@
-"""The two baselines: popularity, and a first-order Markov chain."""
+"""The baselines that only count: popularity, a first-order Markov chain, and buying again."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,29 +7,38 @@ from typing import Literal, get_args
 
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import training_counts, training_part
-from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.evaluate.rankers import Question
 from edge_rec.evaluate.records import (
     LineDetails,
     WorkerFacts,
 )
 
-Baseline = Literal["popularity", "markov"]
+Baseline = Literal["popularity", "markov", "buy-again"]
 BASELINES = get_args(Baseline)
 
 
 class CountRanker:
-    """The items that most often followed the last one, filled up with the most popular."""
+    """The items that most often followed the last one, filled up with the most popular.
 
-    def __init__(self, popular: list[str], followers: dict[str, list[str]]) -> None:
-        self._popular, self._followers = popular, followers
+    With `again`, the user's own items come first: the most often taken, and then the latest.
+    """
 
-    def rank(self, histories: Sequence[Sequence[str]], exclude_seen: bool) -> list[list[str]]:
-        return [self._top(history, exclude_seen) for history in histories]
+    def __init__(
+        self, popular: list[str], followers: dict[str, list[str]], k: int, *, again: bool
+    ) -> None:
+        self._popular, self._followers, self._k, self._again = popular, followers, k, again
 
-    def _top(self, history: Sequence[str], exclude_seen: bool) -> list[str]:
-        skipped = set(history) if exclude_seen else set()
-        candidates = chain(self._followers.get(history[-1], ()), self._popular)
-        return list(islice(_unseen(candidates, skipped), LIST_LENGTH))
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
+        return [self._top(*question, exclude_seen) for question in questions]
+
+    def _top(
+        self, history: Sequence[str], candidates: Sequence[str] | None, exclude_seen: bool
+    ) -> list[str]:
+        own = [item for item, _ in Counter(reversed(history)).most_common()] if self._again else []
+        ranked: Iterable[str] = chain(own, self._followers.get(history[-1], ()), self._popular)
+        if candidates is not None:
+            ranked = filter(set(candidates).__contains__, ranked)
+        return list(islice(_unseen(ranked, set(history) if exclude_seen else set()), self._k))
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
         return [{} for _ in targets]

@@ -14,11 +14,10 @@ from edge_rec.core import progress
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import held_out
+from edge_rec.evaluate.cases import cases_for
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.identity import identity_of, machine_of, versions_of
 from edge_rec.evaluate.journal import open_journal
-from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.records import (
@@ -52,11 +51,11 @@ def evaluate(
     """
     deadline = time.monotonic() + 60 * (execution.minutes or math.inf)
     evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
-    cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
+    cases = cases_for(dataset, protocol)
     identity = identity_of(evaluated, dataset, protocol, execution)
     path = evaluated.path
     model_path = os.path.relpath(path.resolve(), out.resolve()) if path else None
-    totals, annotator = RunTotals(), LineAnnotator(dataset)
+    totals, annotator = RunTotals(protocol.as_stored()), LineAnnotator(dataset)
     with open_journal(out, identity, replace_unfinished) as journal:
         if known := journal.replay(cases, execution.batch, totals.add):
             if journal.finished:
@@ -83,12 +82,12 @@ def evaluate(
                     totals.add(line)
                 monitor.note(usage)
                 journal.append(lines, monitor.report)
-                update(totals.users - known, f"{PRIMARY} {totals.gain / totals.users:.4f}")
+                update(totals.users - known, f"{totals.primary} {totals.gain / totals.users:.4f}")
             rate = (totals.users - known) / (time.monotonic() - began)
             monitor.note(usage, last=True)
 
         # A sample that the clock cut short is the very one that --users would have drawn.
-        stated = protocol.as_stored() | (
+        stated = protocol.as_recorded() | (
             {"users": totals.users} if totals.users < len(cases) else {}
         )
         single_request = not monitor.report()["shared"]

@@ -31,7 +31,11 @@ def identity_of(
         "model": facts.get("model_sha256", evaluated.name),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
         "prompt": facts.get("prompt"),
-        **protocol.model_dump(exclude={"users"}),
+        **{
+            key: value
+            for key, value in (protocol.model_dump() | protocol.as_recorded()).items()
+            if key != "users"
+        },
         **execution.model_dump(exclude={"scheduler", "minutes"}),
         "threads": facts["threads"],
         "machine": machine_of(execution),

@@ -19,7 +19,7 @@ from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import new_file, replace_json
-from edge_rec.data.split import Case
+from edge_rec.data.dataset import Case
 from edge_rec.evaluate.identity import Identity, differences
 from edge_rec.evaluate.records import (
     Conditions,
@@ -193,7 +193,7 @@ class Journal:
         log.info("Replacing a run %s. It is kept in %s.", self._replacing, previous)
 
     def _save_state(self, conditions: Conditions) -> None:
-        state = {"format_version": FORMAT_VERSION, "identity": self._identity}
+        state = {"format_version": 1, "identity": self._identity}
         replace_json(self._folder / UNFINISHED, state | {"conditions": conditions})
 
     @contextmanager

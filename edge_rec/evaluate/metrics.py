@@ -1,19 +1,29 @@
-"""The ranking metrics, with one relevant item for each user."""
+"""The ranking metrics. With several targets, HR and MRR go by the first hit, as in trec_eval."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 FORMULAS: dict[str, Callable[[int], float]] = {
     "HR": lambda rank: 1.0,
     "NDCG": lambda rank: 1 / math.log2(rank + 1),
+    "MRR": lambda rank: 1 / rank,
 }
 """What a target earns at a rank inside the cutoff."""
 CUTOFFS = (5, 10)
 LIST_LENGTH = max(CUTOFFS)
+"""The shortest that a run's lists are."""
 
 Rank = int | None
 """From 1. None is a miss."""
+
+
+class Hits(NamedTuple):
+    ranks: tuple[int, ...]
+    """Of the targets that a list names, rising."""
+    targets: int = 1
 
 
 @dataclass(frozen=True)
@@ -24,13 +34,47 @@ class Metric:
     def __str__(self) -> str:
         return f"{self.name}@{self.k}"
 
+    @classmethod
+    def named(cls, text: str) -> "Metric":
+        parts = re.fullmatch(r"([A-Z]+)@([1-9]\d{0,3})", text.strip().upper())
+        if not parts or parts[1] not in FORMULAS:
+            raise ValueError(f"a metric is {', '.join(FORMULAS)} with a cutoff, such as NDCG@10")
+        return cls(parts[1], int(parts[2]))
+
     def of(self, rank: Rank) -> float:
         return FORMULAS[self.name](rank) if rank is not None and rank <= self.k else 0.0
 
+    def of_hits(self, hits: Hits) -> float:
+        if self.name != "NDCG":
+            return self.of(min(hits.ranks, default=None))
+        ideal = sum(map(self.of, range(1, min(hits.targets, self.k) + 1)))
+        return sum(map(self.of, hits.ranks)) / ideal
 
-METRICS = [Metric(name, k) for name in FORMULAS for k in CUTOFFS]
+
+METRICS = [Metric(name, k) for name in ("HR", "NDCG") for k in CUTOFFS]
+"""Every run has these."""
 PRIMARY = Metric("NDCG", 10)
-"""Differences, verdicts and charts are in this one, and overlap is of its top k."""
+"""Differences, verdicts and charts are in this one, unless the protocol names another."""
+
+
+def primary_of(protocol: Mapping[str, object]) -> Metric:
+    return Metric.named(str(protocol.get("metric") or PRIMARY))
+
+
+def metrics_of(protocol: Mapping[str, object]) -> list[Metric]:
+    cutoffs = {*cast(Sequence[int], protocol.get("cutoffs") or CUTOFFS), primary_of(protocol).k}
+    every = (Metric(name, k) for name in FORMULAS for k in sorted({*cutoffs, *CUTOFFS}))
+    return [metric for metric in every if metric.k in cutoffs or metric in METRICS]
+
+
+def shown_metrics(protocol: Mapping[str, object]) -> list[Metric]:
+    """A table has MRR only if the protocol asks for cutoffs, or for MRR."""
+    every = metrics_of(protocol)
+    return (
+        every
+        if protocol.get("cutoffs")
+        else [m for m in every if m in (*METRICS, primary_of(protocol))]
+    )
 
 
 def rank_of(target: str, items: Sequence[str | None]) -> Rank:
@@ -38,5 +82,17 @@ def rank_of(target: str, items: Sequence[str | None]) -> Rank:
     return items.index(target) + 1 if target in items else None
 
 
-def mean_metrics(ranks: Sequence[Rank]) -> dict[str, float]:
-    return {str(metric): math.fsum(map(metric.of, ranks)) / len(ranks) for metric in METRICS}
+def hits_of(targets: Collection[str], items: Sequence[str | None]) -> Hits:
+    return Hits(tuple(sorted(items.index(t) + 1 for t in targets if t in items)), len(targets))
+
+
+def hit_at(rank: Rank) -> Hits:
+    return Hits(() if rank is None else (rank,))
+
+
+def mean_metrics(hits: Sequence[Hits], metrics: Sequence[Metric]) -> dict[str, float]:
+    distinct, means = set(hits), {}
+    for metric in metrics:
+        gains = {each: metric.of_hits(each) for each in distinct}
+        means[str(metric)] = math.fsum(map(gains.__getitem__, hits)) / len(hits)
+    return means

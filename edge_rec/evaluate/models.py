@@ -57,11 +57,13 @@ def evaluated_model(
     if model in BASELINES:
         counts = baseline_counts(dataset, markov=model == "markov")
         facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
-        return EvaluatedModel(model, partial(CountRanker, *counts), facts)
+        return EvaluatedModel(
+            model, partial(CountRanker, *counts, serving.k, again=model == "buy-again"), facts
+        )
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(
-            f"{path} {fault}. MODEL is a GGUF file, popularity or markov."
+            f"{path} {fault}. MODEL is a GGUF file, or one of {', '.join(BASELINES)}."
             f"{did_you_mean(model.lower(), BASELINES)}"
         )
     return _language_model(path, dataset, protocol, prompt, serving)

@@ -1,21 +1,56 @@
 """The options of `eval` and `time`: what the figures mean, and how they are computed."""
 
+import re
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Self
 
 from annotated_types import Ge, Le
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.flag import Flag
 from edge_rec.core.machine import default_threads
+from edge_rec.core.reading import digest, read_text, user_path
 from edge_rec.core.settings import Minutes, Options
-from edge_rec.data.split import Split
-from edge_rec.evaluate.metrics import LIST_LENGTH
+from edge_rec.data.dataset import Split
+from edge_rec.evaluate.metrics import PRIMARY, Metric, metrics_of, primary_of
 from edge_rec.runtime.options import EngineName, SearchName, ServingOptions
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
-_OPTIONAL_KEYS = ("length_penalty", "prior_weight")
+LARGEST_CUTOFF = 1000
+_OPTIONAL_KEYS = ("length_penalty", "prior_weight", "cutoffs", "metric", "candidates")
+
+
+def is_version_1(protocol: Mapping[str, object]) -> bool:
+    return protocol.keys().isdisjoint(_OPTIONAL_KEYS)
+
+
+def _cutoffs(given: object) -> list[int] | None:
+    parts = given if isinstance(given, list | tuple) else str(given).split(",")
+    if given is None:
+        return None
+    if not parts or not all(
+        str(k).strip().isdecimal() and 0 < int(k) <= LARGEST_CUTOFF for k in parts
+    ):
+        raise ValueError(f"cutoffs are whole numbers from 1 to {LARGEST_CUTOFF}, such as 1,5,10,20")
+    return sorted({int(k) for k in parts})
+
+
+def _metric(given: str | None) -> str | None:
+    if given and Metric.named(given).k > LARGEST_CUTOFF:
+        raise ValueError(f"a cutoff is at most {LARGEST_CUTOFF}")
+    return str(Metric.named(given)) if given and Metric.named(given) != PRIMARY else None
+
+
+def _candidates(given: object) -> object:
+    if not re.fullmatch(r"-?\d+", str(given)):
+        return str(given) if isinstance(given, Path) else given
+    if int(str(given)) < 2:
+        raise ValueError("there are at least 2 candidates: the target and one other")
+    return int(str(given))
+
 
 Threads = Annotated[
     int | None, Ge(1), Le(512), Flag("CPU threads.", shown_default="one for each core")
@@ -30,6 +65,21 @@ class EvalProtocol(Options):
     users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
     seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
     exclude_seen: Annotated[bool, Flag("Lists hold no item of the user's history.")] = False
+    cutoffs: Annotated[
+        str | list[int] | None,
+        BeforeValidator(_cutoffs),
+        Flag("The k of HR, NDCG and MRR.", metavar="K,K,...", shown_default="5,10"),
+    ] = None
+    metric: Annotated[
+        str | None,
+        AfterValidator(_metric),
+        Flag("The one that differences and verdicts are in.", shown_default=str(PRIMARY)),
+    ] = None
+    candidates: Annotated[
+        str | int | None,
+        BeforeValidator(_candidates),
+        Flag("Rank the target among N sampled items, or among those of a file.", metavar="N|FILE"),
+    ] = None
     search: Annotated[
         SearchName, Flag("Beam or exact search, a list in free text, or one held to the catalogue.")
     ] = "beam"
@@ -54,13 +104,35 @@ class EvalProtocol(Options):
             raise UserError(
                 "With --prior-weight no prefix bounds its items, so --search exact cannot be used."
             )
-        if (self.length_penalty or self.prior_weight) and self.writes_lists:
-            raise UserError("--length-penalty and --prior-weight are not for lists in text.")
+        if (self.length_penalty or self.prior_weight or self.candidates) and self.writes_lists:
+            raise UserError(
+                "--length-penalty, --prior-weight and --candidates are not for lists in text."
+            )
         return self
 
     def as_stored(self) -> dict[str, object]:
         """Without the keys that version 1 of runs and packs lacks, while they are off."""
         return self.model_dump(exclude={key for key in _OPTIONAL_KEYS if not getattr(self, key)})
+
+    def as_recorded(self) -> dict[str, object]:
+        """As a run states it: a file of candidates is known by its content."""
+        file = self.candidates_file
+        return self.as_stored() | (
+            {"candidates": f"sha256:{digest(read_text(file))}"} if file else {}
+        )
+
+    @property
+    def named_metric(self) -> str | None:
+        """The metric, if one was asked for, even if it is the default."""
+        return str(primary_of(self.as_stored())) if "metric" in self.model_fields_set else None
+
+    @property
+    def candidates_file(self) -> Path | None:
+        return user_path(self.candidates) if isinstance(self.candidates, str) else None
+
+    @property
+    def list_length(self) -> int:
+        return max(metric.k for metric in metrics_of(self.as_stored()))
 
     @property
     def writes_lists(self) -> bool:
@@ -103,7 +175,7 @@ class ExecutionOptions(Parallelism):
             engine=self.engine,
             threads=self.threads or share,
             beams=protocol.beams,
-            k=LIST_LENGTH,
+            k=protocol.list_length,
             exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
             batch=self.batch,
             gpu_layers=self.gpu_layers,

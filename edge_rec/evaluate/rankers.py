@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from edge_rec.evaluate.metrics import LIST_LENGTH, rank_of
+import numpy as np
+
+from edge_rec.evaluate.metrics import rank_of
 from edge_rec.evaluate.records import (
     LineDetails,
     WorkerFacts,
@@ -18,11 +20,16 @@ from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import ListWriter
 from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
 
-Histories = Sequence[Sequence[str]]
+
+class Question(NamedTuple):
+    """A case without its targets."""
+
+    history: Sequence[str]
+    candidates: Sequence[str] | None = None
 
 
 class Ranker(Protocol):
-    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         """Each one's top K items. This is the request that is timed, and it sees no target."""
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
@@ -40,28 +47,43 @@ class SearchRanker:
         file = read_gguf(path)
         self._searcher = Searcher(file, prompter or read_prompter(file), serving)
 
-    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         searcher = self._searcher
-        seen = map(searcher.prompter.catalog.numbers, histories)
-        requests = [Request(items, items if exclude_seen else ()) for items in seen]
+        requests = [self._request(question, exclude_seen) for question in questions]
         self._latest = searcher.search(requests, searcher.serving.k)
         return [[item.id for item in ranking.items] for ranking in self._latest]
 
+    def _request(self, question: Question, exclude_seen: bool) -> Request:
+        catalog = self._searcher.prompter.catalog
+        seen = catalog.numbers(question.history)
+        if question.candidates is None:
+            return Request(seen, seen if exclude_seen else ())
+        barred = np.ones(len(catalog.ids), bool)
+        barred[catalog.numbers([item for item in question.candidates if item in catalog])] = False
+        barred[seen] |= exclude_seen
+        return Request(seen, barred.nonzero()[0].tolist())
+
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
-        places = self._searcher.places_of(targets, self._latest)
-        return [
+        catalog = self._searcher.prompter.catalog
+        details: list[LineDetails] = [
             {
                 "scores": [item.score for item in ranking.items],
-                "target_score": target_score,
-                "path_rank": path_rank,
+                "path_rank": None,
                 "proven": ranking.found.proven,
                 "prompt_tokens": len(ranking.prompt.tokens),
                 "search_tokens": ranking.found.tokens,
                 "dropped_items": ranking.prompt.dropped,
                 "prompt_ms": round(1000 * ranking.prompt_seconds, 4),
             }
-            for ranking, (path_rank, target_score) in zip(self._latest, places, strict=True)
+            for ranking in self._latest
         ]
+        known = [n for n, target in enumerate(targets) if target in catalog]
+        places = self._searcher.places_of(
+            [targets[n] for n in known], [self._latest[n] for n in known]
+        )
+        for n, place in zip(known, places, strict=True):
+            details[n]["path_rank"], details[n]["target_score"] = place
+        return details
 
     def describe(self) -> WorkerFacts:
         return {"engine": self._searcher.engine.name, "cpu_features": cpu_features()}
@@ -74,11 +96,12 @@ class ListRanker:
         self, prompter: Prompter, serving: ServingOptions, tokens: int, held: bool, path: Path
     ) -> None:
         self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
+        self._k = serving.k
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
         self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
 
-    def rank(self, histories: Histories, exclude_seen: bool) -> list[list[str]]:
-        [history] = histories
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
+        [(history, _)] = questions
         seen = self._catalog.numbers(history)
         self._prompt = self._prompter.prompt(seen)
         if self._held:
@@ -88,23 +111,24 @@ class ListRanker:
             self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
         else:
             self._text = self._writer.write(self._prompt.tokens)
-            matched = self._matcher.match(self._text, LIST_LENGTH, history if exclude_seen else ())
+            matched = self._matcher.match(self._text, self._k, history if exclude_seen else ())
             self._items, self._exact = matched.items, matched.exact_items
             self._counts = matched.counts
         return [self._items]
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
-        numbers = self._catalog.numbers([*self._items, *targets])
-        *scores, target_score = self._writer.first_line_scores(self._prompt.tokens, numbers)
+        numbers = self._catalog.numbers([*self._items, *(t for t in targets if t in self._catalog)])
+        scores = self._writer.first_line_scores(self._prompt.tokens, numbers)
         details: LineDetails = {
-            "scores": scores,
-            "target_score": target_score,
+            "scores": scores[: len(self._items)],
             "text": self._text,
             "parse": self._counts,
             "exact_rank": rank_of(targets[0], self._exact),
             "prompt_tokens": len(self._prompt.tokens),
             "dropped_items": self._prompt.dropped,
         }
+        if len(scores) > len(self._items):
+            details["target_score"] = scores[-1]
         return [details]
 
     def describe(self) -> WorkerFacts:

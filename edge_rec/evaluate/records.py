@@ -10,6 +10,10 @@ from edge_rec.core.provenance import Provenance
 
 
 class LineDetails(TypedDict, total=False):
+    case: str
+    targets: list[str]
+    new_targets: int
+    candidates: list[str]
     latency_ms: float
     history_length: int
     target_popularity: int
@@ -62,6 +66,7 @@ class DatasetRecord(TypedDict):
     synthetic: bool
     items: int
     sequences: str
+    held_out_by: NotRequired[str]
 
 
 class ProtocolRecord(TypedDict):
@@ -73,6 +78,9 @@ class ProtocolRecord(TypedDict):
     exclude_seen: bool | None
     search: str | None
     beams: int | None
+    cutoffs: NotRequired[list[int]]
+    metric: NotRequired[str]
+    candidates: NotRequired[int | str]
 
 
 class ParseRecord(TypedDict):
@@ -91,6 +99,8 @@ class Figures(TypedDict):
 
     users: int
     metrics: dict[str, float]
+    distinct_users: NotRequired[int]
+    new_target_share: NotRequired[float]
     latency_ms: NotRequired[Percentiles]
     prompt_ms: NotRequired[Percentiles]
     search_ms: NotRequired[Percentiles]
@@ -173,3 +183,11 @@ class Timing(TypedDict):
     """Shared by the runs that were timed together."""
     round_ms: list[float]
     figures: TimedFigures
+
+
+def targets_of(line: Line) -> Sequence[str]:
+    return line.get("targets") or (line["target"],)
+
+
+def case_id(line: Line) -> str:
+    return line.get("case", line["user"])

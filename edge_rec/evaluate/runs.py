@@ -16,22 +16,34 @@ from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_lines, read_json_object
 from edge_rec.core.records import damaged, validated
 from edge_rec.core.writing import new_folder, write_json
-from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import Case, training_counts
-from edge_rec.evaluate.metrics import PRIMARY, Rank, mean_metrics, rank_of
+from edge_rec.data.dataset import Case, Dataset
+from edge_rec.data.split import training_counts
+from edge_rec.evaluate.metrics import (
+    PRIMARY,
+    Hits,
+    Metric,
+    hits_of,
+    mean_metrics,
+    metrics_of,
+    primary_of,
+)
+from edge_rec.evaluate.options import is_version_1
 from edge_rec.evaluate.records import (
     KEY_GROUPS,
     Line,
     RunSummary,
     Timing,
+    case_id,
+    targets_of,
 )
 from edge_rec.evaluate.totals import RunTotals
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a run with listed cases, or a protocol that version 1 lacks, is written as version 2."""
 SUMMARY, USERS = "summary.json", "users.jsonl"
 UNFINISHED, TIMING = "unfinished.json", "timing.json"
 _SAMPLES, _RECENT_ITEMS = 5, 20
-_REPORTED = ("latency_ms", "target_score", "history_length", "target_popularity")
+_REPORTED = ("latency_ms", "target_score", "history_length", "target_popularity", "case", "targets")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,18 +51,22 @@ class Run:
     name: str
     summary: RunSummary
     lines: dict[str, Line]
-    """By user."""
+    """By case, which is by user unless one has several."""
     timing: Timing | None = None
     """Its latency in turns with other runs, if `time` has taken that."""
 
     @cached_property
+    def metric(self) -> Metric:
+        return primary_of(self.summary["protocol"])
+
+    @cached_property
     def gains(self) -> dict[str, float]:
         """Each user's primary metric."""
-        return {user: PRIMARY.of(line_rank(line)) for user, line in self.lines.items()}
+        return {user: self.metric.of_hits(line_hits(line)) for user, line in self.lines.items()}
 
 
-def line_rank(line: Line) -> Rank:
-    return rank_of(line["target"], line["items"])
+def line_hits(line: Line) -> Hits:
+    return hits_of(targets_of(line), line["items"])
 
 
 class LineAnnotator:
@@ -58,8 +74,17 @@ class LineAnnotator:
 
     def __init__(self, dataset: Dataset) -> None:
         self._counts, self._titles = training_counts(dataset), dataset.titles
+        self._known = dataset.occurring
 
     def add(self, line: Line, case: Case, number: int) -> None:
+        if case.number > 1:
+            line["case"] = case.id
+        if case.more_targets:
+            line["targets"] = list(case.targets)
+        if new := sum(target not in self._known for target in case.targets):
+            line["new_targets"] = new
+        if case.candidates is not None:
+            line["candidates"] = list(case.candidates)
         line["history_length"] = len(case.history)
         line["target_popularity"] = self._counts[case.target]
         if number < _SAMPLES:
@@ -73,7 +98,7 @@ def summarise(
 ) -> RunSummary:
     """The part of a summary that every run has."""
     summary = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1 if is_version_1(protocol) and not dataset.held_out else 2,
         "edge_rec": __version__,
         "model": model,
         "dataset": {
@@ -81,6 +106,7 @@ def summarise(
             "synthetic": dataset.synthetic,
             "items": len(dataset.items),
             "sequences": dataset.sequences_digest,
+            **({"held_out_by": dataset.held_out.by} if dataset.held_out else {}),
         },
         "protocol": protocol,
         **totals.figures(),
@@ -111,7 +137,11 @@ def checked_summary(stored: Mapping[str, object], path: Path) -> RunSummary:
     }
     for key in ("metrics", "shared_path_metrics", "exact_match_metrics"):
         figures = cast(Mapping[str, float], stored.get(key, summary["metrics"]))
-        missing |= {f"HR@{PRIMARY.k}", str(PRIMARY)} - figures.keys()
+        missing |= {
+            f"HR@{PRIMARY.k}",
+            str(PRIMARY),
+            summary["protocol"].get("metric", str(PRIMARY)),
+        } - figures.keys()
     if missing or summary["users"] < 1:
         raise damaged(path, f"it lacks {min(missing, default='users')}")
     return summary
@@ -150,7 +180,7 @@ def _brief(line: Line) -> Line:
 def read_run(folder: Path, *, brief: bool = False) -> Run:
     summary = read_summary(folder)
     checked = (validated(Line, line, where) for where, line in read_json_lines(folder / USERS))
-    lines = {line["user"]: line for line in (map(_brief, checked) if brief else checked)}
+    lines = {case_id(line): line for line in (map(_brief, checked) if brief else checked)}
     _check_lines(folder, summary, lines)
     # The first release's `score` did not say, but its first few lines have their histories.
     samples = (line for line in lines.values() if "recent" in line)
@@ -171,6 +201,7 @@ def _check_lines(folder: Path, summary: RunSummary, lines: dict[str, Line]) -> N
             f"{folder / USERS} has changed since the run ended. Copy the run again, or give the "
             "changed lists to `edge-rec score`."
         )
-    for name, value in mean_metrics([line_rank(line) for line in lines.values()]).items():
+    hits = [line_hits(line) for line in lines.values()]
+    for name, value in mean_metrics(hits, metrics_of(summary["protocol"])).items():
         if not math.isclose(summary["metrics"].get(name, value), value, abs_tol=1e-9):
             raise damaged(folder, f"the {name} of {SUMMARY} is not that of {USERS}")

@@ -1,17 +1,19 @@
 """`score`: the metrics of lists that some other system made."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
 from edge_rec.core.reading import read_json_lines
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.dataset import Case, Dataset
 from edge_rec.data.lcrec import as_id
-from edge_rec.data.split import Case, held_out
-from edge_rec.evaluate.metrics import LIST_LENGTH, rank_of
+from edge_rec.evaluate.cases import cases_for
+from edge_rec.evaluate.metrics import rank_of
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.evaluate.records import (
     Line,
@@ -24,7 +26,7 @@ from edge_rec.prompts.matching import Matcher
 
 log = logging.getLogger(__name__)
 
-_OF_THE_USERS = {"split", "users", "seed"}
+_KNOWN_OF_ANY_LISTS = {"split", "users", "seed", "cutoffs", "metric", "candidates"}
 
 
 class _Answer(NamedTuple):
@@ -45,29 +47,31 @@ def score(
 ) -> RunSummary:
     """Score each user's list as it stands. A user without one is a miss, unless `listed_users`."""
     protect(lists)
-    given = _read_lists(lists)
-    strangers = [user for user in given if user not in dataset.sequences]
+    given, users = _read_lists(lists, dataset), _users_of(dataset)
+    strangers = [user for user in given if user not in users]
     if len(strangers) == len(given):
         raise UserError(
             f"None of the {len(given)} users in {lists} is in {dataset.label}, whose ids look "
             f"like {next(iter(dataset.sequences))!r}. Is it the right dataset?"
         )
-    cases = held_out(dataset, protocol.split, protocol.users, protocol.seed)
-    if listed_users and not (cases := [case for case in cases if case.user in given]):
+    cases = cases_for(dataset, protocol)
+    if listed_users and not (cases := [case for case in cases if case.id in given]):
         raise UserError(f"No user in {lists} has a target among the users asked for.")
-    lines = [_line(case, given.get(case.user, _Answer()), lists) for case in cases]
+    lines = [_line(case, given.get(case.id, _Answer()), lists) for case in cases]
     if written := [line for line in lines if "text" in line]:
         matcher = Matcher(answer_texts(dataset, "title"))
         for line in written:
-            matched = matcher.match(line["text"], LIST_LENGTH)
+            matched = matcher.match(line["text"], protocol.list_length)
             line["items"], line["parse"] = matched.items, matched.counts
             line["exact_rank"] = rank_of(line["target"], matched.exact_items)
-    annotator, totals = LineAnnotator(dataset), RunTotals()
+    if protocol.candidates:
+        _keep_candidates(lines, cases)
+    annotator, totals = LineAnnotator(dataset), RunTotals(protocol.as_stored())
     for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
         annotator.add(line, case, number)
         totals.add(line)
 
-    missing = sum(case.user not in given for case in cases)
+    missing = sum(case.id not in given for case in cases)
     known = set(dataset.items)
     unknown = sum(item not in known for line in lines for item in line["items"] if item)
     if missing:
@@ -76,13 +80,21 @@ def score(
             missing,
             len(cases),
         )
+    longest = max(len(line["items"]) for line in lines)
+    if protocol.cutoffs and not protocol.candidates and longest < protocol.list_length:
+        log.warning(
+            "No list has over %d items, so the figures at larger cutoffs are too low.", longest
+        )
     if strangers:
         log.warning("%d lines are of users not in the dataset: %r…", len(strangers), strangers[0])
     if unknown:
         log.warning("%d listed items are not in the dataset. Each still takes its rank.", unknown)
 
     # How the lists were searched is not known here, so the run claims nothing about it.
-    stated = dict.fromkeys(protocol.as_stored()) | protocol.model_dump(include=_OF_THE_USERS)
+    stated = {
+        key: value if key in _KNOWN_OF_ANY_LISTS else None
+        for key, value in protocol.as_recorded().items()
+    }
     stated["users"] = len(cases) if listed_users else protocol.users
     stated["exclude_seen"] = _excludes_seen(lines, cases, protocol.exclude_seen, lists)
     summary = summarise(lists.name, dataset, stated, totals)
@@ -91,6 +103,27 @@ def score(
         with new_run(out) as folder:
             write_run(folder, summary, lines)
     return summary
+
+
+def _users_of(dataset: Dataset) -> set[str]:
+    """With the names of their later cases."""
+    listed = chain(*dataset.held_out.cases.values()) if dataset.held_out else ()
+    return {*dataset.sequences, *(case.id for case in listed)}
+
+
+def _keep_candidates(lines: list[Line], cases: list[Case]) -> None:
+    changed = 0
+    for line, case in zip(lines, cases, strict=True):
+        candidates = set(case.candidates or ())
+        kept = [item for item in line["items"] if item in candidates]
+        changed, line["items"] = changed + (len(kept) < len(line["items"])), kept
+        line.pop("exact_rank", None)
+    if changed:
+        log.warning(
+            "%d lists hold items that are no candidates, which take no rank. A list must rank "
+            "its user's candidates, or the figures are too low.",
+            changed,
+        )
 
 
 def _excludes_seen(lines: list[Line], cases: list[Case], claimed: bool, path: Path) -> bool | None:
@@ -106,8 +139,10 @@ def _excludes_seen(lines: list[Line], cases: list[Case], claimed: bool, path: Pa
     return claimed or None
 
 
-def _read_lists(path: Path) -> dict[str, _Answer]:
+def _read_lists(path: Path, dataset: Dataset) -> dict[str, _Answer]:
+    """By case. A user's lines are of their cases in order, unless they name them."""
     given: dict[str, _Answer] = {}
+    counts, cases = Counter[str](), _users_of(dataset)
     for where, parsed in read_json_lines(path):
         line = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
         target = None if line.get("target") is None else as_id(line["target"], where)
@@ -123,7 +158,16 @@ def _read_lists(path: Path) -> dict[str, _Answer]:
                     f'{where}: expected {{"user": "7", "items": ["3", "5"]}}, or "text" in place '
                     'of "items".'
                 )
-        if (user := as_id(user, where)) in given:
+        counts[user := as_id(user, where)] += 1
+        later = f"{user}#{counts[user]}"
+        user = (
+            as_id(line["case"], where)
+            if "case" in line
+            else later
+            if later in cases and dataset.held_out
+            else user
+        )
+        if user in given:
             raise UserError(f"{where}: user {user!r} already has a line.")
         given[user] = answer
     if not given:
@@ -132,7 +176,7 @@ def _read_lists(path: Path) -> dict[str, _Answer]:
 
 
 def _line(case: Case, given: _Answer, path: Path) -> Line:
-    if given.target not in (None, case.target):
+    if given.target not in (None, *case.targets):
         raise UserError(
             f"{path} gives user {case.user!r} the target {given.target!r}, but here it is "
             f"{case.target!r}. Were the lists made for another --split or dataset?"

@@ -19,6 +19,7 @@ from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
+from edge_rec.evaluate.item_scores import model_file
 from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
 from edge_rec.evaluate.records import (
@@ -26,7 +27,7 @@ from edge_rec.evaluate.records import (
     Timing,
     WorkerFacts,
 )
-from edge_rec.evaluate.runs import FORMAT_VERSION, TIMING, read_summary
+from edge_rec.evaluate.runs import TIMING, read_summary
 from edge_rec.evaluate.totals import percentiles
 from edge_rec.evaluate.workers.process import Job, Worker
 from edge_rec.prompts.options import PromptOptions
@@ -76,7 +77,7 @@ def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -
     models = [_timed_model(folder, s, dataset, options.threads) for folder, s in served.items()]
     slowest = max(model.seconds for model in models)
     each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
-    protocol = EvalProtocol.model_validate(next(iter(served.values()))["protocol"])
+    protocol = _protocol_of(next(iter(served.values())))
     cases = held_out(dataset, protocol.split, rounds * each, protocol.seed)
     cases *= math.ceil(rounds * each / len(cases))
     jobs = [Job(cases[n * each : (n + 1) * each], False, details=False) for n in range(rounds)]
@@ -99,14 +100,18 @@ def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -
             replace_json(model.folder / TIMING, _timing(model, contest))
 
 
+def _protocol_of(summary: RunSummary) -> EvalProtocol:
+    """Requests are timed over the whole catalogue, even if the run had candidates."""
+    return EvalProtocol.model_validate({**summary["protocol"], "candidates": None})
+
+
 def _timed_model(
     folder: Path, summary: RunSummary, dataset: Dataset, threads: int | None
 ) -> _TimedModel:
     if summary["dataset"]["sequences"] != dataset.sequences_digest:
         raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
-    if not (path := (folder / str(summary["model_path"])).resolve()).is_file():
-        raise UserError(f"The model of {folder} is no longer at {path}.")
-    protocol = EvalProtocol.model_validate(summary["protocol"])
+    path = model_file(folder, summary)
+    protocol = _protocol_of(summary)
     if summary["single_request"] and summary["machine"] == machine.describe():
         threads = threads or summary["threads"]
     execution = ExecutionOptions().replace(
@@ -116,8 +121,6 @@ def _timed_model(
     evaluated = evaluated_model(
         str(path), dataset, protocol, PromptOptions.model_validate(summary["request"]), serving
     )
-    if evaluated.facts["model_sha256"] != summary["model_sha256"]:
-        raise UserError(f"{path} has changed since {folder} was made. Evaluate it again.")
     check_fits(evaluated, 1)
     seconds = summary["latency_ms"]["p50"] / 1000 / cast(int, summary["identity"].get("batch", 1))
     return _TimedModel(folder, evaluated, protocol.exclude_seen, seconds)
@@ -129,7 +132,7 @@ def _timing(model: _TimedModel, contest: str) -> Timing:
     conditions = model.monitor.report()
     conditions["drift"] = drift(times[len(times) // 4 :])
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "contest": contest,
         "round_ms": [sum(turn) for turn in model.rounds],
         "figures": {

@@ -2,17 +2,25 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import fsum
 from typing import cast
 
 import numpy as np
 
-from edge_rec.evaluate.metrics import LIST_LENGTH, PRIMARY, Rank, mean_metrics, rank_of
+from edge_rec.evaluate.metrics import (
+    Hits,
+    hit_at,
+    hits_of,
+    mean_metrics,
+    metrics_of,
+    primary_of,
+)
 from edge_rec.evaluate.records import (
     Figures,
     Line,
     Percentiles,
+    targets_of,
 )
 from edge_rec.prompts.matching import FUZZY_THRESHOLD, KINDS
 
@@ -26,22 +34,24 @@ def percentiles(times: Sequence[float]) -> Percentiles:
 
 
 class RunTotals:
-    def __init__(self) -> None:
-        self.users, self.gain = 0, 0.0
-        self._ranks: list[Rank] = []
-        self._path_ranks: list[Rank] = []
-        self._exact_ranks: list[Rank] = []
+    def __init__(self, protocol: Mapping[str, object]) -> None:
+        self.users, self.gain, self.primary = 0, 0.0, primary_of(protocol)
+        self._metrics = metrics_of(protocol)
+        self._hits, self._path_hits, self._exact_hits = list[Hits](), list[Hits](), list[Hits]()
+        self._later_cases = self._new_targets = 0
         self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._parsed, self._lengths = Counter[str](), Counter[int]()
 
     def add(self, line: Line) -> None:
-        self._ranks.append(rank := rank_of(line["target"], line["items"]))
-        self.users, self.gain = self.users + 1, self.gain + PRIMARY.of(rank)
+        self._hits.append(hits := hits_of(targets_of(line), line["items"]))
+        self.users, self.gain = self.users + 1, self.gain + self.primary.of_hits(hits)
+        self._later_cases += "case" in line
+        self._new_targets += line.get("new_targets", 0)
         self._lengths[len(line["items"])] += 1
         self._parsed.update(line.get("parse"))
-        self._exact_ranks.append(line.get("exact_rank", rank))
-        if "path_rank" in line:
-            self._path_ranks.append(line["path_rank"])
+        if hits.targets == 1:  # These ranks are of one target.
+            self._exact_hits.append(hit_at(line["exact_rank"]) if "exact_rank" in line else hits)
+            self._path_hits += [hit_at(line["path_rank"])] if "path_rank" in line else []
         for key in _NUMBERS:
             if (value := line.get(key)) is not None:
                 self._columns[key].append(cast(float, value))
@@ -57,20 +67,28 @@ class RunTotals:
     def figures(self) -> Figures:
         """Keys for the summary: those that the lines have the numbers for."""
         columns = self._columns
-        figures: dict[str, object] = {"users": self.users, "metrics": mean_metrics(self._ranks)}
+        figures: dict[str, object] = {
+            "users": self.users,
+            "metrics": mean_metrics(self._hits, self._metrics),
+        }
+        if self._later_cases:
+            figures["distinct_users"] = self.users - self._later_cases
+        if self._new_targets:
+            figures["new_target_share"] = self._new_targets / sum(h.targets for h in self._hits)
         figures |= {key: percentiles(columns[key]) for key in _TIMES if key in columns}
         for key in ("target_score", "prompt_tokens", "search_tokens"):
             if key in columns:
-                figures[f"mean_{key}"] = fsum(columns[key]) / self.users
+                figures[f"mean_{key}"] = fsum(columns[key]) / len(columns[key])
         if "proven" in columns:
             figures["proven"] = fsum(columns["proven"]) / self.users
         if "dropped_items" in columns:
             figures["shortened_histories"] = int(np.count_nonzero(columns["dropped_items"]))
-        if self._path_ranks:
-            figures["shared_path_metrics"] = mean_metrics(self._path_ranks)
+        if len(self._path_hits) == self.users:
+            figures["shared_path_metrics"] = mean_metrics(self._path_hits, self._metrics)
         if self._parsed:
             figures["parse"] = self._parse_figures()
-            figures["exact_match_metrics"] = mean_metrics(self._exact_ranks)
+            if len(self._exact_hits) == self.users:
+                figures["exact_match_metrics"] = mean_metrics(self._exact_hits, self._metrics)
         return cast(Figures, figures)
 
     def _parse_figures(self) -> dict[str, float]:
@@ -79,7 +97,10 @@ class RunTotals:
         return {
             "lines": total,
             **{kind: self._parsed[kind] / max(total, 1) for kind in KINDS},
-            "short_lists": sum(lengths[length] for length in range(LIST_LENGTH)) / self.users,
+            "short_lists": sum(
+                lengths[length] for length in range(max(metric.k for metric in self._metrics))
+            )
+            / self.users,
             "empty_lists": lengths[0] / self.users,
             "fuzzy_threshold": FUZZY_THRESHOLD,
         }

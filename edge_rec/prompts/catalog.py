@@ -48,6 +48,9 @@ class Catalog:
     def number_of(self) -> dict[str, int]:
         return {item: number for number, item in enumerate(self.ids)}
 
+    def __contains__(self, item: str) -> bool:
+        return item in self.number_of
+
     def numbers(self, items: Iterable[str]) -> list[int]:
         """Each item's place in the catalogue."""
         return [self.number_of[item] for item in items]

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
-from edge_rec.evaluate.metrics import PRIMARY
+from edge_rec.data.dataset import Dataset
+from edge_rec.evaluate.metrics import CUTOFFS, PRIMARY
 from edge_rec.evaluate.runs import SUMMARY, TIMING, USERS, Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.notes import leakage_notes
+from edge_rec.report.paired import FEWEST_USERS
 from edge_rec.report.records import (
     ComparisonRecord,
     Row,
@@ -52,18 +55,46 @@ class Comparison:
 
 
 def compare(
-    folders: Sequence[Path], budgets: Budgets, failed: dict[str, str] | None = None
+    folders: Sequence[Path],
+    budgets: Budgets,
+    failed: dict[str, str] | None = None,
+    *,
+    dataset: Dataset | None = None,
+    metric: str | None = None,
 ) -> Comparison:
+    """With the `dataset`, the reference's file is loaded, for expected retention."""
+    if not folders:
+        raise UserError("There is no run to compare.")
     runs = [read_run(folder, brief=True) for folder in folders]
     protect(*(folder / name for folder in folders for name in (SUMMARY, USERS, TIMING)))
+    for run, folder in zip(runs, folders, strict=True) if metric else ():
+        if metric not in run.summary["metrics"]:
+            raise UserError(
+                f"{folder} has no {metric}. It has {', '.join(run.summary['metrics'])}."
+            )
+        run.summary["protocol"]["metric"] = str(metric)
     _check_comparable(runs, folders)
     for length in (2, None):  # Runs of one name are told apart by more of their paths.
         if len({run.name for run in runs}) < len(runs):
             paths = (Path(*f.resolve().parts[-length:]) if length else f for f in folders)
             runs = [replace(run, name=str(path)) for run, path in zip(runs, paths, strict=True)]
     entries = entries_of(runs, budgets.margin)
+    notes = _add_expected(entries, folders, dataset) if dataset else []
     verdict = decide(entries, budgets)
-    return Comparison(entries, budgets.margin, _notes(entries), verdict, failed or {})
+    return Comparison(entries, budgets.margin, _notes(entries) + notes, verdict, failed or {})
+
+
+def _add_expected(
+    entries: list[ComparedRun], folders: Sequence[Path], dataset: Dataset
+) -> list[str]:
+    from edge_rec.report.expected import expect  # It loads the engines.
+
+    reference = entries[0].fullest
+    folder = folders[[entry.run for entry in entries].index(reference)]
+    found = expect(folder, reference, [entry.fullest for entry in entries[1:]], dataset)
+    for entry in entries[1:]:
+        entry.row.update(cast(Row, found.by_run.get(entry.fullest, {})))
+    return [f"Expected retention is withheld, since {found.withheld}."] if found.withheld else []
 
 
 def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
@@ -71,6 +102,9 @@ def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
         "dataset": [run.summary["dataset"]["sequences"] for run in runs],
         "--split": [run.summary["protocol"]["split"] for run in runs],
         "--exclude-seen": [run.summary["protocol"]["exclude_seen"] for run in runs],
+        "--cutoffs": [str(run.summary["protocol"].get("cutoffs", list(CUTOFFS))) for run in runs],
+        "--metric": [run.metric for run in runs],
+        "--candidates, or their --seed": [_candidates_of(run) for run in runs],
     }
     for aspect, values in aspects.items():
         stated = dict(zip(values, folders, strict=True))
@@ -81,6 +115,20 @@ def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:
                 f"{first} and {second} differ in their {aspect}, so their figures do not "
                 "measure the same thing. Evaluate them alike."
             )
+
+
+def _candidates_of(run: Run) -> object:
+    protocol = run.summary["protocol"]
+    candidates = protocol.get("candidates", "")
+    return (candidates, protocol["seed"]) if isinstance(candidates, int) else candidates
+
+
+def _undecided(rows: list[Row]) -> list[str]:
+    undecided = [row for row in rows if row.get("judgement") == "too few users"]
+    counts = [f"{row['name']} {n:,}" for row in undecided if (n := row.get("users_needed"))]
+    if counts:
+        return [f"For hits to decide, about this many users are needed: {', '.join(counts)}."]
+    return [f"Hits cannot decide on fewer than {FEWEST_USERS} users."] * bool(undecided)
 
 
 def _notes(entries: list[ComparedRun]) -> list[str]:
@@ -99,11 +147,7 @@ def _notes(entries: list[ComparedRun]) -> list[str]:
             f"difference over those it shares with the first row: {counts}."
         )
     notes += [_joining(entry) for entry in entries if entry.fullest is not entry.run]
-    if any(row.get("judgement") == "too few users" for row in rows):
-        notes.append(
-            "Where users are too few to say, go by the overlap and the change in log p, or "
-            "evaluate more."
-        )
+    notes += _undecided(rows)
     served = [row for row in rows if row.get("engine")]
     if len({row["engine"] for row in served}) > 1:
         notes.append(

@@ -3,12 +3,13 @@
 import csv
 import io
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
-from edge_rec.evaluate.metrics import METRICS
+from edge_rec.evaluate.metrics import METRICS, metrics_of, primary_of
 from edge_rec.report.compare import Comparison
 from edge_rec.report.records import (
     Row,
@@ -98,9 +99,11 @@ def _latex(table: Table, verdict: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _csv_record(row: Row) -> dict[str, object]:
+def flat_record(row: Row) -> dict[str, object]:
     """Unrounded numbers, since a spreadsheet is for calculating."""
     low, high = row.get("delta_ci", (None, None))
+    metric = str(primary_of(row["protocol"]))
+    spread: Mapping[str, object] = row.get("over_seeds", {}).get(metric) or {}
     return {
         "run": row["name"],
         "model": row["model"],
@@ -115,6 +118,17 @@ def _csv_record(row: Row) -> dict[str, object]:
         **{key: row.get(key) for key in _CSV_KEYS},
         **{f"{p}_ms": row.get("latency_ms", {}).get(p) for p in ("p50", "p95", "p99")},
         "flags": " ".join(row.get("flags", [])),
+        "metric": metric,
+        **{name: row["metrics"].get(name) for name in map(str, metrics_of(row["protocol"]))},
+        "expected_retained": row.get("expected_retained"),
+        **dict(
+            zip(
+                ("expected_low", "expected_high"),
+                row.get("expected_retained_ci", (None, None)),
+                strict=True,
+            )
+        ),
+        **{f"seeds_{key}": spread.get(key) for key in ("mean", "sd")},
     }
 
 
@@ -126,6 +140,6 @@ def _csv(rows: list[Row]) -> str:
         text = re.sub(r";(?=\s*[=+@-])", ";'", printable(value).replace("\n", " "))
         return "'" * text.lstrip().startswith(_FORMULA_STARTS) + text
 
-    records, stream = [_csv_record(row) for row in rows], io.StringIO()
+    records, stream = [flat_record(row) for row in rows], io.StringIO()
     csv.writer(stream).writerows([records[0], *(map(inert, r.values()) for r in records)])
     return stream.getvalue()

@@ -5,7 +5,7 @@ import math
 from edge_rec.core.provenance import (
     saw_other_sequences,
 )
-from edge_rec.evaluate.metrics import LIST_LENGTH, PRIMARY
+from edge_rec.evaluate.metrics import PRIMARY, metrics_of
 from edge_rec.report.records import (
     Row,
 )
@@ -42,13 +42,16 @@ def _shared_paths(row: Row) -> str:
 def _proven(row: Row) -> str:
     if row["protocol"].get("search") != "exact" or "proven" not in row:
         return ""
+    length = max(metric.k for metric in metrics_of(row["protocol"]))
     # Rounded down, so that one user in doubt never shows as 100%.
     share = math.floor(1000 * row["proven"]) / 1000
-    return f"{row['name']}: the top {LIST_LENGTH} is proven for {share:.1%} of users."
+    return f"{row['name']}: the top {length} is proven for {share:.1%} of users."
 
 
 def _caveats(rows: list[Row]) -> list[str]:
     notes = []
+    if new := rows[0].get("new_target_share"):
+        notes.append(f"{new:.1%} of the targets are new items, and count as misses.")
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
         names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
         notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")

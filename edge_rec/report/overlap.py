@@ -1,11 +1,12 @@
 """How two runs' lists differ, which they can do a great deal while NDCG does not."""
 
+import math
 from statistics import fmean
 
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.records import Line
 from edge_rec.evaluate.runs import Run
-from edge_rec.report.paired import common_users
+from edge_rec.report.paired import FEWEST_USERS, common_users, users_of, variance_of_mean, z_for
 from edge_rec.report.records import (
     ListAgreement,
 )
@@ -26,14 +27,20 @@ def coverage(run: Run) -> float:
     return min(1.0, len(listed) / run.summary["dataset"]["items"])
 
 
-def list_agreement(reference: Run, run: Run) -> ListAgreement:
+def list_agreement(reference: Run, run: Run, comparisons: int = 1) -> ListAgreement:
     """Over the users that both have, of whom there must be one."""
     pairs = [(reference.lines[user], run.lines[user]) for user in common_users(reference, run)]
-    scored = all("target_score" in line for line in pairs[0])
+    scored = [(a, b) for a, b in pairs if "target_score" in a and "target_score" in b]
+    changes = [b["target_score"] - a["target_score"] for a, b in scored]
+    mean, interval = fmean(changes) if changes else None, None
+    if mean is not None and len(changes) >= FEWEST_USERS:
+        reach = z_for(comparisons) * variance_of_mean(changes, users_of(scored)) ** 0.5
+        interval = [mean - reach, mean + reach] if math.isfinite(reach) else None
     return {
         "overlap": fmean(_overlap(a, b) for a, b in pairs),
-        "identical": fmean(a["items"][: PRIMARY.k] == b["items"][: PRIMARY.k] for a, b in pairs),
-        "target_score_delta": (
-            fmean(b["target_score"] - a["target_score"] for a, b in pairs) if scored else None
+        "identical": fmean(
+            [*a["items"][: PRIMARY.k]] == [*b["items"][: PRIMARY.k]] for a, b in pairs
         ),
+        "target_score_delta": mean,
+        "target_score_delta_ci": interval,
     }

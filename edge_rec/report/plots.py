@@ -14,7 +14,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
-from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.records import (
     Row,
 )
@@ -84,7 +83,7 @@ def _against_cost(
     [front] = axes.step([*costs, max(points)[0]], [*qualities, qualities[-1]], where="post")
     front.set(color="#999999", linewidth=1, zorder=0)
     _scale_x(axes, [cost for cost, _ in points])
-    axes.set(xlabel=label, ylabel=str(PRIMARY))
+    axes.set(xlabel=label, ylabel=str(entries[0].run.metric))
     return [*legend, (front, "Pareto front")]
 
 
@@ -95,7 +94,7 @@ def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Le
     for number, (name, points) in enumerate(lines.items()):
         legend.append((axes.plot(*zip(*points, strict=True), **_look(number))[0], name))
     _scale_x(axes, [x for points in lines.values() for x, _ in points])
-    axes.set(xlabel=label, ylabel=str(PRIMARY))
+    axes.set(xlabel=label, ylabel=str(entries[0].run.metric))
     return legend
 
 
@@ -127,7 +126,7 @@ def _by_group(
             users = {group: count for group, (_, count) in groups.items()} | users
     names = group_labels(starts)
     axes.set_xticks(list(users), [f"{names[group]}\n({count:,})" for group, count in users.items()])
-    axes.set(xlabel=f"{label} (users)", ylabel=str(PRIMARY), ylim=(0, None))
+    axes.set(xlabel=f"{label} (users)", ylabel=str(entries[0].run.metric), ylim=(0, None))
     return legend
 
 

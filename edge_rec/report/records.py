@@ -6,13 +6,14 @@ from typing_extensions import TypedDict
 
 from edge_rec.evaluate.records import RunSummary
 
-Judgement = Literal["better", "no worse", "worse", "too few users"]
+Judgement = Literal["the same", "better", "no worse", "worse", "too few users"]
 
 
 class ListAgreement(TypedDict, total=False):
     overlap: float
     identical: float
     target_score_delta: float | None
+    target_score_delta_ci: list[float] | None
 
 
 class PairedFigures(ListAgreement, total=False):
@@ -24,6 +25,20 @@ class PairedFigures(ListAgreement, total=False):
     paired_users: int
     differing_users: int
     too_few_users: bool
+    reference_mean: float
+    users_needed: int | None
+
+
+class ExpectedFigures(TypedDict, total=False):
+    expected_retained: float
+    expected_retained_ci: list[float]
+    expected_users: int
+
+
+class Spread(TypedDict):
+    mean: float
+    sd: float
+    values: list[float]
 
 
 class LatencyRatio(TypedDict, total=False):
@@ -46,12 +61,14 @@ class JoinAgreement(ListAgreement):
     users: int
 
 
-class Row(RunSummary, PairedFigures, LatencyRatio, total=False):
+class Row(RunSummary, PairedFigures, ExpectedFigures, LatencyRatio, total=False):
     name: str
     coverage: float
     timed_requests: int
     joined: JoinedFigures
     agreement: JoinAgreement
+    over_seeds: dict[str, Spread]
+    """By metric."""
 
 
 class Choice(TypedDict):
@@ -65,6 +82,8 @@ class Verdict(TypedDict):
     ship: list[Choice]
     fits: bool | None
     """Whether something fits on every device. None without budgets."""
+    evidence: Literal["measured", "expected"]
+    """Whether the choice rests on hits alone, or on expected retention."""
 
 
 class FailedRow(TypedDict):
@@ -82,3 +101,8 @@ class ComparisonRecord(TypedDict):
 
 def as_row(summary: RunSummary, name: str) -> Row:
     return cast(Row, {"name": name, **summary})
+
+
+def with_joined(row: Row) -> Row:
+    """With the joined run's quality in place of its own."""
+    return cast(Row, {**row, **row.get("joined", {})})

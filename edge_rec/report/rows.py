@@ -1,14 +1,12 @@
 """A run's row in a comparison, joined with a fuller run of the same file where there is one."""
 
 from dataclasses import dataclass
-from typing import cast
 
 from edge_rec.compress.methods import METHODS
 from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import (
     CompressionRecord,
 )
-from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.evaluate.runs import Run
 from edge_rec.report.overlap import coverage, list_agreement
 from edge_rec.report.paired import FEWEST_DIFFERING, common_users, run_difference
@@ -16,6 +14,7 @@ from edge_rec.report.records import (
     PairedFigures,
     Row,
     as_row,
+    with_joined,
 )
 from edge_rec.report.speeds import speed_against
 
@@ -35,12 +34,11 @@ class ComparedRun:
 
     @property
     def shown(self) -> Row:
-        """The row with the joined run's quality in place of its own."""
-        return cast(Row, {**self.row, **self.row.get("joined", {})})
+        return with_joined(self.row)
 
     @property
     def quality(self) -> float:
-        return self.fullest.summary["metrics"][str(PRIMARY)]
+        return self.fullest.summary["metrics"][str(self.run.metric)]
 
     @property
     def is_file(self) -> bool:
@@ -79,7 +77,9 @@ def _recommender(run: Run) -> object:
     """All that decides a run's lists, but for the rounding of its machine and engine."""
     summary = run.summary
     search = {
-        key: value for key, value in summary["protocol"].items() if key not in ("users", "seed")
+        key: value
+        for key, value in summary["protocol"].items()
+        if key not in ("users", "metric") and (key != "seed" or "candidates" in summary["protocol"])
     }
     return summary.get("model_sha256") and (summary["model_sha256"], summary.get("prompt"), search)
 
@@ -103,7 +103,11 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Paire
         "paired_users": found.users,
         "differing_users": found.differing,
         "too_few_users": found.differing < FEWEST_DIFFERING,
-        **list_agreement(reference, run),
+        "reference_mean": found.reference,
+        "users_needed": found.users_needed(margin)
+        if found.judged(margin) == "too few users"
+        else None,
+        **list_agreement(reference, run, comparisons),
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
-from edge_rec.evaluate.metrics import METRICS, PRIMARY
+from edge_rec.evaluate.metrics import PRIMARY, primary_of, shown_metrics
 from edge_rec.report.notes import notes_on, shares_the_machine
 from edge_rec.report.records import (
     Row,
@@ -16,8 +16,10 @@ Columns = dict[str, list[str]]
 
 
 _LEGEND = {
-    "Δ": f"Δ: {PRIMARY} against the first row, paired by user, with Bonferroni intervals.",
-    "judgement": "No worse: shown to lose under {margin:g}% of it.",
+    "Δ": "Δ: {metric} against the first row, paired by user, with Bonferroni intervals.",
+    "judgement": "No worse: shown to lose under {margin:g}% of it. The same: every list is equal.",
+    "expected": "Expected: the share of it retained, by the first row's own probabilities.",
+    "over seeds": "Over seeds: its mean and standard deviation. The rest is of the first seed.",
     "overlap": f"Overlap: of the top {PRIMARY.k} with the first row's.",
     "log p": "Log p: the held-out item's mean log-probability.",
     "coverage": "Coverage: the catalogue's share that is ever listed.",
@@ -56,9 +58,17 @@ class Table:
 
 
 def _interval(row: Row) -> str:
-    if row["too_few_users"] and row["judgement"] == "too few users":
+    if row["delta_ci"] == [-1, 1]:
         return "too few users"
     return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
+
+
+def _with_reach(value: float | None, interval: list[float] | None, form: str, reach: str) -> str:
+    if value is None:
+        return ""
+    return format(value, form) + (
+        f" ±{format(interval[1] - value, reach).removesuffix('%')}" if interval else ""
+    )
 
 
 def _time(row: Row) -> str:
@@ -88,15 +98,28 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
 
     quality = {
         name: [f"{row['metrics'][name]:.4f}" if name in row["metrics"] else "" for row in rows]
-        for name in map(str, METRICS)
+        for name in map(str, shown_metrics(rows[0]["protocol"]))
     }
+    metric = str(primary_of(rows[0]["protocol"]))
+    quality["over seeds"] = cells(
+        "over_seeds", lambda of: "{mean:.4f} ±{sd:.4f}".format(**of[metric])
+    )
     quality["Δ"] = cells("delta", "{:+.4f}")
     quality["95% interval"] = [_interval(row) if "delta" in row else "" for row in rows]
     list_agreement = {
         "judgement": cells("judgement"),
+        "expected": [
+            _with_reach(row.get("expected_retained"), row.get("expected_retained_ci"), ".1%", ".1%")
+            for row in rows
+        ],
         "overlap": cells("overlap", "{:.0%}"),
         "log p": cells("mean_target_score", "{:.2f}"),
-        "Δ log p": cells("target_score_delta", "{:+.2f}"),
+        "Δ log p": [
+            _with_reach(
+                row.get("target_score_delta"), row.get("target_score_delta_ci"), "+.2f", ".2f"
+            )
+            for row in rows
+        ],
         "coverage": cells("coverage", "{:.1%}"),
     }
     cost = {
@@ -110,7 +133,7 @@ def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
     groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, list_agreement, cost)]
     legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
     notes = [
-        legend.format(margin=100 * margin),
+        legend.format(margin=100 * margin, metric=metric),
         *notes_on(rows),
         *notes,
     ]
@@ -126,7 +149,13 @@ def _title(rows: list[Row]) -> str:
     seen = ("excluded" if True in stated else "kept") if stated else "as the lists have them"
     if stated and any(row["protocol"]["exclude_seen"] is None for row in rows):
         seen += " where known"
+    by, candidates = dataset.get("held_out_by"), rows[0]["protocol"].get("candidates")
+    target = {None: "target", "given": "target of a given split", "order": "order"}.get(
+        by, f"order by {by}"
+    )
+    among = f", among {candidates if isinstance(candidates, int) else 'listed'} candidates"
     return printable(
-        f"{dataset['name']}{' (synthetic)' * dataset['synthetic']}: {users} users, "
-        f"{rows[0]['protocol']['split']} target, seen items {seen}"
+        f"{dataset['name']}{' (synthetic)' * dataset['synthetic']}: {users} "
+        f"{'cases' if 'distinct_users' in rows[0] else 'users'}, "
+        f"{rows[0]['protocol']['split']} {target}, seen items {seen}{among * bool(candidates)}"
     )

@@ -4,16 +4,14 @@ from collections import defaultdict
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
-from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.budgets import Budgets
+from edge_rec.report.loss import within
 from edge_rec.report.paired import run_difference
 from edge_rec.report.records import (
     Verdict,
 )
 from edge_rec.report.rows import ComparedRun
 
-_GOOD_ENOUGH = (None, "better", "no worse")
-"""The reference itself has no judgement."""
 _UNROUNDED = ("f32", "f16")
 
 
@@ -28,9 +26,19 @@ def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
             (e for e in files if e.source == files[0].source), key=_paired_delta, default=None
         )
         rival = _rival_baseline(best, entries, budgets) if best else ""
-        return {"text": _joined(devices, sentences, rival), "ship": [], "fits": None}
+        return {
+            "text": _joined(devices, sentences, rival),
+            "ship": [],
+            "fits": None,
+            "evidence": "measured",
+        }
     if not any(entry.is_file for entry in entries):
-        return {"text": "No file fits: none of these runs is of one.", "ship": [], "fits": False}
+        return {
+            "text": "No file fits: none of these runs is of one.",
+            "ship": [],
+            "fits": False,
+            "evidence": "measured",
+        }
     if budgets.memory is None and budgets.latency is None:  # The same on any device.
         counted = [entry for files in devices.values() for entry in files]
         devices = {"": counted + [e for e in entries if e.is_file and e not in counted]}
@@ -53,6 +61,9 @@ def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
         "text": _joined(devices, sentences, *rivals, left_out),
         "ship": [{"run": c.name, "file": c.row["model"], "device": _device(c)} for c in chosen],
         "fits": len(chosen) == len(choices),
+        "evidence": "expected"
+        if any(within(c.shown, budgets.margin) == "expected" for c in chosen)
+        else "measured",
     }
 
 
@@ -102,8 +113,10 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
     ):
         if limit is not None and used > limit:
             faults[f"its {what} of {unit(used)} is over {unit(limit)}"] = used / max(limit, 1e-9)
-    if budgets.loss is not None and row.get("judgement") not in _GOOD_ENOUGH:
+    if budgets.loss is not None and not within(row, budgets.loss):
         doubt = "it is worse, and" if row["judgement"] == "worse" else "with so few users"
+        if "expected_retained" in row and row["judgement"] != "worse":
+            doubt = f"it is expected to retain {row['expected_retained']:.1%}, and"
         faults[f"{doubt} a loss of over {100 * budgets.loss:g}% cannot be ruled out"] = 1
     return faults
 
@@ -111,7 +124,7 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
 def _choice(files: list[ComparedRun], budgets: Budgets) -> ComparedRun | None:
     """Of the files in budget, the smallest that is good enough, or else the best."""
     fitting = [entry for entry in files if not _overruns(entry, budgets)]
-    if good := [entry for entry in fitting if entry.shown.get("judgement") in _GOOD_ENOUGH]:
+    if good := [entry for entry in fitting if within(entry.shown, budgets.margin)]:
         return min(good, key=lambda e: (e.file_bytes, e.row["latency_ms"]["p95"]))
     return max(fitting, key=_paired_delta, default=None)
 
@@ -127,22 +140,29 @@ def _cost(entry: ComparedRun) -> str:
 
 
 def _quality_and_cost(entry: ComparedRun) -> str:
-    return f"{PRIMARY} {entry.quality:.4f}, {_cost(entry)}"
+    return f"{entry.run.metric} {entry.quality:.4f}, {_cost(entry)}"
 
 
 def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str:
-    within = f"within {100 * budgets.margin:g}% of the first row"
+    near = f"within {100 * budgets.margin:g}% of the first row"
     reasons = {
-        None: f"it is the reference, and no smaller file in budget is shown to be {within}",
-        "better": f"it beats the first row, and no smaller file in budget is shown to be {within}",
-        "no worse": f"it is the smallest file in budget that is shown to be {within}",
+        None: f"it is the reference, and no smaller file in budget is shown to be {near}",
+        "better": f"it beats the first row, and no smaller file in budget is shown to be {near}",
+        "no worse": f"it is the smallest file in budget that is shown to be {near}",
+        "the same": "its lists are the same as the first row's",
         "worse": "it ranks best of the files in budget, though worse than the first row",
-        "too few users": f"it ranks best of those in budget, though not shown to be {within}",
+        "too few users": f"it ranks best of those in budget, though not shown to be {near}",
     }
+    reason = reasons[choice.shown.get("judgement")]
+    if within(choice.shown, budgets.margin) == "expected":
+        reason = (
+            f"it is the smallest file in budget that is expected to be {near}. It is expected to "
+            f"retain {choice.row['expected_retained']:.1%}, which these users' hits cannot show"
+        )
     twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
     return (
         f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} "
-        f"({_quality_and_cost(choice)}): {reasons[choice.shown.get('judgement')]}."
+        f"({_quality_and_cost(choice)}): {reason}."
     )
 
 
@@ -162,7 +182,7 @@ def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Bu
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
     name, file = best.row["model"].removesuffix(".jsonl").removesuffix(".gguf"), chosen.row["model"]
-    rival = f"The {name} baseline ({PRIMARY} {best.quality:.4f})"
+    rival = f"The {name} baseline ({best.run.metric} {best.quality:.4f})"
     if judgement == "too few users":
         return f"{rival} may be as good: these users do not tell it from {file}."
     return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."
@@ -187,6 +207,7 @@ def _quantized_or_svd(
     if (found := run_difference(svd.fullest, quantized.fullest, len(entries) - 1)) is None:
         return ""
     relation = {
+        "the same": "gives the same lists as",
         "better": "ranks better than",
         "no worse": f"ranks no more than {100 * budgets.margin:g}% worse than",
         "worse": "ranks worse than",

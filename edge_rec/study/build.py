@@ -14,7 +14,6 @@ from edge_rec.compress.compress import compress, compress_key
 from edge_rec.convert.convert import convert, convert_key
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.metrics import LIST_LENGTH
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
@@ -91,8 +90,8 @@ def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
         dataset,
         protocol.split,
         history=history,
-        k=LIST_LENGTH,
-        seed=study.settings.seed,
+        k=protocol.list_length,
+        seed=study.seed,
     )
     key = sasrec_key(*step.args, **step.keywords)
     return cache.make(SASREC_LISTS, key, step) / LISTS[protocol.exclude_seen]

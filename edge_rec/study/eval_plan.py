@@ -1,4 +1,4 @@
-"""A study's device half: evaluate each row, time them in turns, and compare them."""
+"""A study's device half: evaluate each row, and time them in turns."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.evaluate import evaluate
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
@@ -15,9 +14,6 @@ from edge_rec.evaluate.runs import read_timing
 from edge_rec.evaluate.score import score
 from edge_rec.evaluate.timing import time_runs
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.report.budgets import Budgets
-from edge_rec.report.compare import Comparison, compare
-from edge_rec.report.exports import export
 from edge_rec.runtime.options import EngineName
 from edge_rec.study.failures import Failures
 
@@ -53,8 +49,8 @@ class EvalPlan:
 
 def run_plan(
     plan: EvalPlan, out: Path, execution: ExecutionOptions, on_ready: Callable[[str], None]
-) -> Comparison:
-    """The first row is the comparison's reference."""
+) -> list[Path]:
+    """Returns the runs' folders, in the order of the rows."""
     runs, served = list[Path](), list[Path]()
     for contestant in plan.rows:
         row, model, engine = contestant
@@ -77,11 +73,7 @@ def run_plan(
             on_ready(f"runs/{row}")
     if plan.rounds and not execution.scheduler:
         _time(served, plan, None if execution.workers > 1 else execution.threads)
-    comparison = compare(runs, Budgets(), plan.failures.causes)
-    replace_json(out / "comparison.json", comparison.as_json())
-    export(comparison, "html", out / "report.html")
-    log.info("Wrote %s", out / "report.html")
-    return comparison
+    return runs
 
 
 def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:

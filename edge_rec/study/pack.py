@@ -12,13 +12,15 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.settings import Settings
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import is_dataset_file, read_folder, write_copy
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluate.options import EvalProtocol, is_version_1
 from edge_rec.runtime.options import EngineName
 from edge_rec.study.eval_plan import EvalPlan, PlannedRow
 from edge_rec.study.failures import Failures
 
 MANIFEST = "pack.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a pack whose protocol version 1 lacks is written as version 2."""
+_CANDIDATES = "candidates.jsonl"
 
 _Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^/.\x00][^/\x00]*$")]
 """Of something inside one folder, never a path out of it."""
@@ -48,15 +50,20 @@ def write_pack(plan: EvalPlan, path: Path) -> dict[str, Any]:
         write_copy(plan.dataset, folder)
         for file in files:
             shutil.copyfile(file, folder / file.name)
+        protocol = plan.protocol
+        if protocol.candidates_file:
+            shutil.copyfile(protocol.candidates_file, folder / _CANDIDATES)
+            protocol = protocol.replace(candidates=_CANDIDATES)
         manifest = _Manifest(
             rows=[_PackedRow(row=r, model=Path(m).name, engine=e) for r, m, e in plan.rows],
-            protocol=plan.protocol,
+            protocol=protocol,
             rounds=plan.rounds,
             failed=plan.failures.causes,
             sha256={file.name: file_digest(file) for file in sorted(folder.iterdir())},
         )
-        stored = manifest.model_dump() | {"protocol": plan.protocol.as_stored()}
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **stored})
+        stored = manifest.model_dump() | {"protocol": protocol.as_stored()}
+        version = 1 if is_version_1(protocol.as_stored()) else 2
+        write_json(folder / MANIFEST, {"format_version": version, **stored})
         size = sum(file.stat().st_size for file in folder.iterdir())
     failed = [{"name": name, "cause": cause} for name, cause in manifest.failed.items()]
     return {"pack": str(path), "models": len(models), "bytes": size, "failed": failed}
@@ -87,4 +94,7 @@ def read_pack(folder: Path) -> EvalPlan:
         raise UserError(f"{folder} is not as it was written: {', '.join(faults)}. Copy it again.")
     rows = [c._replace(model=str(folder / c.model)) if c.is_file else c for c in named]
     failures = Failures(named[0].row, dict(manifest.failed))
-    return EvalPlan(read_folder(folder), rows, manifest.protocol, manifest.rounds, failures)
+    protocol = manifest.protocol
+    if protocol.candidates_file:
+        protocol = protocol.replace(candidates=folder / _CANDIDATES)
+    return EvalPlan(read_folder(folder), rows, protocol, manifest.rounds, failures)

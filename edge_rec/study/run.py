@@ -5,18 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edge_rec.core.errors import require_build_extra
+from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.core.locking import locked
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import ExecutionOptions, Parallelism
-from edge_rec.report.compare import Comparison
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, Parallelism
+from edge_rec.report.budgets import Budgets
+from edge_rec.report.compare import Comparison, compare
 from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_plan
 from edge_rec.study.failures import Failures
 from edge_rec.study.pack import read_pack, write_pack
 from edge_rec.study.progress import Tracker, Watcher
+from edge_rec.study.results import add_spread, write_results
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
 
@@ -24,7 +26,11 @@ log = logging.getLogger(__name__)
 
 
 def run_study(
-    study: Study, out: Path, watch: Watcher, overrides: ExecutionOptions = ExecutionOptions()
+    study: Study,
+    out: Path,
+    watch: Watcher,
+    overrides: ExecutionOptions = ExecutionOptions(),
+    budgets: Budgets = Budgets(),
 ) -> Comparison:
     """What is set in `overrides` takes the place of the study's own settings."""
     own = study.settings.model_dump(include=set(Parallelism.model_fields))
@@ -32,25 +38,48 @@ def run_study(
         del own["workers"]
     execution = ExecutionOptions(**own | overrides.model_dump(exclude_unset=True))
     with locked(out):
-        tracker = _tracker(study, out, watch)
-        return run_plan(_build(study, out, tracker), out, execution, tracker.ready)
+        results = []
+        for seeded in (study, *study.other_seeds):
+            folder = out if seeded is study else out / f"seed-{seeded.seed}"
+            tracker = _tracker(seeded, folder, watch)
+            plan = _build(seeded, folder, tracker)
+            runs = run_plan(plan, folder, execution, tracker.ready)
+            dataset = plan.dataset if seeded is study else None
+            results.append(
+                compare(
+                    runs, budgets if dataset else Budgets(), plan.failures.causes, dataset=dataset
+                )
+            )
+        if study.other_seeds:
+            add_spread(results[0], results[1:])
+        write_results(results[0], out)
+        return results[0]
 
 
 def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str, Any]:
+    if study.other_seeds:
+        raise UserError("A pack holds the models of one seed. Give the study one.")
     with locked(out):
         return write_pack(_build(study, out, _tracker(study, out, watch)), pack)
 
 
 def run_pack(
-    pack: Path, out: Path, watch: Watcher, users: int | None, execution: ExecutionOptions
+    pack: Path,
+    out: Path,
+    watch: Watcher,
+    overrides: EvalProtocol,
+    execution: ExecutionOptions,
+    budgets: Budgets,
 ) -> Comparison:
     plan = read_pack(pack)
     ggml()  # A broken install is no variant's fault.
-    if users:
-        plan = replace(plan, protocol=plan.protocol.replace(users=users))
+    plan = replace(plan, protocol=plan.protocol.replace(**overrides.model_dump(exclude_unset=True)))
     with locked(out):
         tracker = Tracker(out, {}, [contestant.row for contestant in plan.rows], watch)
-        return run_plan(plan, out, execution, tracker.ready)
+        runs = run_plan(plan, out, execution, tracker.ready)
+        comparison = compare(runs, budgets, plan.failures.causes, dataset=plan.dataset)
+        write_results(comparison, out)
+        return comparison
 
 
 def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
@@ -77,7 +106,7 @@ def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
             else:
                 model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
                 rows.append(PlannedRow(name, model, None))
-    return EvalPlan(dataset, rows, settings.protocol, settings.rounds, failures)
+    return EvalPlan(dataset, rows, study.protocol, settings.rounds, failures)
 
 
 def _dataset(study: Study, cache: StepCache) -> Dataset:

@@ -1,6 +1,6 @@
 """What a study file says, and the recipes that it names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -40,7 +40,7 @@ class StudyFile(Parallelism):
     baselines: tuple[Literal[Baseline, "sasrec", "small"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     rounds: int = Field(default=ROUNDS, ge=0, le=1000)
-    seed: Seed = 0
+    seed: Seed | Annotated[list[Seed], Field(min_length=1)] = 0
     model: ModelTable = ModelTable()
     prompt: PromptOptions = PromptOptions()
     protocol: EvalProtocol = EvalProtocol()
@@ -55,6 +55,12 @@ class StudyFile(Parallelism):
             raise ValueError("a study needs either `data`, a dataset, or `log`, a file to prepare")
         if self.data and "prepare" in self.model_fields_set:
             raise ValueError("[prepare] is for a `log`, and `data` is prepared already")
+        if self.protocol.candidates and "sasrec" in self.baselines:
+            raise ValueError("the sasrec baseline cannot rank candidates")
+        if isinstance(self.seed, list) and (
+            len(set(self.seed)) < len(self.seed) or "seed" in self.model.model_fields_set
+        ):
+            raise ValueError("several seeds must all differ, and [model] can then have none")
         if self.own_codes and self.index:
             raise ValueError("own_codes makes the semantic codes, so leave out `index`")
         if 0 < self.rounds < FEWEST_ROUNDS:
@@ -71,6 +77,13 @@ class Study:
     recipe: Recipe | FineTuneRecipe | None
     variants: list[Variant]
     on_llama: list[str]
+    seed: int
+    other_seeds: "tuple[Study, ...]" = ()
+
+    @property
+    def protocol(self) -> EvalProtocol:
+        protocol, file = self.settings.protocol, self.settings.protocol.candidates_file
+        return protocol.replace(candidates=self.folder / file) if file else protocol
 
 
 def read_study(path: Path) -> Study:
@@ -79,6 +92,13 @@ def read_study(path: Path) -> Study:
 
 def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
     """Read and check all that it names, so that no mistake is found after an hour of training."""
+    first, *others = settings.seed if isinstance(settings.seed, list) else [settings.seed]
+    untimed = settings.model_copy(update={"rounds": 0})
+    later = tuple(_with_seed(untimed, path, seed) for seed in others)
+    return replace(_with_seed(settings, path, first), other_seeds=later)
+
+
+def _with_seed(settings: StudyFile, path: Path, seed: int) -> Study:
     folder, model = path.parent, settings.model
     resolved = {
         "recipe": model.recipe and folder / model.recipe,
@@ -86,13 +106,13 @@ def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
         "teacher": model.teacher and checkpoint_source(folder, model.teacher),
     }
     given = model.model_dump(exclude={"checkpoint"}, exclude_unset=True)
-    training = TrainOptions.model_validate({"seed": settings.seed} | given | resolved)
+    training = TrainOptions.model_validate({"seed": seed} | given | resolved)
     recipe = read_recipe(training)
     if isinstance(recipe, Recipe) and (named := settings.prompt.asked_format or recipe.item_format):
         recipe.check_ranker(named)
 
     tables = VariantRecipe.read(folder / settings.variants if settings.variants else USUAL_VARIANTS)
-    variants = tables.variants(settings.seed)
+    variants = tables.variants(seed)
     dense = [variant.name for variant in variants if _is_dense(variant)]
     on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama
     if unknown := [name for name in on_llama if name not in dense]:
@@ -100,7 +120,9 @@ def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
             f"{path}: also_on_llama names {unknown[0]!r}, which is not one of the dense "
             f"variants ({', '.join(dense) or 'there are none'})."
         )
-    return Study(folder, settings, training, recipe, variants, list(dict.fromkeys(on_llama)))
+    study = Study(folder, settings, training, recipe, variants, list(dict.fromkeys(on_llama)), seed)
+    study.protocol.as_recorded()  # It reads any file of candidates.
+    return study
 
 
 def checkpoint_source(folder: Path, named: str) -> str:

@@ -15,8 +15,8 @@ from edge_rec.checkpoint.resume import Resume
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.machine import default_threads
 from edge_rec.core.writing import new_file
-from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import Case, Split, held_out
+from edge_rec.data.dataset import Case, Dataset, Split
+from edge_rec.data.split import held_out
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.train.dropout import drop
 from edge_rec.train.examples import IGNORED, Example, as_tensors
@@ -104,7 +104,7 @@ def write_sasrec_lists(
         lists = _lists(model, prompter, cases, k, exclude_seen)
         with new_file(out / name) as draft, draft.open("w", encoding="utf-8") as file:
             for case, items in zip(cases, lists, strict=True):
-                line = {"user": case.user, "target": case.target, "items": items}
+                line = {"user": case.user, "case": case.id, "target": case.target, "items": items}
                 file.write(json.dumps(line) + "\n")
     resume.clear()
 

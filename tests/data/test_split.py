@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import Case, held_out, training_part
+from edge_rec.data.dataset import Case, Dataset
+from edge_rec.data.split import held_out, training_part
 
 
 def test_the_last_item_is_tested_and_the_one_before_validates(caplog):

@@ -86,13 +86,13 @@ def test_a_model_trained_on_other_sequences_is_flagged(cli, trained_on_codes, da
 
 def test_peak_memory_is_the_workers_own(dataset):
     ballast, job = np.ones(400 * 2**20, np.uint8), Job(held_out(dataset, "test", 1), False)
-    with Worker(partial(CountRanker, [], {}), "m", job) as worker:
+    with Worker(partial(CountRanker, [], {}, 10, again=False), "m", job) as worker:
         assert 2**20 < worker.answer(job).usage.peak_rss_bytes < ballast.nbytes / 2
 
 
 def test_a_crash_while_serving_is_an_error_message(dataset):
     job = Job(held_out(dataset, "test", 1), False)
-    with Worker(partial(CountRanker, [], {}), "m.gguf", job) as worker:
+    with Worker(partial(CountRanker, [], {}, 10, again=False), "m.gguf", job) as worker:
         os.kill(worker._process.pid, signal.SIGKILL)
         with pytest.raises(UserError, match=r"m\.gguf died of SIGKILL.*memory"):
             worker.answer(job)

@@ -47,9 +47,9 @@ def test_all_intervals_together_hold_the_truth_about_95_times_in_100(users, most
         (20000, 9000, 0, "worse"),
         (20000, 11000, 0, "better"),
         (20000, 9970, 50, "no worse"),
-        (20000, 10000, 0, "no worse"),
+        (20000, 10000, 0, "the same"),
         (20000, 10000, 6000, "too few users"),
-        (20, 10, 0, "too few users"),
+        (20, 10, 1, "too few users"),
         (20, 0, 0, "too few users"),
     ],
 )

@@ -64,7 +64,7 @@ def test_without_budgets_it_sets_quantization_against_svd(cli, study):
 
 
 def test_too_few_users_never_prove_a_small_loss(cli, run):
-    folders = run("a", ranks(50, 9), file_facts("a", 8)), run("b", ranks(50, 9), file_facts("b", 2))
+    folders = run("a", ranks(20, 9), file_facts("a", 8)), run("b", ranks(20, 9), file_facts("b", 2))
     outcome = cli("compare", *folders, "--max-loss", "2%", "--max-size", "3MB")
     assert outcome.status == 3 and "so few users" in " ".join(outcome.out.split())
 

@@ -50,10 +50,10 @@ def write(folder, dataset, places, facts=None, line=None, **protocol):
         for user, place in enumerate(places)
     ]
     folder.mkdir(parents=True)
-    totals = RunTotals()
+    totals = RunTotals({})
     for each in lines:
         totals.add(each)
-    summary = summarise(folder.name, dataset, EvalProtocol(**protocol).model_dump(), totals)
+    summary = summarise(folder.name, dataset, EvalProtocol(**protocol).as_stored(), totals)
     if not facts:  # As `score` would leave it.
         summary.pop("latency_ms", None)
     write_run(folder, summary | (facts or {}), lines)

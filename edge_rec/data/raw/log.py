@@ -38,22 +38,17 @@ class LogFiles:
         self._lines, self._users, self._items = array("q"), array("q"), array("q")
         self._user_numbers: dict[object, int] = {}
         self._item_numbers: dict[object, int] = {}
-        self._times, self._kept = (
-            TimeColumn(", ".join(map(str, paths)), options),
-            listed_ids(options.keep_ids),
-        )
-        self._titles, roles = (
-            LogTitles(named=options.title_column is not None),
-            log_roles(options, rejected),
-        )
-        tables, ends = [], []
+        self._orders, self._order_numbers = array("q"), dict[object, int]({None: -1})
+        self._times = TimeColumn(", ".join(map(str, paths)), options)
+        self._titles = LogTitles(named=options.title_column is not None)
+        self._kept, roles = listed_ids(options.keep_ids), log_roles(options, rejected)
+        tables, ends, timed = [], list[int](), False
         for path, drops in self.drops.items():
             tables.append(
                 read_table(path, roles, guess_columns, drops, (options.encoding, "--encoding"))
             )
-            if (timed := bool(tables[-1].columns[2] and roles[2].usual)) != bool(
-                tables[0].columns[2] and roles[2].usual
-            ):
+            earlier, timed = timed, bool(tables[-1].columns[2] and roles[2].usual)
+            if ends and timed != earlier:
                 raise UserError(
                     f"Only one of {paths[0]} and {path} has times. Pass --time-column, which "
                     "may be none."
@@ -75,12 +70,12 @@ class LogFiles:
         }
         """The other columns whose names would suit a role that was guessed."""
         self.log = self._finish(timed=timed)
-        self.columns |= {"quantity": taken[4]} if taken[4] else {}
+        self.columns |= {roles[n].name: taken[n] for n in (4, 7) if taken[n]}
         self.columns |= {"title": taken[5]} if self.log.titles else {}
 
     def _gather(self, path: Path, table: RawTable, *, timed: bool) -> None:
-        users, items = self._user_numbers, self._item_numbers
-        for line, (user, item, time, clock, quantity, title, history) in table.rows:
+        users, items, orders = self._user_numbers, self._item_numbers, self._order_numbers
+        for line, (user, item, time, clock, quantity, title, history, order) in table.rows:
             if quantity and _NEGATIVE.match(str(quantity)):
                 self.drops[path].counts["a return, with a negative quantity"] += 1
                 continue
@@ -89,12 +84,14 @@ class LogFiles:
             if history and user not in users and plain_id(str(history).strip("[] ")):
                 raise UserError(
                     f"{path} is part of a given split: at line {line}, {table.columns[6]!r} holds "
-                    "earlier items that have no row. Prepare the log that it was cut from. To "
+                    "earlier items that have no row. Pass its files as --train and --test. To "
                     f"leave those items out, pass --item-column {table.columns[1]!r}."
                 )
             self._lines.append(line)
             self._users.append(users.setdefault(user, len(users)))
             self._items.append(items.setdefault(item, len(items)))
+            if table.columns[7]:
+                self._orders.append(orders.setdefault(plain_id(order), len(orders) - 1))
             if title:
                 self._titles.add(self._items[-1], title)
             if clock and not _FINER_THAN_A_DAY.search(str(time)):
@@ -127,6 +124,7 @@ class LogFiles:
             times and (times[0][order], times[1][order]),
             self._times.are_dates,
             titles,
+            np.asarray(self._orders)[order] if len(self._orders) == len(lines) else None,
         )
 
     def _plain_ids(self, raw: Collection[object], numbers: Sequence[int]) -> tuple[list[str], Ints]:

@@ -32,7 +32,8 @@ _TITLES = ("title", "movietitle", "producttitle", "itemtitle", "booktitle")
 TITLE_NAMES = (*_TITLES, "name", "productname", "itemname")
 _LOG_TITLES = (*_TITLES, "productname", "itemname", "lineitemname", "description")
 _QUANTITIES = ("quantity", "qty", "quantityordered", "orderquantity", "lineitemquantity")
-_HISTORIES = ("history", "historyitemid", "historyitemids", "itemidlist")
+_ORDERS = _with_ids(("order", "invoice", "transaction", "basket", "receipt"))
+HISTORY_NAMES = ("history", "historyitemid", "historyitemids", "itemidlist")
 
 _ASIN = re.compile(r"B[0-9A-Z]{9}|\d{9}[\dX]")
 _REVIEWER = re.compile(r"A[0-9A-Z]{7,}")
@@ -53,7 +54,8 @@ def log_roles(options: PrepareOptions, rejected: Collection[str]) -> list[Role]:
         role("clock", _CLOCKS if options.time_column is None else (), None),
         role("quantity", _QUANTITIES, options.quantity_column),
         role("title", _LOG_TITLES, "none" if options.items else options.title_column),
-        role("history", _HISTORIES if options.item_column is None else (), None),
+        role("history", HISTORY_NAMES if options.item_column is None else (), None),
+        role("order", _ORDERS, options.order_column if options.hold_out != "item" else "none"),
     ]
 
 

@@ -1,12 +1,13 @@
 """The options of `prepare`."""
 
 import codecs
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Ge
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from edge_rec.core.flag import Flag
 from edge_rec.core.settings import Options
@@ -26,6 +27,16 @@ def _codec(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _held_out(given: object) -> str:
+    if (text := str(given).strip()).lower() in ("item", "order"):
+        return text.lower()
+    try:
+        datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("it is item, order, or a date such as 2024-11-01") from None
+    return text
+
+
 Encoding = Annotated[str, AfterValidator(_codec)]
 _flag = partial(Flag, panel="A raw log")
 _column = partial(_flag, metavar="NAME|NUMBER")
@@ -39,6 +50,17 @@ class PrepareOptions(Options):
     min_user_count: Annotated[int | None, Ge(0), _flag("The same, for users alone.")] = None
     min_item_count: Annotated[int | None, Ge(0), _flag("The same, for items alone.")] = None
     keep_repeats: Annotated[bool, _flag("Keep a user's later rows of an item.")] = False
+    hold_out: Annotated[
+        str,
+        BeforeValidator(_held_out),
+        _flag(
+            "Each user's last item or last order, or the first order from a date on.",
+            metavar="item|order|DATE",
+        ),
+    ] = "item"
+    order_column: Annotated[
+        Column, _column("The log's column of orders, or none to go by equal times.")
+    ] = None
     user_column: Annotated[Column, _column("The log's column of users.")] = None
     item_column: Annotated[Column, _column("The log's column of items.")] = None
     time_column: Annotated[

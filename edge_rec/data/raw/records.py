@@ -31,7 +31,7 @@ def _check_depth(text: str, where: str) -> None:
         raise UserError(f"{where} is nested over the limit of {DEEPEST} levels deep.")
 
 
-def _parsed(line: str) -> object:
+def parse_literal(line: str) -> object:
     """JSON, or a Python literal as Amazon's 2014 files have. Neither is ever evaluated."""
     try:
         return from_json(line)  # Several times faster than the standard library, but stricter.
@@ -58,7 +58,7 @@ def _line_records(path: Path, lines: Iterable[str], drops: DroppedRows) -> Recor
             _check_depth(line, f"{path}, line {number}")
         if line.isspace():
             drops.counts["empty"] += 1
-        elif isinstance(record := _parsed(line), dict):
+        elif isinstance(record := parse_literal(line), dict):
             yield number, record
         else:
             drops.fault("malformed", number)
@@ -92,7 +92,7 @@ def _is_one_document(head: list[str]) -> bool:
         return True
     if len(filled) > 1:
         return not any(line.startswith("{") and line.endswith("}") for line in filled)
-    record = _parsed(filled[0])
+    record = parse_literal(filled[0])
     return isinstance(record, dict) and all(isinstance(v, dict | list) for v in record.values())
 
 

@@ -16,8 +16,8 @@ from typing import IO, Any, NamedTuple, NoReturn, Self
 
 from edge_rec.core import machine
 from edge_rec.core.errors import UserError, on_abort
-from edge_rec.data.split import Case
-from edge_rec.evaluate.rankers import Ranker
+from edge_rec.data.dataset import Case
+from edge_rec.evaluate.rankers import Question, Ranker
 from edge_rec.evaluate.records import (
     Line,
     LineDetails,
@@ -124,9 +124,10 @@ def _lines(ranker: Ranker, job: Job) -> list[Line]:
     lines: list[Line] = []
     for first in range(0, len(job.cases), job.batch):
         cases = job.cases[first : first + job.batch]
-        histories, targets = [case.history for case in cases], [case.target for case in cases]
+        questions = [Question(case.history, case.candidates) for case in cases]
+        targets = [case.target for case in cases]
         began = time.perf_counter()
-        lists = ranker.rank(histories, job.exclude_seen)
+        lists = ranker.rank(questions, job.exclude_seen)
         took = round(1000 * (time.perf_counter() - began), 4)
         details = ranker.details(targets) if job.details else [LineDetails() for _ in cases]
         for case, items, more in zip(cases, lists, details, strict=True):

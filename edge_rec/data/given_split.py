@@ -1,0 +1,155 @@
+"""A split that somebody else made, as MiniOneRec and RecBole store one.
+
+A row is a history and its target. In a file without histories, a row is an interaction, and its
+history is all that the earlier files hold of its user.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset, HeldOut, numbered
+from edge_rec.data.raw.columns import Role
+from edge_rec.data.raw.formats import read_table
+from edge_rec.data.raw.ids import listed_ids, plain_id
+from edge_rec.data.raw.log import read_log
+from edge_rec.data.raw.log_columns import HISTORY_NAMES, guess_columns, log_roles
+from edge_rec.data.raw.options import PrepareOptions
+from edge_rec.data.raw.records import parse_literal
+from edge_rec.data.raw.table import DroppedRows
+from edge_rec.data.split import SHORTEST
+from edge_rec.data.text import field_text
+
+_BESIDE_IDS = ("itemtitle", "historyitemtitle", "itemsid", "historyitemsid")
+
+
+class SplitFiles(NamedTuple):
+    train: Path
+    valid: Path | None
+    test: Path
+
+
+class _Row(NamedTuple):
+    user: str
+    history: list[str] | None
+    target: str
+
+
+def _listed(cell: object) -> list[object] | None:
+    """A list as Python prints it, or ids with spaces between them."""
+    if isinstance(cell, str):
+        cell = parse_literal(cell) if cell.lstrip().startswith("[") else cell.split()
+    return cell if isinstance(cell, list) else None if cell is None else [cell]
+
+
+class GivenSplit:
+    def __init__(self, files: SplitFiles, options: PrepareOptions) -> None:
+        self._options, self.rows = options, 0
+        self.drops: dict[Path, DroppedRows] = {}
+        self.titles: dict[str, str] = {}
+        self._codes: dict[str, tuple[str, ...]] = {}
+        named = [path.resolve() for path in files if path]
+        if len(set(named)) < len(named):
+            raise UserError("One file is named for two parts of the split.")
+        self._files, self._parts = files, [self._read(path) if path else [] for path in files]
+
+    def _read(self, path: Path) -> list[_Row]:
+        options, kept = self._options, listed_ids(self._options.keep_ids)
+        roles = [*log_roles(options, ())[:2], Role("history", HISTORY_NAMES)]
+        roles += [Role(name, (name,)) for name in _BESIDE_IDS]
+        drops = self.drops[path] = DroppedRows()
+        table = read_table(path, roles, guess_columns, drops, (options.encoding, "--encoding"))
+        self.columns = {role.name: table.columns[n] for n, role in enumerate(roles[:3])}
+        rows = [] if table.columns[2] else self._interactions(path)
+        for line, (user, item, history, title, titles, code, codes) in (
+            table.rows if table.columns[2] else ()
+        ):
+            cells = _listed("" if history is None else history)
+            ids = [id for cell in (user, *(cells or ()), item) if (id := plain_id(cell, kept))]
+            if cells is None or len(ids) < len(cells) + 2:
+                drops.fault("no user, item or history", line)
+                continue
+            rows.append(_Row(ids[0], ids[1:-1], ids[-1]))
+            self._note_texts(ids[1:], title, titles, code, codes)
+        self.rows += len(rows) + self.drops[path].counts.total()
+        return rows
+
+    def _note_texts(
+        self, ids: list[str], title: object, titles: object, code: object, codes: object
+    ) -> None:
+        def by_item(last: object, earlier: object) -> dict[str, object]:
+            values = [*(_listed(earlier) or ()), last]
+            return (
+                dict(zip(ids, values, strict=True)) if len(values) == len(ids) else {ids[-1]: last}
+            )
+
+        if title and not self.titles.keys() >= set(ids):
+            self.titles.update(
+                {id: field_text(text) for id, text in by_item(title, titles).items()}
+            )
+        if code and not self._codes.keys() >= set(ids):
+            found = {
+                id: re.findall(r"<[^<>]+>", str(text)) for id, text in by_item(code, codes).items()
+            }
+            self._codes.update({id: tuple(tokens) for id, tokens in found.items() if tokens})
+
+    def _interactions(self, path: Path) -> list[_Row]:
+        files = read_log([path], self._options)
+        log, self.drops[path] = files.log, files.drops[path]
+        rows = np.lexsort((*reversed(log.times or ()), log.users))
+        return [_Row(log.user_ids[log.users[n]], None, log.item_ids[log.items[n]]) for n in rows]
+
+    def dataset(self, name: str) -> Dataset:
+        """Without a validation file, the last item of each training sequence is held out for it."""
+        train, valid, test = self._parts
+        sequences = _sequences(train)
+        past = defaultdict(list, {user: list(items) for user, items in sequences.items()})
+        validation = self._cases(self._files.valid, valid, past) if self._files.valid else []
+        for row in valid:
+            past[row.user] = [*(row.history or past[row.user]), row.target]
+        testing = self._cases(self._files.test, test, past)
+        for user, items in () if self._files.valid else sequences.items():
+            if len(items) >= SHORTEST:
+                target = items.pop()
+                validation.append((user, items, [target]))
+        if not validation:
+            raise UserError(
+                f"No sequence of {self._files.train} has {SHORTEST} items. Pass --valid."
+            )
+        held_out = HeldOut("given", {"valid": numbered(validation), "test": numbered(testing)})
+        trained = {user: tuple(items) for user, items in sequences.items()}
+        return Dataset(name, trained, codes=self._codes, held_out=held_out)
+
+    def _cases(
+        self, path: Path, rows: list[_Row], past: dict[str, list[str]]
+    ) -> list[tuple[str, list[str], list[str]]]:
+        whole = ((row, past[row.user] if row.history is None else row.history) for row in rows)
+        cases = [(row.user, history, [row.target]) for row, history in whole if history]
+        self.drops[path].counts["a target without a history"] += len(rows) - len(cases)
+        if not cases:
+            raise UserError(f"No row of {path} has a target and a history.")
+        return cases
+
+
+def _sequences(rows: list[_Row]) -> dict[str, list[str]]:
+    """A user's rows are windows of one sequence. Where they do not join up, another one starts."""
+    pieces: dict[str, list[list[str]]] = defaultdict(lambda: [[]])
+    for user, history, target in sorted(rows, key=lambda row: len(row.history or ())):
+        for items in pieces[user]:
+            if history is None or (history and items[-len(history) :] == history):
+                items.append(target)
+                break
+            if history[: len(items)] == items:
+                items[:] = [*history, target]
+                break
+        else:
+            pieces[user].append([*(history or ()), target])
+    return {
+        user if number == 1 else f"{user} ({number})": items
+        for user, own in pieces.items()
+        for number, items in enumerate(own, 1)
+    }

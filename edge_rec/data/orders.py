@@ -1,0 +1,88 @@
+"""Holding out whole orders: each user's last, or their first from a date on."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import HeldOut, numbered
+from edge_rec.data.log import Ints, Log
+from edge_rec.data.raw.dates import in_utc
+
+Sequences = dict[str, tuple[str, ...]]
+_Cases = list[tuple[str, list[str], list[str]]]
+_VALIDATION_SHARE = 0.1
+"""Of the time before the date. It must not depend on anything that comes after."""
+
+
+def cut_of(log: Log, hold_out: str) -> int | None:
+    """The second from which on rows are held out, if that is by date."""
+    if hold_out in ("item", "order"):
+        return None
+    if not log.times or not log.are_dates:
+        raise UserError(f"--hold-out {hold_out} needs a column of dates. Pass --time-column.")
+    cut = int(in_utc(datetime.fromisoformat(hold_out)).timestamp())
+    if not log.times[0].min() < cut <= log.times[0].max():
+        raise UserError(
+            f"--hold-out {hold_out} is outside the log: {' to '.join(log.time_span() or ())}."
+        )
+    return cut
+
+
+def _orders_by_user(log: Log, rows: Ints) -> dict[str, list[list[str]]]:
+    """`rows` are in time order. Without an order's id, those of equal time are one order."""
+    if log.orders is None and not log.times:
+        raise UserError("Orders cannot be told apart. Pass --order-column or --time-column.")
+    ids = log.orders[rows] if log.orders is not None else np.full(len(rows), -1)
+    seconds, nanos = (key[rows] for key in log.times) if log.times else (rows, rows)
+    grouped: dict[int, dict[object, list[str]]] = defaultdict(lambda: defaultdict(list))
+    columns = (part.tolist() for part in (log.users[rows], log.items[rows], ids, seconds, nanos))
+    for user, item, order, *time in zip(*columns, strict=True):
+        grouped[user][order if order >= 0 else tuple(time)].append(log.item_ids[item])
+    return {log.user_ids[user]: list(orders.values()) for user, orders in grouped.items()}
+
+
+def _flat(orders: list[list[str]]) -> list[str]:
+    return [item for order in orders for item in order]
+
+
+def _held_out(by: str, valid: _Cases, test: _Cases, lacking: str) -> HeldOut:
+    if not valid or not test:
+        raise UserError(
+            f"--hold-out {by} leaves no case to {'test' if valid else 'validate'} on: {lacking}."
+        )
+    return HeldOut(by, {"valid": numbered(valid), "test": numbered(test)})
+
+
+def by_last_order(log: Log, rows: Ints) -> tuple[Sequences, HeldOut]:
+    """The last order is for the test, the one before for validation. A first one always trains."""
+    sequences, valid, test = {}, _Cases(), _Cases()
+    for user, orders in _orders_by_user(log, rows).items():
+        sequences[user] = tuple(_flat(orders[: max(1, len(orders) - 2)]))
+        for cases, back in ((test, 1), (valid, 2)):
+            if len(orders) > back:
+                cases.append((user, _flat(orders[:-back]), orders[-back]))
+    return sequences, _held_out("order", valid, test, "no user has three orders")
+
+
+def by_date(log: Log, before: Ints, after: Ints, date: str) -> tuple[Sequences, HeldOut]:
+    cut = cut_of(log, date)
+    assert log.times and cut is not None
+    times = log.times[0][before]
+    is_early = times < cut - _VALIDATION_SHARE * (cut - times.min())
+    early, late, later = (
+        _orders_by_user(log, r) for r in (before[is_early], before[~is_early], after)
+    )
+
+    def cases(
+        targets: dict[str, list[list[str]]], *past: dict[str, list[list[str]]]
+    ) -> Iterator[tuple[str, list[str], list[str]]]:
+        for user, orders in targets.items():
+            if history := [item for period in past for item in _flat(period.get(user, []))]:
+                yield user, history, orders[0]
+
+    lacking = "no user comes back in that period. Choose another date"
+    held_out = _held_out(date, [*cases(late, early)], [*cases(later, early, late)], lacking)
+    return {user: tuple(_flat(orders)) for user, orders in early.items()}, held_out

@@ -1,0 +1,126 @@
+"""Expected retention: what a variant's lists keep, if the reference's probabilities are right.
+
+A list's expected gain is Σ p(item) · gain(its rank). A variant's retention is the sum of that over
+users, divided by the same for the reference's own lists. It needs no target, so it has none of the
+noise of rare hits. It can never show that a variant is better.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from edge_rec.core import progress
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset, Split
+from edge_rec.data.split import held_out
+from edge_rec.evaluate.item_scores import probabilities
+from edge_rec.evaluate.records import Line
+from edge_rec.evaluate.runs import Run
+from edge_rec.report.paired import FEWEST_USERS, users_of, variance_of_mean, z_for
+from edge_rec.report.records import ExpectedFigures
+
+_USERS = (200, 1000)
+_SECONDS = 60
+"""Between those numbers of users, as many are scored as the reference served in this time."""
+_FEWEST_EXPECTED_HITS = 5
+_MISFIT = 0.3
+"""By this share, beyond chance, the reference's hits may differ from those that it expects."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    by_run: dict[Run, ExpectedFigures] = field(default_factory=dict)
+    withheld: str = ""
+
+
+def _is_variant(run: Run, reference: Run) -> bool:
+    def origin(run: Run) -> object:
+        summary = run.summary
+        provenance = summary["provenance"]
+        return (
+            summary["catalog"],
+            summary["prompt"],
+            provenance["source"],
+            provenance.get("training"),
+        )
+
+    return "provenance" in run.summary and origin(run) == origin(reference)
+
+
+def _unsuited(reference: Run) -> str:
+    protocol = reference.summary["protocol"]
+    if protocol["search"] not in ("beam", "exact") or any(
+        map(protocol.get, ("length_penalty", "prior_weight", "candidates"))
+    ):
+        return "under this protocol, the reference does not list its likeliest items"
+    if any("targets" in line for line in reference.lines.values()):
+        return "the reference's probabilities are of one next item, and not of an order"
+    return ""
+
+
+def expect(folder: Path, reference: Run, runs: Sequence[Run], dataset: Dataset) -> Expectation:
+    """For those of `runs` that are variants of the `reference`, which was read from `folder`."""
+    summary, metric = reference.summary, reference.metric
+    if summary["dataset"]["sequences"] != dataset.sequences_digest:
+        raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
+    variants = [run for run in runs if "provenance" in summary and _is_variant(run, reference)]
+    if not variants or (cause := _unsuited(reference)):
+        return Expectation(withheld=cause if variants else "")
+    each = summary["latency_ms"]["p50"] / 1000 / int(str(summary["identity"].get("batch", 1)))
+    ids = [*reference.lines][: int(np.clip(_SECONDS / each, *_USERS))]
+    split: Split = "valid" if summary["protocol"]["split"] == "valid" else "test"
+    histories = {case.id: case.history for case in held_out(dataset, split)}
+
+    def top(line: Line) -> list[str]:
+        return [item for item in line["items"][: metric.k] if item]
+
+    listed = [
+        {item for run in (reference, *variants) if id in run.lines for item in top(run.lines[id])}
+        for id in ids
+    ]
+    scored = probabilities(
+        folder,
+        summary,
+        dataset,
+        [(histories[id], items) for id, items in zip(ids, listed, strict=True)],
+    )
+    p: dict[str, dict[str, float]] = {}
+    with progress.task("Scoring the variants' lists", len(ids), "users") as update:
+        for id, found in zip(ids, scored, strict=True):
+            p[id] = found
+            update(len(p), "")
+
+    expected = sum(p[id][item] for id in ids for item in top(reference.lines[id]))
+    hits = sum(reference.lines[id]["target"] in top(reference.lines[id]) for id in ids)
+    counts = f"it expects {expected:.0f} hits among {len(ids):,} users, and has {hits}"
+    if abs(hits - expected) > _MISFIT * expected + 3 * math.sqrt(max(expected, 1)):
+        return Expectation(withheld=f"the reference's probabilities do not fit its hits: {counts}")
+    if expected < _FEWEST_EXPECTED_HITS:
+        return Expectation(withheld=f"the reference's probabilities cannot be checked: {counts}")
+
+    def gains(run: Run, shared: list[str]) -> np.ndarray:
+        ranked = (enumerate(top(run.lines[id]), 1) for id in shared)
+        return np.array(
+            [
+                sum(p[id][item] * metric.of(r) for r, item in items)
+                for id, items in zip(shared, ranked, strict=True)
+            ]
+        )
+
+    by_run: dict[Run, ExpectedFigures] = {}
+    for run in variants:
+        if len(shared := [id for id in ids if id in run.lines]) >= FEWEST_USERS:
+            own, kept = gains(reference, shared), gains(run, shared)
+            ratio = float(kept.sum() / own.sum())
+            users = users_of([(reference.lines[id], run.lines[id]) for id in shared])
+            spread = math.sqrt(variance_of_mean(kept - ratio * own, users)) / float(own.mean())
+            reach = z_for(len(runs)) * spread
+            by_run[run] = {
+                "expected_retained": ratio,
+                "expected_retained_ci": [ratio - reach, ratio + reach],
+                "expected_users": len(shared),
+            }
+    return Expectation(by_run)

@@ -1,0 +1,30 @@
+"""Whether a file's loss is within the margin, and what shows it."""
+
+from typing import Literal
+
+from edge_rec.report.paired import FEWEST_USERS
+from edge_rec.report.records import Row
+
+Evidence = Literal["measured", "expected"]
+
+_OPTIMISM, _ALLOWANCE = 1.5, 0.005
+"""A true loss may be the first times the expected one, plus the second. See docs/results.md."""
+
+
+def most_expected_loss(row: Row) -> float | None:
+    """None if there is no expected retention, or if hits already show a loss beyond it."""
+    if "expected_retained_ci" not in row:
+        return None
+    most = _OPTIMISM * max(0, 1 - row["expected_retained_ci"][0]) + _ALLOWANCE
+    return None if row["delta_ci"][1] < -most * row["reference_mean"] else most
+
+
+def within(row: Row, margin: float) -> Evidence | None:
+    """Hits decide wherever they can. The reference itself has no judgement."""
+    judgement = row.get("judgement")
+    if judgement in (None, "better", "no worse"):
+        return "measured"
+    if judgement == "the same":
+        return "measured" if row["paired_users"] >= FEWEST_USERS else None
+    most = most_expected_loss(row)
+    return "expected" if most is not None and most <= margin else None

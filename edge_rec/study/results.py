@@ -1,0 +1,66 @@
+"""A study's comparison: written into its folder, read back from it, and summed over seeds."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import NotRequired
+
+from typing_extensions import TypedDict
+
+from edge_rec.core.reading import read_json_object
+from edge_rec.core.records import validated
+from edge_rec.core.writing import replace_json
+from edge_rec.data.dataset import Dataset
+from edge_rec.report.budgets import Budgets
+from edge_rec.report.compare import Comparison, compare
+from edge_rec.report.exports import export
+from edge_rec.report.records import FailedRow, Spread
+
+log = logging.getLogger(__name__)
+
+_COMPARISON = "comparison.json"
+
+
+class _StoredRow(TypedDict):
+    name: str
+    over_seeds: NotRequired[dict[str, Spread]]
+
+
+class _Stored(TypedDict):
+    runs: list[_StoredRow]
+    failed: list[FailedRow]
+
+
+def write_results(comparison: Comparison, out: Path) -> None:
+    replace_json(out / _COMPARISON, comparison.as_json())
+    export(comparison, "html", out / "report.html")
+    log.info("Wrote %s", out / "report.html")
+
+
+def add_spread(first: Comparison, others: Sequence[Comparison]) -> None:
+    """Give each row that every seed has its metrics' mean and spread."""
+    by_seed = [{e.name: e.row["metrics"] for e in each.entries} for each in (first, *others)]
+    for entry in first.entries:
+        if all(entry.name in rows for rows in by_seed):
+            figures = {m: [rows[entry.name][m] for rows in by_seed] for m in entry.row["metrics"]}
+            entry.row["over_seeds"] = {
+                metric: {"mean": fmean(values), "sd": stdev(values), "values": values}
+                for metric, values in figures.items()
+            }
+
+
+def compare_folders(
+    folders: Sequence[Path], budgets: Budgets, dataset: Dataset | None, metric: str | None
+) -> Comparison:
+    """Of runs, or of the rows of one study."""
+    if len(folders) != 1 or not (path := folders[0] / _COMPARISON).is_file():
+        return compare(folders, budgets, dataset=dataset, metric=metric)
+    stored = validated(_Stored, read_json_object(path), path)
+    runs = [folders[0] / "runs" / row["name"] for row in stored["runs"]]
+    failed = {row["name"]: row["cause"] for row in stored["failed"]}
+    comparison = compare(runs, budgets, failed, dataset=dataset, metric=metric)
+    for entry, row in zip(comparison.entries, stored["runs"], strict=True):
+        if "over_seeds" in row:
+            entry.row["over_seeds"] = row["over_seeds"]
+    return comparison

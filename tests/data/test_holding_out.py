@@ -1,0 +1,138 @@
+"""Orders, dates and given splits as what is held out."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.sources import load_dataset
+from edge_rec.data.split import held_out, training_counts, training_part
+from tests.support.datasets import real_file
+
+ORDERS = """order_id,user,item,date
+1,u,a,2024-01-01
+1,u,b,2024-01-01
+2,u,c,2024-02-01
+3,u,d,2024-02-01
+3,u,e,2024-02-01
+4,u,f,2024-10-20
+5,u,new,2024-11-01
+5,u,a2,2024-11-01
+6,u,g,2024-12-01
+7,v,a2,2024-03-01
+8,v,b,2024-11-05
+9,w,b,2024-11-06
+"""
+
+
+def cases(dataset, split):
+    return {
+        case.id: (" ".join(case.history), " ".join(case.targets))
+        for case in held_out(dataset, split)
+    }
+
+
+def test_the_last_order(prepared):
+    log = "\n".join(line for line in ORDERS.splitlines() if line[0] not in "456")
+    dataset, _ = prepared(log, hold_out="order")
+    assert cases(dataset, "test") == {"u": ("a b c", "d e"), "v": ("a2", "b")}
+    assert cases(dataset, "valid") == {"u": ("a b", "c")}
+    assert training_part(dataset) == {"u": ("a", "b"), "v": ("a2",), "w": ("b",)}
+    by_time, _ = prepared(
+        ORDERS.replace("6,u,g,2024-12-01\n", ""), hold_out="order", order_column="none"
+    )
+    assert cases(by_time, "test")["u"] == ("a b c d e f", "new a2")
+
+
+def test_the_first_order_from_a_date_on(prepared):
+    dataset, report = prepared(ORDERS, hold_out="2024-11-01")
+    assert cases(dataset, "test") == {"u": ("a b c d e f", "new a2"), "v": ("a2", "b")}
+    assert cases(dataset, "valid") == {"u": ("a b c d e", "f")}
+    assert "f" not in training_counts(dataset) and "new" not in dataset.items
+    assert (report["targets"], report["targets_not_in_catalogue"]) == (3, 1)
+    with pytest.raises(UserError, match="outside the log"):
+        prepared(ORDERS, hold_out="2025-11-01")
+
+
+def test_nothing_from_the_date_on_reaches_what_is_learned(prepared):
+    def rows(seed, months, items):
+        rng = random.Random(seed)
+        draw = rng.randrange
+        return [
+            f"u{draw(30)},i{draw(items)},2024-{rng.choice(months):02}-{1 + draw(28):02}"
+            for _ in range(400)
+        ]
+
+    found = []
+    for future in (rows(1, [9], 90), rows(2, [9, 10, 12], 40)):
+        log = "\n".join(["user,item,date", *rows(0, range(1, 9), 80), *future])
+        dataset, _ = prepared(log, hold_out="2024-09-01", min_count=5)
+        found.append((dataset.sequences, dataset.items, cases(dataset, "valid")))
+    assert found[0] == found[1]
+
+
+def test_new_items_are_misses_and_are_reported(cli, prepared, tmp_path):
+    prepared(ORDERS, hold_out="2024-11-01")
+    run = ("eval", "popularity", "--data", tmp_path / "out", "--out", tmp_path / "run")
+    assert cli(*run, "--json").json["new_target_share"] == 1 / 3
+    assert "33.3% of the targets are new items" in " ".join(cli(*run).out.split())
+    lines = map(json.loads, (tmp_path / "run" / "users.jsonl").read_text().splitlines())
+    assert {line["user"]: line.get("targets") for line in lines} == {"u": ["new", "a2"], "v": None}
+
+
+@pytest.fixture
+def split(cli, tmp_path):
+    def run(**texts):
+        for part, text in texts.items():
+            (tmp_path / part).write_text(text)
+        flags = [word for part in texts for word in (f"--{part}", tmp_path / part)]
+        assert cli("prepare", *flags, "--out", tmp_path / "d", "--json").json
+        return load_dataset(str(tmp_path / "d"))
+
+    return run
+
+
+def test_windows_are_joined_and_each_test_row_is_a_case(split):
+    head = "user_id:token\titem_id_list:token_seq\titem_id:token\n"
+    train = head + "u\t1 2\t3\nu\t1\t2\nu\t2 3\t4\nv\t9\t8\n"
+    dataset = split(train=train, valid=head + "u\t3 4\t5\n", test=head + "u\t4 5\t6\nu\t5 6\t7\n")
+    assert training_part(dataset) == {"u": tuple("1234"), "v": ("9", "8")}
+    assert cases(dataset, "test") == {"u": ("4 5", "6"), "u#2": ("5 6", "7")}
+    assert "7" in dataset.items
+
+
+def test_files_without_histories(split):
+    head = "user_id:token\titem_id:token\ttimestamp:float\n"
+    train = head + "u\tb\t2\nu\ta\t1\nu\tc\t3\n"
+    dataset = split(train=train, test=head + "u\td\t4\nstranger\ta\t5\n")
+    assert (cases(dataset, "valid"), cases(dataset, "test")) == (
+        {"u": ("a b", "c")},
+        {"u": ("a b c", "d")},
+    )
+    assert training_part(dataset) == {"u": ("a", "b")}
+
+
+def test_a_dataset_that_has_lost_its_cases_is_refused(prepared, tmp_path):
+    prepared(ORDERS, hold_out="order")
+    shutil.move(tmp_path / "out" / "out.cases.json", tmp_path)
+    with pytest.raises(UserError, match=r"out\.cases\.json"):
+        load_dataset(str(tmp_path / "out"))
+
+
+def test_minionerecs_files_keep_their_ids_titles_and_codes(cli, tmp_path):
+    train, test = (
+        real_file(f"raw/presplit/Industrial.{part}.csv.gz") for part in ("valid", "test")
+    )
+    assert (
+        cli("prepare", "--train", train, "--test", test, "--out", tmp_path / "d", "--json").json[
+            "cases"
+        ]
+        == 4533
+    )
+    dataset = load_dataset(str(tmp_path / "d"))
+    assert cases(dataset, "test")["A474"] == ("168", "278")
+    assert dataset.codes["278"] == ("<a_202>", "<b_118>", "<c_74>")
+    assert dataset.titles["168"].startswith("Scotch Super 33+")
+    assert dataset.codes.keys() == dataset.occurring
