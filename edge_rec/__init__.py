@@ -1,7 +1,7 @@
 """Which compressed version of an LLM recommender should ship on a small computer?
 
-The `edge-rec` command, the files it writes and the names below are the public interface. The
-subpackages are internal, and may change between releases.
+The `edge-rec` command, the files it writes and the names below and in `edge_rec.api` are the public
+interface. The subpackages are internal, and may change between releases.
 """
 
 from importlib import import_module

@@ -3,9 +3,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import polars
 import pytest
 
+from edge_rec import api
 from edge_rec.checkpoint.locate import locate
+from edge_rec.evaluate.runs import read_run
 from edge_rec.study.study_file import read_study
 from edge_rec.train.options import DEFAULT_EMBEDDER
 from tests.support.models import unless_downloadable
@@ -101,7 +104,7 @@ def test_a_slip_is_found_before_any_work(cli, study, tmp_path, text, variants, c
 def test_the_shipped_studies_are_valid_and_need_no_other_commands_output(path):
     study = read_study(path)
     settings = study.settings
-    assert study.variants and settings.data in ("instruments", "games", "arts")
+    assert study.variants and settings.data in ("instruments", "games", "arts", "industrial")
     assert not (settings.index or settings.model.checkpoint)
     assert settings.model.base in (None, "HuggingFaceTB/SmolLM2-135M")
 
@@ -183,3 +186,19 @@ def test_a_raw_log_may_have_semantic_codes(cli, dataset, study, tmp_path):
     assert found["runs"][0]["prompt"]["item_format"] == "semantic" and not found["failed"]
     assert found["runs"][0]["provenance"]["training"]["ranker"]["epochs"] == 8
     assert cli("run", study(), *flags).refused("A study sets them in its file")
+
+
+def test_seeds_budgets_and_the_studys_folder(cli, study, tmp_path):
+    text = 'seed = [0, 1]\nalso_on_llama = []\n[model]\nrecipe = "model.toml"\n'
+    path = study(text + "[protocol]\ncutoffs = [3]", "[[variant]]")
+    results = api.run_study(path, out := tmp_path / "out")
+    values = [
+        read_run(f / "runs" / "dense-f16").summary["metrics"]["NDCG@10"]
+        for f in (out, out / "seed-1")
+    ]
+    table = polars.DataFrame(results.rows)
+    assert table["seeds_mean"][0] == pytest.approx(sum(values) / 2) and values[0] != values[1]
+    assert table["seeds_sd"].to_list() == pytest.approx([abs(values[0] - values[1]) / 2**0.5, 0, 0])
+    assert api.compare(out).rows == results.rows and "MRR@3" in table.columns
+    assert "over seeds" in cli("compare", out).out
+    assert cli("run", path, "--out", out, "--max-size", "1kB").status == 3

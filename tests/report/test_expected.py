@@ -1,0 +1,83 @@
+"""Expected retention, against the reference's probabilities by transformers."""
+
+import math
+import shutil
+from collections import Counter
+
+import pytest
+
+from edge_rec import api
+from edge_rec.evaluate.runs import read_run
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.report.loss import within
+from tests.support.models import factor, to_gguf
+from tests.support.oracles import brute_force, load_with_transformers, prompter_of
+
+
+@pytest.fixture(scope="module")
+def runs(trained_on_codes, codes_gguf, dataset, data, tmp_path_factory):
+    folder, own = tmp_path_factory.mktemp("expected"), PromptOptions()
+    factored = factor(trained_on_codes, dataset, folder / "factored", own, method="svd", keep=0.3)
+    models = {
+        "dense": to_gguf(trained_on_codes, dataset, folder / "dense.gguf", prompt=own),
+        "q4": to_gguf(trained_on_codes, dataset, folder / "q4.gguf", "q4_0", own),
+        "svd": to_gguf(factored, dataset, folder / "svd.gguf", prompt=own),
+        "random": codes_gguf,
+        "markov": "markov",
+    }
+    for name, model in models.items():
+        api.evaluate(model, data, folder / name)
+    return {name: folder / name for name in models}
+
+
+def test_it_equals_the_sum_written_out_and_is_only_for_variants(
+    runs, trained_on_codes, data, dataset
+):
+    model, prompter = (
+        load_with_transformers(trained_on_codes),
+        prompter_of(runs["dense"].with_suffix(".gguf")),
+    )
+    lines, totals = {name: read_run(runs[name]).lines for name in ("dense", "svd")}, Counter()
+    for user, items in dataset.sequences.items():
+        scores = brute_force(model, prompter, items[:-1])
+        for name, own in lines.items():
+            for rank, item in enumerate(own[user]["items"], 1):
+                sharing = 1 + (item in ("10", "11"))
+                totals[name] += math.exp(scores[item]) / sharing / math.log2(rank + 1)
+    rows = {row["run"]: row for row in api.compare(runs.values(), data=data).rows}
+    assert rows["svd"]["expected_retained"] == pytest.approx(
+        totals["svd"] / totals["dense"], abs=1e-4
+    )
+    assert (
+        rows["svd"]["expected_low"]
+        < rows["svd"]["expected_retained"]
+        < rows["q4"]["expected_retained"]
+        <= 1
+    )
+    assert [rows[name]["expected_retained"] for name in ("dense", "random", "markov")] == [None] * 3
+
+
+def test_it_is_withheld_if_the_reference_does_not_fit_its_hits(cli, runs, data):
+    said = cli("compare", runs["random"], runs["random"], "--data", data, "--json").json
+    assert "expected_retained" not in said["runs"][1]
+    assert any("withheld" in note and "do not fit its hits" in note for note in said["notes"])
+
+
+def test_a_verdict_rests_on_it_where_hits_cannot_decide(cli, runs, data):
+    command = ("compare", runs["dense"], runs["q4"], "--max-size", 200_000, "--max-loss", "2%")
+    assert cli(*command).status == 3
+    verdict = cli(*command, "--data", data, "--json").json["verdict"]
+    assert (verdict["ship"][0]["file"], verdict["evidence"]) == ("q4.gguf", "expected")
+    assert "is expected to retain" in verdict["text"]
+
+
+def test_hits_overrule_it():
+    row = {"judgement": "worse", "reference_mean": 0.1, "expected_retained_ci": [0.998, 1]}
+    assert within(row | {"delta_ci": [-0.003, -0.0001]}, 0.02) == "expected"
+    assert within(row | {"delta_ci": [-0.006, -0.003]}, 0.02) is None
+
+
+def test_the_references_file_must_be_there(cli, runs, data, tmp_path):
+    moved = shutil.copytree(runs["dense"], tmp_path / "a" / "dense")
+    assert cli("compare", moved, runs["q4"], "--data", data).refused("no longer at")
+    assert cli("compare", runs["dense"], runs["q4"], "--data", "shop").refused("not on this --data")
