@@ -42,10 +42,10 @@ STYLE: Any = {
 }
 
 
-def rows_of(study: Path, *others: Path) -> list[Row]:
+def rows_of(study: Path) -> list[Row]:
     """Each with its method, its settings, and the percentage of the first row's NDCG@10."""
     names = [row["name"] for row in json.loads((study / "comparison.json").read_text())["runs"]]
-    compared = compare([*(study / "runs" / name for name in names), *others], Budgets())
+    compared = compare([study / "runs" / name for name in names], Budgets())
     rows: list[Row] = [dict(row) for row in compared.rows]
     whole = rows[0]["metrics"]["NDCG@10"] / 100
     for row in rows:
@@ -91,30 +91,6 @@ def three_studies(out: Path) -> Figure:
     return figure
 
 
-def against_size(out: Path) -> Figure:
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    studies = {
-        "Instruments": rows_of(out / "past-the-paper", out / "instruments-q4_0"),
-        "Games": rows_of(out / "games-past-the-paper", out / "games-q4_0"),
-    }
-    for axes, title in zip(figure.subplots(1, 2, sharey=True), studies, strict=True):
-        rows = [row | {"megabytes": row["weight_bytes"] / 1e6} for row in studies[title]]
-        draw(axes, rows, "megabytes")
-        for row in rows:
-            if row["method"] == "dense":
-                at = row["megabytes"], row["retained"]
-                axes.annotate(
-                    row["provenance"]["quant"], at, (-6, 4), textcoords="offset points", ha="right"
-                )
-        axes.set(title=title, xlabel="weights (MB)", xscale="log")
-        axes.set_xticks([0.75, 1, 1.5, 2, 3, 4.5], ["0.75", "1", "1.5", "2", "3", "4.5"])
-        axes.minorticks_off()
-        axes.margins(y=0.12)
-    figure.axes[0].set(ylabel="NDCG@10 retained (%)")
-    figure.axes[0].legend(frameon=False, loc="lower right")
-    return figure
-
-
 def beside_the_paper(out: Path) -> Figure:
     figure = Figure(figsize=(8.5, 2.7), layout="constrained")
     for axes, (title, published) in zip(
@@ -146,7 +122,7 @@ def main(out: Path, pictures: Path, only: list[str] | None = None) -> None:
     pictures.mkdir(exist_ok=True)
     nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with matplotlib.rc_context(STYLE):
-        for picture in (beside_the_paper, three_studies, against_size):
+        for picture in (beside_the_paper, three_studies):
             if (name := picture.__name__.replace("_", "-")) in (only or [name]):
                 picture(out).savefig(pictures / f"{name}.svg", metadata=nothing)
 
