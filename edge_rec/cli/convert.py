@@ -28,8 +28,10 @@ def command(
     json: Json = False,
 ) -> None:
     """Write a checkpoint, its prompt and its catalogue as one GGUF file."""
+    from edge_rec.runtime.files.gguf_file import is_gguf
+
     dataset, source = load_dataset(data, index), Path(checkpoint)
-    if source.suffix.lower() == ".gguf":
+    if is_gguf(source):
         from edge_rec.convert.requantize import requantize
 
         result = requantize(source, dataset, out, prompt=prompt, options=options)

@@ -16,6 +16,7 @@ from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.vocabulary import write_vocabulary
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.cache_key import cache_key
+from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import (
     having_seen,
 )
@@ -47,6 +48,8 @@ def convert(
     tensor_cache: TensorCache = TensorCache(),
 ) -> dict[str, Any]:
     """Write a checkpoint with its prompt and its catalogue as one GGUF file."""
+    if options.quant == "same":
+        raise UserError("--quant same is for a GGUF file. For a checkpoint, name a type.")
     check_supported(checkpoint)
     dataset = dataset.with_texts(needed=False)  # For `recommend` to show, whatever the prompt.
     prompter = prompter_for(checkpoint, dataset, prompt)

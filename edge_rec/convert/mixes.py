@@ -32,6 +32,11 @@ def file_type(quant: Quant) -> LlamaFileType:
     return LlamaFileType.ALL_F32 if quant == "f32" else getattr(LlamaFileType, name)
 
 
+def name_of(stored_type: int) -> str:
+    names = {int(kind): kind.name.lower().partition("_")[2] for kind in LlamaFileType}
+    return names.get(stored_type) or "unknown"
+
+
 def wanted_type(quant: Quant, name: str, model: ModelShape, *, is_head: bool) -> GgmlType:
     """A matrix's type. The head's rounding goes straight into every score, so it gets more bits."""
     base: GgmlType = getattr(GgmlType, quant.upper().removesuffix("_M"))

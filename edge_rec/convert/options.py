@@ -10,7 +10,18 @@ from edge_rec.core.flag import Flag
 from edge_rec.core.settings import Options, Seed
 
 Quant = Literal[
-    "f32", "f16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4_k_m", "iq4_nl", "q4_0", "q3_k_m", "q2_k"
+    "f32",
+    "f16",
+    "q8_0",
+    "q6_k",
+    "q5_k_m",
+    "q5_0",
+    "q4_k_m",
+    "iq4_nl",
+    "q4_0",
+    "q3_k_m",
+    "q2_k",
+    "same",
 ]
 Rounding = Literal["nearest", "imatrix", "gptq"]
 
@@ -18,11 +29,13 @@ Rounding = Literal["nearest", "imatrix", "gptq"]
 def applies(rounding: Rounding, quant: Quant) -> bool:
     if rounding == "gptq":
         return quant == "q4_0"
-    return rounding == "nearest" or quant not in ("f32", "f16", "q8_0")
+    return rounding == "nearest" or quant not in ("f32", "f16", "q8_0", "same")
 
 
 class ConvertOptions(Options):
-    quant: Annotated[Quant, Flag("The weights' type.")] = "f16"
+    quant: Annotated[Quant, Flag("The weights' type. same leaves a GGUF file's as they are.")] = (
+        "f16"
+    )
     rounding: Annotated[
         Rounding, Flag("imatrix and gptq (for q4_0) round by what calibration shows to matter.")
     ] = "nearest"
@@ -40,4 +53,6 @@ class ConvertOptions(Options):
         if not applies(self.rounding, self.quant):
             needs = "q4_0" if self.rounding == "gptq" else "of 6 bits or fewer"
             raise UserError(f"--rounding {self.rounding} needs --quant {needs}, not {self.quant}.")
+        if self.quant == "same" and (self.merge or self.trim_vocab):
+            raise UserError("--quant same leaves the weights alone, so it cannot merge or trim.")
         return self

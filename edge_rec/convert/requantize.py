@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter, quants
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFWriter,
+    LlamaFileType,
+    quants,
+)
 from numpy.typing import NDArray
 
 from edge_rec.convert.contents import Contents, LazyTensor
@@ -44,7 +51,10 @@ def requantize(
     check_weights(file)
     bundle = bundle_for(file, dataset.with_texts(needed=False), prompt)
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
-    tensors = [_plan(file, name, is_head=name == head) for name in file.tensors]
+    tensors = [
+        _plan(file, name, is_head=name == head, as_is=options.quant == "same")
+        for name in file.tensors
+    ]
     kinds = {GGMLQuantizationType(file.tensors[t.name].type) for t in tensors if t.as_is is None}
     if rounded := sorted(kind.name.lower() for kind in kinds if GGML_QUANT_SIZES[kind][0] > 1):
         log.warning(
@@ -54,7 +64,8 @@ def requantize(
         )
     architecture = file.get("general.architecture", str)
     contents = Contents(architecture, partial(_copy_settings, file), tensors, bundle)
-    return write_gguf(contents, dataset, out, options)
+    stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
+    return write_gguf(contents, dataset, out, options, stated if options.quant == "same" else None)
 
 
 def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
@@ -67,7 +78,7 @@ def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
         raise file.damaged(f"its keys cannot be read ({error})") from error
 
 
-def _plan(file: GgufFile, name: str, *, is_head: bool) -> LazyTensor:
+def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTensor:
     stored = file.tensors[name]
     kind = GGMLQuantizationType(stored.type)
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
@@ -82,6 +93,6 @@ def _plan(file: GgufFile, name: str, *, is_head: bool) -> LazyTensor:
         except NotImplementedError as error:
             raise UserError(f"{file.path}: {name} is {kind.name}, which cannot be read.") from error
 
-    if not _MATRIX.fullmatch(name):
+    if as_is or not _MATRIX.fullmatch(name):
         return LazyTensor(name, shape, raw, as_is=kind)
     return LazyTensor(name, shape, values, is_head)

@@ -19,6 +19,7 @@ from edge_rec.convert.mixes import (
     ModelShape,
     file_type,
     fitting_type,
+    name_of,
     stored_bytes,
     wanted_type,
 )
@@ -40,15 +41,20 @@ Kinds = dict[str, GgmlType]
 
 
 def write_gguf(
-    contents: Contents, dataset: Dataset, out: Path, options: ConvertOptions
+    contents: Contents,
+    dataset: Dataset,
+    out: Path,
+    options: ConvertOptions,
+    kept_type: int | None = None,
 ) -> dict[str, Any]:
-    """Write the file, and return what `convert` reports of it."""
+    """Write the file, and return what `convert` reports. `kept_type` is for `--quant same`."""
     if options.merge:
         contents = merged(contents)
     if options.trim_vocab:
         contents = trimmed(contents)
-    tensors, quant = contents.tensors, options.quant
-    kinds = _choose_types(tensors, quant)
+    tensors, kinds = contents.tensors, _choose_types(contents.tensors, options.quant)
+    stored_type = file_type(options.quant) if kept_type is None else kept_type
+    quant = name_of(stored_type)
     provenance: Provenance = {
         **contents.bundle.provenance,
         "quant": quant,
@@ -60,7 +66,7 @@ def write_gguf(
     with new_file(out) as draft:
         with closing(GGUFWriter(draft, contents.architecture)) as writer:
             writer.add_name(f"edge-rec recommender for {dataset.label}")
-            writer.add_file_type(file_type(quant))
+            writer.add_file_type(stored_type)
             writer.add_quantization_version(GGML_QUANT_VERSION)
             contents.write_settings(writer)
             writer.add_string(checksum.KEY, checksum.UNSET)

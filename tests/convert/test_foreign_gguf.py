@@ -123,3 +123,17 @@ def test_a_part_of_a_split_model_is_refused(cli, data, tmp_path):
     finish(writer)
     first = tmp_path / "m-00001-of-00002.gguf"
     assert cli("eval", first, "--data", data, "--out", tmp_path / "run").refused("--merge")
+
+
+def test_quant_same_adds_a_catalogue_and_leaves_the_weights_alone(
+    cli, dense, dataset, data, tmp_path
+):
+    source = to_gguf(dense, dataset, tmp_path / "no-suffix", "q4_0")
+    flags = ("--data", data, "--quant", "same", "--out", tmp_path / "m.gguf")
+    assert cli("convert", source, *flags, "--json").json["quant"] == "q4_0"
+    before, after = (
+        [(t.name, t.tensor_type, t.data.tobytes()) for t in GGUFReader(path).tensors]
+        for path in (source, tmp_path / "m.gguf")
+    )
+    assert before == after
+    assert cli("convert", dense, *flags).refused("--quant same is for a GGUF file")

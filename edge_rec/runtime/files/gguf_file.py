@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.lines import first_bytes
 from edge_rec.core.reading import refuse_lfs_pointer
 from edge_rec.runtime.bindings.ggml import FileParams, Pointer, array_at, first_error, ggml
 
@@ -125,3 +126,8 @@ def _tensors(header: Pointer) -> dict[str, StoredTensor]:
             g.gguf_get_tensor_size(header, index),
         )
     return tensors
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes, or else by its name, so that a damaged one is refused as such."""
+    return path.suffix.lower() == ".gguf" or (path.is_file() and first_bytes(path) == b"GGUF")
