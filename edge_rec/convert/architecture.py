@@ -77,14 +77,14 @@ def plan_tensors(checkpoint: Checkpoint, inputs: LayerInputs | None) -> list[Laz
         is_head = name == (EMBEDDING if checkpoint.tied else HEAD)
         gram = partial(inputs.gram, name) if inputs and name not in _OUTSIDE_BLOCKS else None
         load = partial(_load, checkpoint, name)
-        planned.append(LazyTensor(_gguf_name(name), shape, load, is_head, gram=gram))
+        planned.append(LazyTensor(gguf_name(name), shape, load, is_head, gram=gram))
     if checkpoint.config.rope_parameters["rope_type"] == "llama3":
         shape = (_head_size(checkpoint.config) // 2,)
-        planned.append(LazyTensor("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))
+        planned.append(LazyTensor("rope_freqs.weight", shape, partial(rope_divisors, checkpoint)))
     return planned
 
 
-def _gguf_name(name: str) -> str:
+def gguf_name(name: str) -> str:
     if name in _OUTSIDE_BLOCKS:
         return _OUTSIDE_BLOCKS[name]
     index, _, rest = name.removeprefix("model.layers.").partition(".")
@@ -103,7 +103,7 @@ def _load(checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
     return tensor.contiguous().numpy()
 
 
-def _rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:
+def rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:
     """By how much Llama 3's scaling slows each frequency, read off transformers' own."""
     size = _head_size(checkpoint.config)
     plain = checkpoint.config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)

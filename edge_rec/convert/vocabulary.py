@@ -14,7 +14,7 @@ _WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # How a byte-level BPE cuts text into words, by llama.cpp's name for it.
-_PRE_TOKENIZERS = {
+PRE_TOKENIZERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
@@ -84,11 +84,11 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
 
 def _pre_tokenizer(described: dict[str, Any] | None, source: str) -> str:
     steps = described.get("pretokenizers", [described]) if described else []
-    if known := _PRE_TOKENIZERS.get(tuple(map(_step, steps))):
+    if known := PRE_TOKENIZERS.get(tuple(map(_step, steps))):
         return known
     raise UserError(
         f"The tokenizer of {source} has an unknown pre-tokenizer, so llama.cpp would cut text "
-        f"differently. Known are {', '.join(_PRE_TOKENIZERS.values())} and SentencePiece's."
+        f"differently. Known are {', '.join(PRE_TOKENIZERS.values())} and SentencePiece's."
     )
 
 

@@ -13,8 +13,11 @@ from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress, compress_key
 from edge_rec.convert.convert import convert, convert_key
 from edge_rec.convert.options import ConvertOptions
+from edge_rec.convert.read_back import read_back, read_back_key
+from edge_rec.core.inputs import protect
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.study.eval_plan import SASREC_LISTS
 from edge_rec.study.failures import Failures
 from edge_rec.study.migration import adopt_released_model
@@ -111,7 +114,11 @@ def _shared_work(study: Study, folder: Path) -> Iterator[TensorCache]:
 def _dense_checkpoint(study: Study, dataset: Dataset, cache: StepCache) -> str:
     """The checkpoint that the variants start from."""
     if named := study.settings.model.checkpoint:
-        return checkpoint_source(study.folder, named)
+        if not is_gguf(source := Path(checkpoint_source(study.folder, named))):
+            return checkpoint_source(study.folder, named)
+        given = source, dataset, study.settings.prompt
+        protect(source)
+        return str(cache.make(DENSE, read_back_key(*given), partial(read_back, *given)))
     plan = plan_training(dataset, study.settings.prompt, study.training, study.recipe)
     if plan.needs_teacher:
         plan = replace(plan, teacher=_small_model(study, dataset, cache))

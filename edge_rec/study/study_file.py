@@ -13,7 +13,7 @@ from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe
+from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe, VariantTable
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.recipe import FineTuneRecipe, Recipe, read_recipe
 
@@ -37,6 +37,8 @@ class StudyFile(Parallelism):
     own_codes: bool = False
     """Whether to set the dataset's semantic codes aside, so that training makes its own."""
     variants: Path | None = None
+    variant: list[VariantTable] = Field(default_factory=list)
+    """The study's own `[[variant]]` tables, in place of a file of them."""
     baselines: tuple[Literal[Baseline, "sasrec", "small"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     rounds: int = Field(default=ROUNDS, ge=0, le=1000)
@@ -61,6 +63,8 @@ class StudyFile(Parallelism):
             len(set(self.seed)) < len(self.seed) or "seed" in self.model.model_fields_set
         ):
             raise ValueError("several seeds must all differ, and [model] can then have none")
+        if self.variant and self.variants:
+            raise ValueError("a study has either [[variant]] tables or a file of `variants`")
         if self.own_codes and self.index:
             raise ValueError("own_codes makes the semantic codes, so leave out `index`")
         if 0 < self.rounds < FEWEST_ROUNDS:
@@ -111,7 +115,10 @@ def _with_seed(settings: StudyFile, path: Path, seed: int) -> Study:
     if isinstance(recipe, Recipe) and (named := settings.prompt.asked_format or recipe.item_format):
         recipe.check_ranker(named)
 
-    tables = VariantRecipe.read(folder / settings.variants if settings.variants else USUAL_VARIANTS)
+    file = folder / settings.variants if settings.variants else USUAL_VARIANTS
+    tables = (
+        VariantRecipe(variant=settings.variant) if settings.variant else VariantRecipe.read(file)
+    )
     variants = tables.variants(seed)
     dense = [variant.name for variant in variants if _is_dense(variant)]
     on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama

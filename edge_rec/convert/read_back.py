@@ -1,0 +1,143 @@
+"""A dense GGUF file as a checkpoint again, so that it can be compressed."""
+
+import logging
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
+from edge_rec.convert.architecture import gguf_name
+from edge_rec.convert.read_back_tokenizer import read_tokenizer
+from edge_rec.core.cache_key import cache_key
+from edge_rec.core.errors import UserError
+from edge_rec.core.reading import file_digest
+from edge_rec.core.writing import write_json
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.items import fingerprint
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.engines.ggml_layout import Layout, read_layout
+from edge_rec.runtime.files.bundle import bundle_for
+from edge_rec.runtime.files.checksum import check_weights
+from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
+
+log = logging.getLogger(__name__)
+
+_LLAMA3_SCALINGS = [
+    {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    for factor in (8.0, 32.0)
+]
+"""Those of Llama 3.1 and 3.2. A file has only the frequencies that they lead to."""
+
+
+def read_back_key(source: Path, dataset: Dataset, prompt: PromptOptions) -> str:
+    spec = bundle_for(read_gguf(source), dataset, prompt).prompter.spec
+    return cache_key(
+        __name__, spec.as_stored(), [file_digest(source), source.name, fingerprint(dataset, spec)]
+    )
+
+
+def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) -> None:
+    file = read_gguf(source)
+    check_weights(file)
+    bundle = bundle_for(file, dataset, prompt)
+    if file.factored or "compression" in bundle.provenance or "trimmed_from" in bundle.provenance:
+        raise UserError(f"{source} is compressed or trimmed already. Name its dense model.")
+    try:
+        layout = read_layout(file)
+    except UserError as error:
+        raise UserError(
+            f"{source} cannot be compressed: {str(error).partition('Try')[0]}"
+        ) from error
+    types = {GGMLQuantizationType(tensor.type) for tensor in file.tensors.values()}
+    if rounded := sorted(kind.name.lower() for kind in types if GGML_QUANT_SIZES[kind][0] > 1):
+        log.warning(
+            "%s is quantized (%s). That loss stays in every variant, even in the reference.",
+            source,
+            ", ".join(rounded),
+        )
+    tokenizer, model = read_tokenizer(file), _skeleton(file, layout)
+    catalog, spec = bundle.prompter.catalog, bundle.prompter.spec
+    end = -len(bundle.prompter.pieces.terminator) or None
+    numbered = enumerate(catalog.ids) if spec.own_codes else ()
+    codes = {
+        id: tuple(tokenizer.convert_ids_to_tokens(catalog.paths[n][:end])) for n, id in numbered
+    }
+    provenance = bundle.provenance.copy()
+    provenance.pop("merged", None)
+    with new_checkpoint(out) as folder:
+        _write_weights(file, layout, [name for name, _ in model.named_parameters()], folder)
+        model.config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        CheckpointMetadata(spec, bundle.fingerprint, {}, provenance, codes).write(folder)
+
+
+def _values(file: GgufFile, name: str) -> torch.Tensor:
+    stored = file.tensors[name]
+    raw = np.fromfile(file.path, np.uint8, stored.size, offset=stored.offset)
+    values = quants.dequantize(raw.reshape(stored.shape[0], -1), GGMLQuantizationType(stored.type))
+    return torch.from_numpy(values).squeeze(0)
+
+
+def _skeleton(file: GgufFile, layout: Layout) -> Any:
+    architecture = layout.family.architecture
+    plain = (
+        {"rope_type": "linear", "factor": 1 / layout.rope_scale}
+        if layout.rope_scale != 1
+        else {"rope_type": "default"}
+    )
+    for scaling in _LLAMA3_SCALINGS if "rope_freqs.weight" in file.tensors else [plain]:
+        config = AutoConfig.for_model(
+            architecture,
+            vocab_size=layout.vocabulary,
+            hidden_size=layout.width,
+            intermediate_size=layout.feed_forward,
+            num_hidden_layers=layout.blocks,
+            num_attention_heads=layout.heads,
+            num_key_value_heads=layout.kv_heads,
+            head_dim=layout.head_size,
+            max_position_embeddings=file.get(f"{architecture}.context_length", int),
+            rms_norm_eps=layout.norm_epsilon,
+            rope_parameters={**scaling, "rope_theta": layout.rope_base},
+            tie_word_embeddings="output.weight" not in file.tensors,
+            attention_bias="blk.0.attn_output.bias" in file.tensors,
+            mlp_bias="blk.0.ffn_up.bias" in file.tensors,
+            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+        )
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        if scaling is plain:
+            return model
+        unscaled = layout.rope_base ** (-torch.arange(0, layout.head_size, 2) / layout.head_size)
+        divisors = unscaled / type(model.model.rotary_emb)(config).inv_freq
+        if torch.allclose(divisors, _values(file, "rope_freqs.weight"), rtol=1e-4):
+            return model
+    raise UserError(f"The RoPE scaling of {file.path} cannot be read back. Name its checkpoint.")
+
+
+def _write_weights(file: GgufFile, layout: Layout, names: list[str], folder: Path) -> None:
+    """A block at a time."""
+    if odd := {*map(gguf_name, names)} ^ (file.tensors.keys() - {"rope_freqs.weight"}):
+        raise UserError(f"{file.path} differs from its family in {min(odd)}. Name its checkpoint.")
+    shards = [list(group) for _, group in groupby(names, lambda name: name.split(".")[:3])]
+    homes = {}
+    for number, shard in enumerate(shards, 1):
+        tensors = {name: _values(file, gguf_name(name)) for name in shard}
+        for name, tensor in tensors.items():
+            homes[name] = f"model-{number:05}-of-{len(shards):05}.safetensors"
+            if layout.family.rotates_pairs and ("q_proj" in name or "k_proj" in name):
+                pairs = tensor.unflatten(0, (-1, layout.head_size // 2, 2))
+                tensors[name] = pairs.transpose(1, 2).reshape(tensor.shape)
+        save_file(tensors, folder / homes[shard[0]], {"format": "pt"})
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})

@@ -1,0 +1,62 @@
+"""The study that `run` makes when it is given a model, a dataset or a log, and no study."""
+
+import logging
+from pathlib import Path
+
+from edge_rec.core.errors import UserError
+from edge_rec.data.raw.options import PrepareOptions
+from edge_rec.evaluate.options import FEWEST_ROUNDS, EvalProtocol
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.files.gguf_file import is_gguf
+from edge_rec.study.study_file import ModelTable, Study, StudyFile, checked_study
+
+log = logging.getLogger(__name__)
+
+_USERS_FOR_A_MODEL = 200
+"""A pretrained model takes about a second a user. Expected retention needs no more than these."""
+
+
+def usual_study(
+    sources: list[Path],
+    data: str | None,
+    index: Path | None,
+    minutes: float | None,
+    preparation: PrepareOptions,
+    prompt: PromptOptions,
+    protocol: EvalProtocol,
+) -> tuple[Study, str]:
+    """With a name for its folder."""
+    source, name = sources[0], Path(sources[0].name.removesuffix(".gz")).stem
+    is_model = is_gguf(source) or any(
+        (source / f"{kind}config.json").exists() for kind in ("", "adapter_")
+    )
+    model = ModelTable.from_flags({"minutes": minutes})
+    if source.is_file() and not is_model:
+        if data:
+            raise UserError(f"With --data, name a model. {source} is not a GGUF file.")
+        again = ("buy-again",) if preparation.keep_repeats else ()
+        settings = StudyFile(
+            log=sources,
+            prepare=preparation,
+            baselines=("popularity", "markov", *again),
+            model=model,
+        )
+        name = f"{source.resolve().parent.name}-{name}"  # Many logs are called ratings.csv.
+    elif preparation != PrepareOptions():
+        raise UserError(f"Those flags are for a raw log, and {source} is not a file of one.")
+    elif data:
+        if minutes:
+            raise UserError("A model is used as it is, so --minutes has no effect. Use --users.")
+        settings = StudyFile(
+            data=data, model=ModelTable(checkpoint=str(source)), rounds=FEWEST_ROUNDS
+        )
+        if not protocol.users:
+            log.info("Each row is evaluated on %d users. --users takes more.", _USERS_FOR_A_MODEL)
+            protocol = protocol.replace(users=_USERS_FOR_A_MODEL)
+        name = f"{source.resolve().name.removesuffix('.gguf')}-{Path(data).resolve().name}"
+    elif is_model:
+        raise UserError(f"{source} is a model. Name its dataset with --data.")
+    else:
+        settings, name = StudyFile(data=str(source), model=model), source.resolve().name
+    given = {"index": index, "prompt": prompt, "protocol": protocol}
+    return checked_study(settings.model_copy(update=given)), name
