@@ -4,6 +4,7 @@ A row is a history and its target. In a file without histories, a row is an inte
 history is all that the earlier files hold of its user.
 """
 
+import logging
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -24,6 +25,9 @@ from edge_rec.data.raw.table import DroppedRows
 from edge_rec.data.split import SHORTEST
 from edge_rec.data.text import field_text
 
+log = logging.getLogger(__name__)
+
+_MOST_SEEN = 0.05
 _BESIDE_IDS = ("itemtitle", "historyitemtitle", "itemsid", "historyitemsid")
 
 
@@ -40,9 +44,8 @@ class _Row(NamedTuple):
 
 
 def _listed(cell: object) -> list[object] | None:
-    """A list as Python prints it, or ids with spaces between them."""
-    if isinstance(cell, str):
-        cell = parse_literal(cell) if cell.lstrip().startswith("[") else cell.split()
+    """A list, also one that Python has printed."""
+    cell = parse_literal(cell) if isinstance(cell, str) else cell
     return cell if isinstance(cell, list) else None if cell is None else [cell]
 
 
@@ -57,6 +60,15 @@ class GivenSplit:
             raise UserError("One file is named for two parts of the split.")
         self._files, self._parts = files, [self._read(path) if path else [] for path in files]
 
+    @staticmethod
+    def _ids_in(cell: object) -> list[object] | None:
+        """A list as Python or NumPy prints it, or ids with spaces, commas or bars between them."""
+        if not isinstance(cell, str):
+            return _listed([] if cell is None else cell)
+        if "," in cell and cell.lstrip().startswith("["):
+            return _listed(cell)
+        return None if "..." in cell else [*re.findall(r"""[^\s,;|\[\]'"]+""", cell)]
+
     def _read(self, path: Path) -> list[_Row]:
         options, kept = self._options, listed_ids(self._options.keep_ids)
         roles = [*log_roles(options, ())[:2], Role("history", HISTORY_NAMES)]
@@ -68,13 +80,19 @@ class GivenSplit:
         for line, (user, item, history, title, titles, code, codes) in (
             table.rows if table.columns[2] else ()
         ):
-            cells = _listed("" if history is None else history)
+            cells = self._ids_in(history)
             ids = [id for cell in (user, *(cells or ()), item) if (id := plain_id(cell, kept))]
             if cells is None or len(ids) < len(cells) + 2:
                 drops.fault("no user, item or history", line)
                 continue
             rows.append(_Row(ids[0], ids[1:-1], ids[-1]))
             self._note_texts(ids[1:], title, titles, code, codes)
+        if drops.counts.total() > len(rows) and drops.lines:
+            reason = max(drops.lines, key=drops.counts.__getitem__)
+            raise UserError(
+                f"Most rows of {path} cannot be read: '{reason}', "
+                f"from line {drops.lines[reason][0]}."
+            )
         self.rows += len(rows) + self.drops[path].counts.total()
         return rows
 
@@ -99,9 +117,11 @@ class GivenSplit:
 
     def _interactions(self, path: Path) -> list[_Row]:
         files = read_log([path], self._options)
-        log, self.drops[path] = files.log, files.drops[path]
-        rows = np.lexsort((*reversed(log.times or ()), log.users))
-        return [_Row(log.user_ids[log.users[n]], None, log.item_ids[log.items[n]]) for n in rows]
+        read, self.drops[path] = files.log, files.drops[path]
+        rows = np.lexsort((*reversed(read.times or ()), read.users))
+        return [
+            _Row(read.user_ids[read.users[n]], None, read.item_ids[read.items[n]]) for n in rows
+        ]
 
     def dataset(self, name: str) -> Dataset:
         """Without a validation file, the last item of each training sequence is held out for it."""
@@ -112,6 +132,7 @@ class GivenSplit:
         for row in valid:
             past[row.user] = [*(row.history or past[row.user]), row.target]
         testing = self._cases(self._files.test, test, past)
+        self._check_unseen(testing, sequences)
         for user, items in () if self._files.valid else sequences.items():
             if len(items) >= SHORTEST:
                 target = items.pop()
@@ -123,6 +144,23 @@ class GivenSplit:
         held_out = HeldOut("given", {"valid": numbered(validation), "test": numbered(testing)})
         trained = {user: tuple(items) for user, items in sequences.items()}
         return Dataset(name, trained, codes=self._codes, held_out=held_out)
+
+    def _check_unseen(
+        self, cases: list[tuple[str, list[str], list[str]]], sequences: dict[str, list[str]]
+    ) -> None:
+        """A split by row, and not by time, has test targets in the histories of training rows."""
+        texts = defaultdict(list)
+        for name, items in sequences.items():
+            texts[re.sub(r" \(\d+\)$", "", name)].append("\0".join(["", *items, ""]))
+        steps = (
+            (user, "\0".join(["", *history, *targets, ""])) for user, history, targets in cases
+        )
+        seen = sum(any(step in text for text in texts[user]) for user, step in steps)
+        said = f"{seen:,} of the {len(cases):,} test cases are also in {self._files.train}"
+        if seen > _MOST_SEEN * len(cases):
+            raise UserError(f"{said}, as part of a later history. Split each user's rows by time.")
+        if seen:
+            log.warning("%s, so a model may have learned their answers.", said)
 
     def _cases(
         self, path: Path, rows: list[_Row], past: dict[str, list[str]]
@@ -136,20 +174,32 @@ class GivenSplit:
 
 
 def _sequences(rows: list[_Row]) -> dict[str, list[str]]:
-    """A user's rows are windows of one sequence. Where they do not join up, another one starts."""
-    pieces: dict[str, list[list[str]]] = defaultdict(lambda: [[]])
-    for user, history, target in sorted(rows, key=lambda row: len(row.history or ())):
-        for items in pieces[user]:
-            if history is None or (history and items[-len(history) :] == history):
-                items.append(target)
-                break
-            if history[: len(items)] == items:
-                items[:] = [*history, target]
-                break
-        else:
-            pieces[user].append([*(history or ()), target])
+    by_user = defaultdict(list)
+    for row in rows:
+        by_user[row.user].append(row)
     return {
         user if number == 1 else f"{user} ({number})": items
-        for user, own in pieces.items()
-        for number, items in enumerate(own, 1)
+        for user, own in by_user.items()
+        for number, items in enumerate(_joined(own), 1)
     }
+
+
+def _joined(rows: list[_Row]) -> list[list[str]]:
+    """A user's rows, in any order, are windows of a sequence. At a gap, another one starts."""
+    if rows[0].history is None:
+        return [[row.target for row in rows]]
+    waiting: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for row in rows:
+        waiting[tuple(row.history or ())].append(row.target)
+    lengths = sorted({len(history) for history in waiting}, reverse=True)
+    ends = {(*h, t)[-n:] for h, targets in waiting.items() for t in targets for n in lengths if n}
+    pieces = []
+    for history in sorted(waiting, key=lambda history: (history in ends, len(history))):
+        while waiting[history]:
+            items, window = list(history), history
+            while waiting.get(window):
+                items.append(waiting[window].pop(0))
+                windows = (tuple(items[-n:]) for n in lengths if 0 < n <= len(items))
+                window = next((w for w in windows if waiting.get(w)), (*items, ""))
+            pieces.append(items)
+    return pieces

@@ -63,7 +63,7 @@ def read_folder(folder: Path) -> Dataset:
     codes = read_index(index_file) if index_file else {}
     synthetic, tied = bool(account.get("synthetic")), account.get("tied_targets")
     dataset = Dataset(name, _read_sequences(found[0]), titles, descriptions, codes, synthetic, tied)
-    if account.get("format_version") == 2:
+    if account.get("format_version") == 2 or f"{name}{_CASES}".lower() in files:
         dataset = replace(dataset, held_out=_read_cases(folder / f"{name}{_CASES}"))
     edited = tied is not None and account.get("sequences") != dataset.sequences_digest
     return replace(dataset, tied_targets=None) if edited else dataset

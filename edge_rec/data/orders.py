@@ -1,7 +1,7 @@
 """Holding out whole orders: each user's last, or their first from a date on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 import numpy as np
@@ -12,7 +12,10 @@ from edge_rec.data.log import Ints, Log
 from edge_rec.data.raw.dates import in_utc
 
 Sequences = dict[str, tuple[str, ...]]
+_Orders = dict[object, list[str]]
 _Cases = list[tuple[str, list[str], list[str]]]
+_STRAY_SHARE = 0.01
+"""The oldest rows do not count towards the log's length: a date of 1970 is often no date."""
 _VALIDATION_SHARE = 0.1
 """Of the time before the date. It must not depend on anything that comes after."""
 
@@ -31,20 +34,20 @@ def cut_of(log: Log, hold_out: str) -> int | None:
     return cut
 
 
-def _orders_by_user(log: Log, rows: Ints) -> dict[str, list[list[str]]]:
+def _orders_by_user(log: Log, rows: Ints) -> dict[str, _Orders]:
     """`rows` are in time order. Without an order's id, those of equal time are one order."""
     if log.orders is None and not log.times:
         raise UserError("Orders cannot be told apart. Pass --order-column or --time-column.")
     ids = log.orders[rows] if log.orders is not None else np.full(len(rows), -1)
     seconds, nanos = (key[rows] for key in log.times) if log.times else (rows, rows)
-    grouped: dict[int, dict[object, list[str]]] = defaultdict(lambda: defaultdict(list))
+    grouped: dict[int, _Orders] = defaultdict(lambda: defaultdict(list))
     columns = (part.tolist() for part in (log.users[rows], log.items[rows], ids, seconds, nanos))
     for user, item, order, *time in zip(*columns, strict=True):
         grouped[user][order if order >= 0 else tuple(time)].append(log.item_ids[item])
-    return {log.user_ids[user]: list(orders.values()) for user, orders in grouped.items()}
+    return {log.user_ids[user]: orders for user, orders in grouped.items()}
 
 
-def _flat(orders: list[list[str]]) -> list[str]:
+def _flat(orders: Iterable[list[str]]) -> list[str]:
     return [item for order in orders for item in order]
 
 
@@ -59,7 +62,8 @@ def _held_out(by: str, valid: _Cases, test: _Cases, lacking: str) -> HeldOut:
 def by_last_order(log: Log, rows: Ints) -> tuple[Sequences, HeldOut]:
     """The last order is for the test, the one before for validation. A first one always trains."""
     sequences, valid, test = {}, _Cases(), _Cases()
-    for user, orders in _orders_by_user(log, rows).items():
+    for user, by_id in _orders_by_user(log, rows).items():
+        orders = list(by_id.values())
         sequences[user] = tuple(_flat(orders[: max(1, len(orders) - 2)]))
         for cases, back in ((test, 1), (valid, 2)):
             if len(orders) > back:
@@ -71,18 +75,24 @@ def by_date(log: Log, before: Ints, after: Ints, date: str) -> tuple[Sequences, 
     cut = cut_of(log, date)
     assert log.times and cut is not None
     times = log.times[0][before]
-    is_early = times < cut - _VALIDATION_SHARE * (cut - times.min())
+    is_early = times < cut - _VALIDATION_SHARE * (
+        cut - np.quantile(times, _STRAY_SHARE, method="lower")
+    )
     early, late, later = (
         _orders_by_user(log, r) for r in (before[is_early], before[~is_early], after)
     )
 
     def cases(
-        targets: dict[str, list[list[str]]], *past: dict[str, list[list[str]]]
+        targets: dict[str, _Orders], *past: dict[str, _Orders]
     ) -> Iterator[tuple[str, list[str], list[str]]]:
         for user, orders in targets.items():
-            if history := [item for period in past for item in _flat(period.get(user, []))]:
-                yield user, history, orders[0]
+            earlier = [period.get(user, {}) for period in past]
+            history = [item for own in earlier for item in _flat(own.values())]
+            # An order that began before the period is no target.
+            fresh = [items for id, items in orders.items() if not any(id in own for own in earlier)]
+            if history and fresh:
+                yield user, history, fresh[0]
 
     lacking = "no user comes back in that period. Choose another date"
     held_out = _held_out(date, [*cases(late, early)], [*cases(later, early, late)], lacking)
-    return {user: tuple(_flat(orders)) for user, orders in early.items()}, held_out
+    return {user: tuple(_flat(orders.values())) for user, orders in early.items()}, held_out

@@ -100,11 +100,15 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
         }
         write_folder(dataset, folder, account)
         inspection = inspect(dataset)
+    _warn_of_older_codes(out)
+    return inspection | account
+
+
+def _warn_of_older_codes(out: Path) -> None:
     if index := next(out.glob("*.index.json"), None):
         logger.warning(
             "%s is older than this dataset. If the log or a flag changed, remake it.", index
         )
-    return inspection | account
 
 
 def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict[str, Any]:
@@ -140,6 +144,8 @@ def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict
         write_folder(dataset, folder, account)
         if dataset.codes:
             write_index(dataset.codes, folder / f"{dataset.name}.index.json")
+    if not dataset.codes:
+        _warn_of_older_codes(out)
     return inspect(dataset) | account
 
 

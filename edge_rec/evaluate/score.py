@@ -64,6 +64,10 @@ def score(
             matched = matcher.match(line["text"], protocol.list_length)
             line["items"], line["parse"] = matched.items, matched.counts
             line["exact_rank"] = rank_of(line["target"], matched.exact_items)
+    if dataset.held_out:  # No model of this dataset can list a new item, so no other system may.
+        for line, case in zip(lines, cases, strict=True):
+            new = set(case.targets) - dataset.occurring
+            line["items"] = [None if item in new else item for item in line["items"]]
     if protocol.candidates:
         _keep_candidates(lines, cases)
     annotator, totals = LineAnnotator(dataset), RunTotals(protocol.as_stored())
@@ -81,7 +85,11 @@ def score(
             len(cases),
         )
     longest = max(len(line["items"]) for line in lines)
-    if protocol.cutoffs and not protocol.candidates and longest < protocol.list_length:
+    if (
+        (protocol.cutoffs or protocol.metric)
+        and not protocol.candidates
+        and longest < protocol.list_length
+    ):
         log.warning(
             "No list has over %d items, so the figures at larger cutoffs are too low.", longest
         )
@@ -115,7 +123,7 @@ def _keep_candidates(lines: list[Line], cases: list[Case]) -> None:
     changed = 0
     for line, case in zip(lines, cases, strict=True):
         candidates = set(case.candidates or ())
-        kept = [item for item in line["items"] if item in candidates]
+        kept = [item for item in line["items"] if item is None or item in candidates]
         changed, line["items"] = changed + (len(kept) < len(line["items"])), kept
         line.pop("exact_rank", None)
     if changed:

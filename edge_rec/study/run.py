@@ -73,7 +73,14 @@ def run_pack(
 ) -> Comparison:
     plan = read_pack(pack)
     ggml()  # A broken install is no variant's fault.
-    plan = replace(plan, protocol=plan.protocol.replace(**overrides.model_dump(exclude_unset=True)))
+    protocol = plan.protocol.replace(**overrides.model_dump(exclude_unset=True))
+    fixed = {"split", "exclude_seen", "candidates"}
+    changed = protocol.model_dump(include=fixed) != plan.protocol.model_dump(include=fixed)
+    if any(row.is_lists for row in plan.rows) and (
+        changed or protocol.list_length > plan.protocol.list_length
+    ):
+        raise UserError(f"{pack} holds SASRec's lists, which were made for its own protocol.")
+    plan = replace(plan, protocol=protocol)
     with locked(out):
         tracker = Tracker(out, {}, [contestant.row for contestant in plan.rows], watch)
         runs = run_plan(plan, out, execution, tracker.ready)

@@ -136,3 +136,43 @@ def test_minionerecs_files_keep_their_ids_titles_and_codes(cli, tmp_path):
     assert dataset.codes["278"] == ("<a_202>", "<b_118>", "<c_74>")
     assert dataset.titles["168"].startswith("Scotch Super 33+")
     assert dataset.codes.keys() == dataset.occurring
+
+
+@pytest.mark.parametrize(
+    "written", [" ".join, ",".join, str, lambda ids: str(ids).replace(",", "")]
+)
+def test_shuffled_windows_in_any_spelling_are_one_sequence(split, written):
+    def rows(*windows):
+        return "user,history,item\n" + "".join(
+            f'u,"{written([*w[:-1]])}",{w[-1]}\n' for w in windows
+        )
+
+    dataset = split(
+        train=rows("def", "cde", "ab", "bcd", "abc"), valid=rows("efg"), test=rows("fgh")
+    )
+    assert training_part(dataset) == {"u": tuple("abcdef")}
+
+
+def test_a_split_that_trains_on_its_test_targets_is_refused(cli, tmp_path):
+    (tmp_path / "a").write_text("user,history,item\nu,a,b\nu,a b c,d\n")
+    (tmp_path / "b").write_text("user,history,item\nu,a b,c\n")
+    flags = ("--train", tmp_path / "a", "--test", tmp_path / "b", "--out", tmp_path / "d")
+    assert cli("prepare", *flags).refused("1 of the 1 test cases", "by time")
+
+
+def test_another_systems_list_cannot_hit_a_new_item(cli, prepared, tmp_path):
+    prepared(ORDERS, hold_out="2024-11-01")
+    (tmp_path / "lists").write_text(json.dumps({"user": "u", "items": ["new"]}))
+    scored = cli("score", tmp_path / "lists", "--data", tmp_path / "out", "--json").json
+    assert scored["metrics"]["HR@10"] == 0
+
+
+def test_an_order_across_the_date_is_no_target(prepared):
+    dataset, _ = prepared(ORDERS + "5,u,z,2024-10-31\n", hold_out="2024-11-01")
+    assert cases(dataset, "test")["u"] == ("a b c d e f z", "g")
+
+
+def test_a_date_is_not_cut_from_a_log_of_two_readings(prepared):
+    log = "user,item,date\n" + "".join(f"u,{month},0{month}/01/2023\n" for month in range(1, 9))
+    with pytest.raises(UserError, match="two ways"):
+        prepared(log, hold_out="2023-01-05")

@@ -35,6 +35,7 @@ class TimeColumn:
     def __init__(self, source: object, options: PrepareOptions) -> None:
         self._source, self._order, self._format = source, options.date_order, options.time_format
         self._whole, self._nanos, self._kinds = array("q"), array("i"), array("i")
+        self._cut_by_date = options.hold_out not in ("item", "order")
         self._days: dict[str, int] = {}
         """Each text of a day, and the number that stands for it among the kinds of row."""
         self._clock, self._hour = lru_cache(2**17)(self._time_of_day), cache(dates.hour_in_utc)
@@ -150,7 +151,10 @@ class TimeColumn:
 
         chosen = times(best)
         for rival in (rival for rival in rivals if (rival != best).any()):
-            if (times(rival).argsort(kind="stable") != chosen.argsort(kind="stable")).any():
+            if (
+                self._cut_by_date
+                or (times(rival).argsort(kind="stable") != chosen.argsort(kind="stable")).any()
+            ):
                 day = days[(rival != best).argmax()]
                 raise self._refusal(day, "can be read in two ways", ordering=True)
         return chosen
