@@ -14,8 +14,9 @@ from edge_rec.runtime.engines.base import BATCH, START, Capacity, Engine, Output
 from edge_rec.runtime.files.gguf_file import GgufFile
 
 MOST_BRANCHES = 256
-_REPACKED = {2, 12, 20}
-"""q4_0, q4_k and iq4_nl. llama.cpp copies these, and would keep a mapped file resident as well."""
+_UNQUANTIZED = {0, 1, 30}
+"""f32, f16 and bf16. llama.cpp may repack any other type, by the CPU, and a mapped file would then
+stay resident beside the copy."""
 
 
 class LlamaEngine(Engine):
@@ -43,7 +44,7 @@ class LlamaEngine(Engine):
             )
         params = self._params(threads, cache_type, on_gpu=gpu_layers > 0)
         with ExitStack() as owned:
-            mapped = _REPACKED.isdisjoint(tensor.type for tensor in file.tensors.values())
+            mapped = _UNQUANTIZED.issuperset(tensor.type for tensor in file.tensors.values())
             self.model = load_model(file.source, gpu_layers=gpu_layers, mapped=mapped)
             owned.callback(lib.llama_model_free, self.model)
             self._check_attention(file)
