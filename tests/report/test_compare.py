@@ -36,7 +36,8 @@ def test_all_intervals_together_hold_the_truth_about_95_times_in_100(users, most
         draws = rng.random((rows, users))
         others = np.where(reference > 0, reference * (draws > 0.3), 0.4 * (draws < 0.02))
         truth = -0.3 * 0.12 * np.mean([1, 0.63, 0.5, 0.3]) + 0.88 * 0.02 * 0.4
-        found = [difference(reference, other, rows) for other in others]
+        of_lists = 0.3 * 0.12 * np.mean(np.square([1, 0.63, 0.5, 0.3])) + 0.88 * 0.02 * 0.4**2
+        found = [difference(reference, other, rows, of_lists=of_lists) for other in others]
         held += all(each.low <= truth <= each.high for each in found)
     assert 0.93 <= held / 1500 <= most
 
