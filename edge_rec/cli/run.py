@@ -94,7 +94,9 @@ def command(
         if source.suffix.lower() != ".toml":
             study, name = usual_study(sources, data, index, minutes, preparation, prompt, protocol)
         elif builds or minutes or protocol != EvalProtocol() or execution.threads:
-            raise UserError(f"Those flags are not for a study. It sets them in its file, {source}.")
+            raise UserError(
+                f"Those flags are not for a TOML file. A study sets them in its file, {source}."
+            )
         else:
             study, name = read_study(source), source.stem
         out = out or Path("out") / name

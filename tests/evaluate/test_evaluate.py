@@ -24,7 +24,7 @@ def test_a_run_holds_what_the_contract_says(cli, dense, titles_gguf, dataset, da
     summary = cli("eval", titles_gguf, *arguments).json
     assert summary == json.loads((tmp_path / "summary.json").read_text())
     assert (summary["users"], summary["engine"]) == (5, "llama")
-    assert list(summary["metrics"]) == ["HR@5", "HR@10", "NDCG@5", "NDCG@10"]
+    assert list(summary["metrics"]) == ["HR@5", "HR@10", "NDCG@5", "NDCG@10", "MRR@5", "MRR@10"]
     assert 0 < summary["latency_ms"]["p50"] <= summary["latency_ms"]["p95"]
     model = load_with_transformers(dense)
     assert summary["weight_bytes"] == 4 * model.num_parameters() < summary["file_bytes"]

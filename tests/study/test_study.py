@@ -172,7 +172,7 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     tables = '[prepare]\nmin_count = 5\n[prompt]\nitem_format = "atomic"\n[protocol]\nusers = 5'
     (tmp_path / "s.toml").write_text(f'log = "orders.csv"\n{tables}')
     again = cli("run", tmp_path / "s.toml", "--out", tmp_path / "out", "--json")
-    assert again.json["runs"] == runs and "took" not in again.err
+    assert again.json["runs"] == runs and not re.search("Training|Writing|Evaluating", again.err)
     (tmp_path / "s.toml").write_text('log = "orders.csv"\n[prepare]\nmin_cuont = 5')
     assert cli("run", tmp_path / "s.toml").refused("Did you mean 'min_count'")
 
