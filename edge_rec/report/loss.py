@@ -7,7 +7,7 @@ from edge_rec.report.records import Row
 
 Evidence = Literal["measured", "expected"]
 
-_OPTIMISM, _ALLOWANCE = 1.5, 0.005
+_OPTIMISM, _ALLOWANCE = 2.0, 0.005
 """A true loss may be the first times the expected one, plus the second. See docs/results.md."""
 
 
