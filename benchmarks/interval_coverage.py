@@ -30,7 +30,7 @@ def main(folders: list[Path], trials: int = 1000) -> None:
     rng = np.random.default_rng(0)
     print(f"{trials} samples of each size, {rows} rows against the first")
     print("users   one row alone (lowest to highest)   all rows together")
-    for users in (200, 500, 1000, 5000):
+    for users in (200, 500, 1000):
         held = np.zeros((2, trials, rows), bool)
         for trial in range(trials):
             drawn = [cases[number] for number in rng.integers(len(cases), size=users)]
