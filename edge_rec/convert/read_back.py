@@ -5,7 +5,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from safetensors.torch import save_file
@@ -85,7 +84,7 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
 
 def _values(file: GgufFile, name: str) -> torch.Tensor:
     stored = file.tensors[name]
-    raw = np.fromfile(file.path, np.uint8, stored.size, offset=stored.offset)
+    raw = file.read(stored)
     values = quants.dequantize(raw.reshape(stored.shape[0], -1), GGMLQuantizationType(stored.type))
     return torch.from_numpy(values).squeeze(0)
 

@@ -84,8 +84,7 @@ def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTenso
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
 
     def raw() -> NDArray[np.uint8]:
-        data = np.fromfile(file.path, np.uint8, stored.size, offset=stored.offset)
-        return data.reshape(*shape[:-1], -1)
+        return file.read(stored).reshape(*shape[:-1], -1)
 
     def values() -> NDArray[np.float32]:
         try:

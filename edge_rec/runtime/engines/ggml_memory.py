@@ -99,7 +99,7 @@ class GgmlWeights:
     def _load(self, tensor: Pointer, buffer: Pointer, parts: list[StoredTensor]) -> None:
         """Read, not mapped, so that the file's copy does not stay resident as well."""
         self._owned.callback(ggml().backend_buffer_free, buffer)
-        read = [np.fromfile(self._file.source, np.uint8, p.size, offset=p.offset) for p in parts]
+        read = [self._file.read(part) for part in parts]
         data = np.concatenate(read) if len(read) > 1 else read[0]
         ggml().backend_tensor_set(tensor, data.ctypes.data, 0, len(data))
 

@@ -4,8 +4,6 @@ import mmap
 import zlib
 from pathlib import Path
 
-import numpy as np
-
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
 
 KEY = "edge_rec.checksum"
@@ -43,8 +41,5 @@ def check_weights(file: GgufFile, *, read_all: bool = True) -> None:
         raise file.damaged("its weights do not match their checksum")
     # This much needs no checksum. A copy that was interrupted often ends in zeros.
     for name, tensor in file.tensors.items():
-        if (
-            name.endswith("norm.weight")
-            and not np.fromfile(file.source, np.uint8, tensor.size, offset=tensor.offset).any()
-        ):
+        if name.endswith("norm.weight") and not file.read(tensor).any():
             raise file.damaged(f"{name} is all zeros")

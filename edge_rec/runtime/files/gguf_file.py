@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.lines import first_bytes
@@ -45,6 +46,10 @@ class GgufFile:
         if not isinstance(value, kind):
             raise self.damaged(f"{key} is missing or of the wrong type")
         return value
+
+    def read(self, tensor: StoredTensor) -> NDArray[np.uint8]:
+        """A copy of its bytes."""
+        return np.fromfile(self.source, np.uint8, tensor.size, offset=tensor.offset)
 
     @property
     def factored(self) -> bool:
