@@ -80,7 +80,7 @@ def plan_tensors(checkpoint: Checkpoint, inputs: LayerInputs | None) -> list[Laz
         planned.append(LazyTensor(gguf_name(name), shape, load, is_head, gram=gram))
     if checkpoint.config.rope_parameters["rope_type"] == "llama3":
         shape = (_head_size(checkpoint.config) // 2,)
-        planned.append(LazyTensor("rope_freqs.weight", shape, partial(rope_divisors, checkpoint)))
+        planned.append(LazyTensor("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))
     return planned
 
 
@@ -103,7 +103,7 @@ def _load(checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
     return tensor.contiguous().numpy()
 
 
-def rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:
+def _rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:
     """By how much Llama 3's scaling slows each frequency, read off transformers' own."""
     size = _head_size(checkpoint.config)
     plain = checkpoint.config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
