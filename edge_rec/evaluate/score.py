@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +47,8 @@ def score(
 ) -> RunSummary:
     """Score each user's list as it stands. A user without one is a miss, unless `listed_users`."""
     protect(lists)
-    given, users = _read_lists(lists, dataset), _users_of(dataset)
+    users = _users_of(dataset)
+    given = _read_lists(lists, users if dataset.held_out else ())
     strangers = [user for user in given if user not in users]
     if len(strangers) == len(given):
         raise UserError(
@@ -147,10 +148,10 @@ def _excludes_seen(lines: list[Line], cases: list[Case], claimed: bool, path: Pa
     return claimed or None
 
 
-def _read_lists(path: Path, dataset: Dataset) -> dict[str, _Answer]:
+def _read_lists(path: Path, listed_cases: Container[str]) -> dict[str, _Answer]:
     """By case. A user's lines are of their cases in order, unless they name them."""
     given: dict[str, _Answer] = {}
-    counts, cases = Counter[str](), _users_of(dataset)
+    counts = Counter[str]()
     for where, parsed in read_json_lines(path):
         line = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
         target = None if line.get("target") is None else as_id(line["target"], where)
@@ -167,14 +168,10 @@ def _read_lists(path: Path, dataset: Dataset) -> dict[str, _Answer]:
                     'of "items".'
                 )
         counts[user := as_id(user, where)] += 1
-        later = f"{user}#{counts[user]}"
-        user = (
-            as_id(line["case"], where)
-            if "case" in line
-            else later
-            if later in cases and dataset.held_out
-            else user
-        )
+        if "case" in line:
+            user = as_id(line["case"], where)
+        elif (later := f"{user}#{counts[user]}") in listed_cases:
+            user = later
         if user in given:
             raise UserError(f"{where}: user {user!r} already has a line.")
         given[user] = answer
