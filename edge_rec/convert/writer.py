@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFValueType, GGUFWriter
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFWriter
 
 from edge_rec.convert.code_check import check_codes
 from edge_rec.convert.contents import Contents, LazyTensor
@@ -127,8 +127,6 @@ def _write_bundle(writer: GGUFWriter, bundle: Bundle) -> None:
             writer.add_uint32(key, value)
         elif isinstance(value, str):
             writer.add_string(key, value)
-        elif isinstance(value, np.ndarray):
-            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, GGUFValueType.INT32)
         else:
             writer.add_array(key, value)
 

@@ -65,7 +65,7 @@ class PromptSpec:
 
     @property
     def format_version(self) -> int:
-        """That of a checkpoint or GGUF file that holds it."""
+        """That of a checkpoint that holds it."""
         return 2 if self.titles else 1
 
     @property

@@ -37,7 +37,7 @@ def edited(path, folder):
         ("llama.feed_forward_length", 64, "has the shape"),
         ("llama.attention.head_count_kv", 0, "head_count_kv is 0"),
         ("edge_rec.format_version", 3, "Upgrade edge-rec"),
-        ("edge_rec.catalog.path_tokens", 10**6, "catalogue's tokens"),
+        ("edge_rec.catalog.path_tokens", 7, "cannot be unpacked"),
     ],
 )
 def test_a_wrong_value_is_caught_before_ggml_aborts(
@@ -45,6 +45,12 @@ def test_a_wrong_value_is_caught_before_ggml_aborts(
 ):
     edited(factored_gguf, tmp_path).fields[key].parts[-1][0] = value
     assert cli("recommend", tmp_path / "m.gguf", "1").refused(cause)
+
+
+def test_a_token_that_the_model_lacks_is_caught_in_a_file_of_version_1(cli, tmp_path):
+    released = Path(__file__).parents[1] / "release/d2c3424/gguf/factored.gguf"
+    edited(released, tmp_path).fields["edge_rec.catalog.path_tokens"].parts[-1][0] = 10**6
+    assert cli("recommend", tmp_path / "m.gguf", "1").refused("catalogue's tokens")
 
 
 def test_weights_that_are_not_numbers_give_no_figures(cli, factored_gguf, data, tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.prompter import Pieces, Prompter
 from edge_rec.prompts.spec import read_spec
 from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.packing import packed_numbers, packed_texts, read_numbers, read_texts
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 
 if TYPE_CHECKING:  # It loads pydantic, which would add to every serving process's memory.
@@ -34,28 +35,28 @@ class Bundle:
     fingerprint: str
     provenance: Provenance
 
-    def to_metadata(self) -> dict[str, Any]:
+    def to_metadata(self) -> dict[str, int | str | bytes]:
         prompter, catalog = self.prompter, self.prompter.catalog
         lists = {
             "path": catalog.paths,
             "mention": prompter.mentions,
             "first_mention": prompter.first_mentions,
         }
-        metadata = {
-            _VERSION: prompter.spec.format_version,
+        metadata: dict[str, int | str | bytes] = {
+            _VERSION: FORMAT_VERSION,
             "edge_rec.provenance": json.dumps(self.provenance),
             "edge_rec.prompt.spec": json.dumps(prompter.spec.as_stored()),
             "edge_rec.prompt.pieces": json.dumps(asdict(prompter.pieces)),
             "edge_rec.prompt.context": prompter.context,
             "edge_rec.catalog.fingerprint": self.fingerprint,
-            "edge_rec.catalog.ids": list(catalog.ids),
-            "edge_rec.catalog.titles": list(catalog.titles),
-            "edge_rec.catalog.popularity": catalog.popularity,
+            "edge_rec.catalog.ids": packed_texts(catalog.ids),
+            "edge_rec.catalog.titles": packed_texts(catalog.titles),
+            "edge_rec.catalog.popularity": packed_numbers(catalog.popularity),
         }
         for name, held in lists.items():
             if held:
-                metadata[f"edge_rec.catalog.{name}_tokens"] = held.tokens
-                metadata[f"edge_rec.catalog.{name}_starts"] = held.starts
+                metadata[f"edge_rec.catalog.{name}_tokens"] = packed_numbers(held.tokens)
+                metadata[f"edge_rec.catalog.{name}_lengths"] = packed_numbers(held.lengths)
         return metadata
 
 
@@ -87,7 +88,7 @@ def read_prompter(file: GgufFile) -> Prompter:
             f"{file.path} holds no catalogue. Give it one: "
             f"edge-rec convert {file.path} --data DATA --quant q8_0 --out NEW.gguf"
         )
-    check_version(file.metadata[_VERSION], FORMAT_VERSION, file.path)
+    check_version(version := file.metadata[_VERSION], FORMAT_VERSION, file.path)
     embedding = file.tensors.get("token_embd.weight")
     if embedding is None:
         raise file.damaged("it has no token embeddings")
@@ -100,8 +101,10 @@ def read_prompter(file: GgufFile) -> Prompter:
             raise file.damaged("its prompt has tokens that the model lacks")
     except (ValueError, TypeError, AttributeError) as error:
         raise file.damaged(f"its prompt cannot be read ({error})") from error
-    ids, titles = (file.get(f"edge_rec.catalog.{key}", list) for key in ("ids", "titles"))
-    popularity = file.get("edge_rec.catalog.popularity", np.ndarray).astype(np.int64)
+    ids, titles = (
+        read_texts(file, f"edge_rec.catalog.{key}", version) for key in ("ids", "titles")
+    )
+    popularity = read_numbers(file, "edge_rec.catalog.popularity", version)
     if not ids or not len(ids) == len(titles) == len(popularity):
         raise file.damaged("its catalogue's lists differ in length")
     paths = _token_lists(file, "path", len(ids), vocabulary, len(pieces.terminator) + 1)
@@ -119,10 +122,12 @@ def _token_lists(
     file: GgufFile, name: str, count: int, vocabulary: int, shortest: int
 ) -> TokenLists:
     """Checked here, because ggml aborts the process on a token that it has no row for."""
-    tokens, starts = (
-        file.get(f"edge_rec.catalog.{name}_{part}", np.ndarray).astype(np.int64)
-        for part in ("tokens", "starts")
-    )
+    key, version = f"edge_rec.catalog.{name}", file.metadata[_VERSION]
+    tokens = read_numbers(file, f"{key}_tokens", version)
+    if version == 1:
+        starts = read_numbers(file, f"{key}_starts", version)
+    else:
+        starts = np.append(0, read_numbers(file, f"{key}_lengths", version).cumsum())
     lists = TokenLists(tokens, starts)
     whole = len(lists) == count and starts[0] == 0 and starts[-1] == len(tokens)
     if (
