@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gguf import GGUFReader, TokenType
+from gguf import TokenType
 from tokenizers import (
     AddedToken,
     Regex,
@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from edge_rec.convert.vocabulary import PRE_TOKENIZERS
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.gguf_file import GgufFile, stored_keys
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 
 _PROBES = ["A customer's 12345 Lamps (red),  Café\n\nnext: 4.5\"", " Halo 2\n", "東京 it'S"]
@@ -27,12 +27,8 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     with FileTokenizer(file) as stock:
         expected, bos = stock.encode(_PROBES, control=False), stock.bos
     prefix = "tokenizer.ggml."
-    fields = GGUFReader(file.path).fields.items()
-    stored = {
-        key.removeprefix(prefix): field.contents()
-        for key, field in fields
-        if key.startswith(prefix)
-    }
+    keys = stored_keys(file, lambda key: key.startswith(prefix))
+    stored = {key.removeprefix(prefix): _decoded(field.value) for key, field in keys.items()}
     tokens, kinds = stored["tokens"], stored.get("token_type", [])
     ids = {token: number for number, token in enumerate(tokens)}
     tokenizer = (
@@ -61,6 +57,12 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     }
     template = file.metadata.get("tokenizer.chat_template")
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **ends)
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_decoded, value)]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _unknown(file: GgufFile) -> UserError:

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import (
     GGML_QUANT_SIZES,
     GGMLQuantizationType,
-    GGUFReader,
+    GGUFValueType,
     GGUFWriter,
     LlamaFileType,
     quants,
@@ -25,7 +25,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.checksum import check_weights
-from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
+from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf, stored_keys
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +69,10 @@ def requantize(
 
 
 def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
-    try:
-        for key, field in GGUFReader(file.path).fields.items():
-            if not _REWRITTEN.fullmatch(key) and field.data:
-                element = field.types[-1] if len(field.types) > 1 else None
-                writer.add_key_value(key, field.contents(), field.types[0], element)
-    except (ValueError, KeyError) as error:
-        raise file.damaged(f"its keys cannot be read ({error})") from error
+    keys = stored_keys(file, lambda key: not _REWRITTEN.fullmatch(key))
+    for key, (value, kind, element) in keys.items():
+        if value not in ([], b""):
+            writer.add_key_value(key, value, GGUFValueType(kind), GGUFValueType(element or 0))
 
 
 def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTensor:

@@ -1,9 +1,11 @@
 """A GGUF file's header, read by ggml's own parser, which is far faster than the gguf package."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,14 +72,8 @@ def read_gguf(path: Path, source: Path | None = None) -> GgufFile:
     if magic != b"GGUF":
         refuse_lfs_pointer(path)
         raise UserError(f"{path} is {'not a GGUF file' if magic else 'empty'}.")
-    g = ggml()
-    header = g.gguf_init_from_file(os.fsencode(source), FileParams(True, None))
-    if not header:
-        raise UserError(f"{path} is damaged or cut short ({first_error()}). Copy it again.")
-    try:
+    with _header(path, source) as header:
         file = GgufFile(path, _metadata(header), _tensors(header), source)
-    finally:
-        g.gguf_free(header)
     if file.metadata.get("general.type") == "adapter":
         raise UserError(
             f"{path} is a LoRA adapter, not a model. Merge it into its base with llama.cpp's "
@@ -93,6 +89,17 @@ def read_gguf(path: Path, source: Path | None = None) -> GgufFile:
     return file
 
 
+@contextmanager
+def _header(path: Path, source: Path) -> Iterator[Pointer]:
+    header = ggml().gguf_init_from_file(os.fsencode(source), FileParams(True, None))
+    if not header:
+        raise UserError(f"{path} is damaged or cut short ({first_error()}). Copy it again.")
+    try:
+        yield header
+    finally:
+        ggml().gguf_free(header)
+
+
 def _text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
@@ -102,20 +109,20 @@ def _metadata(header: Pointer) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for index in range(g.gguf_get_n_kv(header)):
         key, kind = _text(g.gguf_get_key(header, index)), g.gguf_get_kv_type(header, index)
-        if kind == _STRING:
-            metadata[key] = _text(g.gguf_get_val_str(header, index))
-        elif kind != _ARRAY:
-            metadata[key] = array_at(g.gguf_get_val_data(header, index), _NUMBERS[kind], 1).item()
-        elif not key.startswith("tokenizer."):
-            metadata[key] = _array(header, index)
+        if kind != _ARRAY or not key.startswith("tokenizer."):
+            metadata[key] = _value(header, index, _text)
     return metadata
 
 
-def _array(header: Pointer, index: int) -> Any:
+def _value(header: Pointer, index: int, text: Callable[[bytes], object]) -> Any:
     g = ggml()
+    if (kind := g.gguf_get_kv_type(header, index)) == _STRING:
+        return text(g.gguf_get_val_str(header, index))
+    if kind != _ARRAY:
+        return array_at(g.gguf_get_val_data(header, index), _NUMBERS[kind], 1).item()
     kind, length = g.gguf_get_arr_type(header, index), g.gguf_get_arr_n(header, index)
     if kind == _STRING or length == 0:
-        return [_text(g.gguf_get_arr_str(header, index, i)) for i in range(length)]
+        return [text(g.gguf_get_arr_str(header, index, i)) for i in range(length)]
     return array_at(g.gguf_get_arr_data(header, index), _NUMBERS[kind], length).copy()
 
 
@@ -136,3 +143,26 @@ def _tensors(header: Pointer) -> dict[str, StoredTensor]:
 def is_gguf(path: Path) -> bool:
     """By its first bytes, or else by its name, so that a damaged one is refused as such."""
     return path.suffix.lower() == ".gguf" or (path.is_file() and first_bytes(path) == b"GGUF")
+
+
+class StoredKey(NamedTuple):
+    """As the gguf package's writer takes it. Strings are bytes, since a token may be no UTF-8."""
+
+    value: Any
+    type: int
+    element_type: int | None = None
+
+
+def stored_keys(file: GgufFile, wanted: Callable[[str], object]) -> dict[str, StoredKey]:
+    """The `wanted` keys with their types, the tokenizer's tables too."""
+    g, keys = ggml(), {}
+    with _header(file.path, file.source) as header:
+        for index in range(g.gguf_get_n_kv(header)):
+            if wanted(key := _text(g.gguf_get_key(header, index))):
+                kind, value = g.gguf_get_kv_type(header, index), _value(header, index, bytes)
+                keys[key] = StoredKey(
+                    value.tolist() if isinstance(value, np.ndarray) else value,
+                    kind,
+                    g.gguf_get_arr_type(header, index) if kind == _ARRAY else None,
+                )
+    return keys
