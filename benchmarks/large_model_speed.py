@@ -19,7 +19,7 @@ from transformers import LlamaConfig
 from edge_rec.compress.ranks import choose_ranks
 from edge_rec.convert.architecture import write_settings
 from edge_rec.convert.contents import Contents, LazyTensor
-from edge_rec.convert.mixes import GgmlType
+from edge_rec.convert.ggml_types import GgmlType
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.quantize import quantize
 from edge_rec.convert.writer import write_gguf

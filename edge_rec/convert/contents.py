@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGMLQuantizationType, GGUFWriter
+from gguf import GGUFValue, GGUFWriter
 from numpy.typing import NDArray
 
 from edge_rec.convert.quantize import Gram
@@ -19,8 +19,8 @@ class LazyTensor:
     shape: tuple[int, ...]
     load: Callable[[], NDArray[Any]]
     is_head: bool = False
-    as_is: GGMLQuantizationType | None = None
-    """If set, `load` gives data of this type, to be copied. Otherwise it gives float32."""
+    as_is: int | None = None
+    """If set, `load` gives rows of this type's bytes, to be copied. Otherwise it gives float32."""
     gram: Callable[[], Gram] | None = None
     """If its rounding is to be calibrated."""
 
@@ -32,3 +32,10 @@ class Contents:
     """Adds the keys that llama.cpp reads: the model's shape and its tokenizer."""
     tensors: list[LazyTensor]
     bundle: Bundle
+
+
+def settings_of(contents: Contents) -> dict[str, GGUFValue]:
+    """The keys that `write_settings` adds."""
+    writer = GGUFWriter(None, contents.architecture)
+    contents.write_settings(writer)
+    return {key: field for key, field in writer.kv_data[0].items() if key != "general.architecture"}

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from edge_rec.convert.mixes import GgmlType, stored_bytes
+from edge_rec.convert.ggml_types import GgmlType, stored_bytes, type_name
+from edge_rec.convert.levels import LEVELS, best_scales, nearest_levels, pack, unpack_q2_0
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.bindings.ggml import ggml
 
@@ -26,11 +28,25 @@ def quantize(name: str, values: Matrix, kind: GgmlType, gram: Gram | None = None
     if not max(values.max(), -values.min()) <= np.finfo(np.float16).max:
         raise UserError(f"{name} holds values too large for {kind.name.lower()}. Use --quant f32.")
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+    if kind == GgmlType.Q2_0:
+        blocks = rows.reshape(-1, LEVELS[kind].block)
+        scales = best_scales(kind, blocks)
+        return pack(kind, scales, nearest_levels(kind, blocks, scales))
     rounded = np.empty(stored_bytes(kind, values.shape), np.uint8)
     importance = None if gram is None else _damped(gram).diagonal().astype(np.float32)
     weights = None if importance is None else importance.ctypes.data
     ggml().quantize_chunk(kind, rows.ctypes.data, rounded.ctypes.data, 0, *rows.shape, weights)
     return rounded
+
+
+def dequantize(name: str, stored: NDArray[np.uint8], kind: int) -> Matrix:
+    """`stored` has a row of bytes for each row of weights."""
+    if kind == GgmlType.Q2_0:
+        return unpack_q2_0(stored).reshape(*stored.shape[:-1], -1)
+    try:
+        return quants.dequantize(stored, GGMLQuantizationType(kind))
+    except (NotImplementedError, ValueError) as error:
+        raise UserError(f"{name} is {type_name(kind)}, which cannot be read.") from error
 
 
 def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:
@@ -44,7 +60,7 @@ def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:
     inverse = np.linalg.inv(_damped(gram)[np.ix_(order, order)])
     upper = np.linalg.cholesky(inverse, upper=True)
     shares = (upper / upper.diagonal()[:, None]).astype(np.float32)
-    columns, levels = values.T[order].astype(np.float32), np.empty(values.T.shape, np.uint8)
+    columns, levels = values.T[order].astype(np.float32), np.empty(values.T.shape, np.float32)
     steps = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
@@ -52,12 +68,10 @@ def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:
             columns[at] -= shares[start:at, at] @ columns[start:at]
             block = order[at] // _BLOCK
             level = np.rint(columns[at] * steps[block]).clip(-8, 7)
-            levels[order[at]] = level + 8
+            levels[order[at]] = level
             columns[at] -= level * scales[block]
         columns[end:] -= shares[start:end, end:].T @ columns[start:end]
-    halves = levels.T.reshape(len(values), -1, 2, _BLOCK // 2)
-    blocks[..., 2:] = halves[:, :, 0] | halves[:, :, 1] << 4
-    return blocks.ravel()
+    return pack(GgmlType.Q4_0, scales.T.reshape(-1, 1), levels.T.reshape(-1, _BLOCK))
 
 
 def _damped(gram: Gram) -> Gram:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
 from edge_rec.convert.architecture import gguf_name
+from edge_rec.convert.ggml_types import quantized_among
+from edge_rec.convert.quantize import dequantize
 from edge_rec.convert.read_back_tokenizer import read_tokenizer
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
@@ -59,12 +60,11 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
         raise UserError(
             f"{source} cannot be compressed: {str(error).partition('Try')[0]}"
         ) from error
-    types = {GGMLQuantizationType(tensor.type) for tensor in file.tensors.values()}
-    if rounded := sorted(kind.name.lower() for kind in types if GGML_QUANT_SIZES[kind][0] > 1):
+    if rounded := quantized_among({tensor.type for tensor in file.tensors.values()}):
         log.warning(
             "%s is quantized (%s). That loss stays in every variant, even in the reference.",
             source,
-            ", ".join(rounded),
+            rounded,
         )
     tokenizer, model = read_tokenizer(file), _skeleton(file, layout)
     catalog, spec = bundle.prompter.catalog, bundle.prompter.spec
@@ -85,7 +85,7 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
 def _values(file: GgufFile, name: str) -> torch.Tensor:
     stored = file.tensors[name]
     raw = file.read(stored)
-    values = quants.dequantize(raw.reshape(stored.shape[0], -1), GGMLQuantizationType(stored.type))
+    values = dequantize(f"{file.path}: {name}", raw.reshape(stored.shape[0], -1), stored.type)
     return torch.from_numpy(values).squeeze(0)
 
 

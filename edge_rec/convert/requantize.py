@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 from gguf import (
-    GGML_QUANT_SIZES,
-    GGMLQuantizationType,
     GGUFValueType,
     GGUFWriter,
     LlamaFileType,
-    quants,
 )
 from numpy.typing import NDArray
 
 from edge_rec.convert.contents import Contents, LazyTensor
+from edge_rec.convert.ggml_types import quantized_among
 from edge_rec.convert.options import ConvertOptions
+from edge_rec.convert.quantize import dequantize
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
@@ -55,12 +54,11 @@ def requantize(
         _plan(file, name, is_head=name == head, as_is=options.quant == "same")
         for name in file.tensors
     ]
-    kinds = {GGMLQuantizationType(file.tensors[t.name].type) for t in tensors if t.as_is is None}
-    if rounded := sorted(kind.name.lower() for kind in kinds if GGML_QUANT_SIZES[kind][0] > 1):
+    if rounded := quantized_among({file.tensors[t.name].type for t in tensors if t.as_is is None}):
         log.warning(
             "%s is already quantized (%s), and that loss stays in the new file. For a fair row, "
             "start from a 16- or 32-bit one.",
-            *(source, ", ".join(rounded)),
+            *(source, rounded),
         )
     architecture = file.get("general.architecture", str)
     contents = Contents(architecture, partial(_copy_settings, file), tensors, bundle)
@@ -77,17 +75,14 @@ def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
 
 def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTensor:
     stored = file.tensors[name]
-    kind = GGMLQuantizationType(stored.type)
+    kind = stored.type
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
 
     def raw() -> NDArray[np.uint8]:
         return file.read(stored).reshape(*shape[:-1], -1)
 
     def values() -> NDArray[np.float32]:
-        try:
-            return quants.dequantize(raw(), kind)
-        except NotImplementedError as error:
-            raise UserError(f"{file.path}: {name} is {kind.name}, which cannot be read.") from error
+        return dequantize(f"{file.path}: {name}", raw(), kind)
 
     if as_is or not _MATRIX.fullmatch(name):
         return LazyTensor(name, shape, raw, as_is=kind)

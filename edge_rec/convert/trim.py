@@ -1,51 +1,52 @@
-"""`--trim-vocab`: only the tokens that the catalogue and the template use.
+"""`--trim-vocab` and `--drop-tokenizer`: only what the catalogue and the template use.
 
-Scores are then normalised over fewer tokens, so the result is a variant of its own.
+Trimmed, scores are normalised over fewer tokens, so the result is a variant of its own.
 """
 
 from dataclasses import asdict, replace
+from itertools import combinations
+from typing import Any, AnyStr
 
 import numpy as np
 from gguf import GGUFWriter
 
-from edge_rec.convert.contents import Contents, LazyTensor
+from edge_rec.convert.contents import Contents, LazyTensor, settings_of
+from edge_rec.convert.mixes import TABLES
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.catalog import Ints, TokenLists
 from edge_rec.prompts.prompter import Pieces, Prompter
 
-_TABLES = ("token_embd.weight", "output.weight")
 _BY_TOKEN = ("tokens", "scores", "token_type")
 
 
 def trimmed(contents: Contents) -> Contents:
-    vocabulary = next(t.shape[0] for t in contents.tensors if t.name == _TABLES[0])
+    vocabulary = next(t.shape[0] for t in contents.tensors if t.name == TABLES[0])
     for tensor in contents.tensors:
-        if vocabulary in tensor.shape and not tensor.name.startswith(("blk.", *_TABLES, "output_")):
+        if vocabulary in tensor.shape and not tensor.name.startswith(("blk.", *TABLES, "output_")):
             raise UserError(f"--trim-vocab does not know how to trim {tensor.name}.")
-    settings = GGUFWriter(None, contents.architecture)
-    contents.write_settings(settings)
-    keys = settings.kv_data[0]
+    keys = settings_of(contents)
     special = {key: field.value for key, field in keys.items() if key.endswith("_token_id")}
-    kept = np.union1d(_used(contents.bundle.prompter), np.array([*special.values()], np.int64))
+    kept = np.union1d(contents.bundle.prompter.used_tokens, np.array([*special.values()], np.int64))
     kept = kept[kept < vocabulary]
 
     def write_settings(writer: GGUFWriter) -> None:
-        """All merges stay: they join texts, so a byte-level BPE cuts the titles as before."""
         for key, field in keys.items():
             value = field.value
             if key in special:
                 value = int(kept.searchsorted(value))
             elif key.removeprefix("tokenizer.ggml.") in _BY_TOKEN:
                 value = [value[token] for token in kept]
+            elif key == "tokenizer.ggml.merges":
+                tokens = keys["tokenizer.ggml.tokens"].value
+                value = _merges_towards([tokens[token] for token in kept], value)
             elif key.endswith(".vocab_size"):
                 value = len(kept)
-            if key != "general.architecture":
-                writer.add_key_value(key, value, field.type, field.sub_type)
+            writer.add_key_value(key, value, field.type, field.sub_type)
 
     def rows_of(table: LazyTensor) -> LazyTensor:
         return replace(table, shape=(len(kept), table.shape[1]), load=lambda: table.load()[kept])
 
-    tensors = [rows_of(t) if t.name in _TABLES else t for t in contents.tensors]
+    tensors = [rows_of(t) if t.name in TABLES else t for t in contents.tensors]
     bundle = replace(
         contents.bundle,
         prompter=_renumbered(contents.bundle.prompter, kept),
@@ -54,10 +55,27 @@ def trimmed(contents: Contents) -> Contents:
     return Contents(contents.architecture, write_settings, tensors, bundle)
 
 
-def _used(prompter: Prompter) -> Ints:
-    lists = (prompter.catalog.paths, prompter.mentions, prompter.first_mentions)
-    fixed = [np.array(piece, np.int64) for piece in asdict(prompter.pieces).values()]
-    return np.concatenate([*fixed, *(held.tokens for held in lists if held)])
+def without_tokenizer(contents: Contents) -> Contents:
+    """Serving needs none, since the prompt's pieces are token ids. llama.cpp still loads it."""
+
+    def write_settings(writer: GGUFWriter) -> None:
+        for key, field in settings_of(contents).items():
+            if not key.startswith("tokenizer.") and not key.endswith(".vocab_size"):
+                writer.add_key_value(key, field.value, field.type, field.sub_type)
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(next(t.shape[0] for t in contents.tensors if t.name == TABLES[0]))
+
+    return replace(contents, write_settings=write_settings)
+
+
+def _merges_towards(tokens: list[AnyStr], merges: list[AnyStr]) -> list[AnyStr]:
+    """Those that make a part of some token, so a BPE cuts the titles as before.
+
+    The first stays in any case, since llama.cpp refuses a BPE without merges.
+    """
+    parts = {t[start:end] for t in tokens for start, end in combinations(range(len(t) + 1), 2)}
+    space: Any = " " if isinstance(merges[0], str) else b" "
+    return merges[:1] + [pair for pair in merges[1:] if pair.replace(space, space[:0]) in parts]
 
 
 def _renumbered(prompter: Prompter, kept: Ints) -> Prompter:

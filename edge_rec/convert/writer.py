@@ -6,26 +6,20 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFWriter
+from gguf import GGML_QUANT_VERSION, GGUFWriter
 
 from edge_rec.convert.code_check import check_codes
 from edge_rec.convert.contents import Contents, LazyTensor
+from edge_rec.convert.ggml_types import GgmlType, block_length, stored_bytes, type_name
 from edge_rec.convert.merge import merged
-from edge_rec.convert.mixes import (
-    GgmlType,
-    ModelShape,
-    file_type,
-    fitting_type,
-    name_of,
-    stored_bytes,
-    wanted_type,
-)
-from edge_rec.convert.options import ConvertOptions, Quant, Rounding
+from edge_rec.convert.mixes import file_type, name_of, stored_types, wanted_types
+from edge_rec.convert.options import ConvertOptions, Rounding
+from edge_rec.convert.padding import padded
 from edge_rec.convert.quantize import gptq, quantize
-from edge_rec.convert.trim import trimmed
+from edge_rec.convert.trim import trimmed, without_tokenizer
 from edge_rec.core import progress
 from edge_rec.core.provenance import (
     Provenance,
@@ -37,7 +31,17 @@ from edge_rec.runtime.files.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
-Kinds = dict[str, GgmlType]
+Kinds = dict[str, int]
+
+
+def as_stored(contents: Contents, options: ConvertOptions) -> Contents:
+    """With the tensors' shapes and the tokenizer that the options lead to."""
+    if options.merge:
+        contents = merged(contents)
+    contents = padded(contents, options)
+    if options.trim_vocab:
+        contents = trimmed(contents)
+    return without_tokenizer(contents) if options.drop_tokenizer else contents
 
 
 def write_gguf(
@@ -48,11 +52,9 @@ def write_gguf(
     kept_type: int | None = None,
 ) -> dict[str, Any]:
     """Write the file, and return what `convert` reports. `kept_type` is for `--quant same`."""
-    if options.merge:
-        contents = merged(contents)
-    if options.trim_vocab:
-        contents = trimmed(contents)
-    tensors, kinds = contents.tensors, _choose_types(contents.tensors, options.quant)
+    contents = as_stored(contents, options)
+    tensors, kinds = contents.tensors, stored_types(contents.tensors, options)
+    _warn_of_misfits(tensors, kinds, options)
     stored_type = file_type(options.quant) if kept_type is None else kept_type
     quant = name_of(stored_type)
     provenance: Provenance = {
@@ -62,6 +64,8 @@ def write_gguf(
         "dataset": dataset.name,
         "synthetic": dataset.synthetic,
     }
+    if options.table_quant:
+        provenance["table_quant"] = options.table_quant
     bundle = replace(contents.bundle, provenance=provenance)
     with new_file(out) as draft:
         with closing(GGUFWriter(draft, contents.architecture)) as writer:
@@ -89,36 +93,20 @@ def write_gguf(
         "weight_bytes": sum(sizes.values()),
         "layer_bytes": sum(size for name, size in sizes.items() if name.startswith("blk.")),
         "bits_per_weight": 8 * sum(sizes.values()) / sum(math.prod(t.shape) for t in tensors),
-        "tensor_types": dict(Counter(kind.name.lower() for kind in kinds.values())),
+        "tensor_types": dict(Counter(map(type_name, kinds.values()))),
     }
 
 
-def _model_of(tensors: list[LazyTensor]) -> ModelShape:
-    blocks = len({t.name.split(".")[1] for t in tensors if t.name.startswith("blk.")})
-    outputs = {t.name.replace(".left", ".weight"): t.shape[0] for t in tensors}
-    queries, keys = (outputs.get(f"blk.0.attn_{part}.weight", 1) for part in "qk")
-    return ModelShape(blocks, queries // keys)
-
-
-def _choose_types(tensors: list[LazyTensor], quant: Quant) -> Kinds:
-    model, kinds, misfits = _model_of(tensors), {}, []
-    for tensor in tensors:
-        if tensor.as_is is not None or len(tensor.shape) == 1:
-            kinds[tensor.name] = tensor.as_is or GgmlType.F32
-            continue
-        wanted = wanted_type(quant, tensor.name, model, is_head=tensor.is_head)
-        kinds[tensor.name] = fitting_type(wanted, tensor.shape)
-        if kinds[tensor.name] != wanted:
-            misfits.append((tensor, wanted))
-    if misfits:
-        first, wanted = misfits[0]
+def _warn_of_misfits(tensors: list[LazyTensor], kinds: Kinds, options: ConvertOptions) -> None:
+    wanted = wanted_types(tensors, options)
+    if misfits := [t for t in tensors if t.name in wanted and kinds[t.name] != wanted[t.name]]:
+        name, length = misfits[0].name, misfits[0].shape[-1]
         log.warning(
             "%d tensors are stored in a larger type. %s, for one, is %s: its rows are %d long, "
             "and %s needs a multiple of %d.",
-            *(len(misfits), first.name, kinds[first.name].name.lower(), first.shape[-1]),
-            *(wanted.name.lower(), GGML_QUANT_SIZES[wanted][0]),
+            *(len(misfits), name, type_name(kinds[name]), length),
+            *(type_name(wanted[name]), block_length(wanted[name])),
         )
-    return kinds
 
 
 def _write_bundle(writer: GGUFWriter, bundle: Bundle) -> None:
@@ -137,17 +125,19 @@ def _write_tensors(
     for tensor in tensors:
         kind = kinds[tensor.name]
         size = stored_bytes(kind, tensor.shape)
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
+        writer.add_tensor_info(
+            tensor.name, tensor.shape, np.dtype(np.float32), size, cast(Any, kind)
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     with progress.task(title, len(tensors), "tensors") as update:
         for done, tensor in enumerate(tensors, 1):
             values, kind = tensor.load(), kinds[tensor.name]
-            gram = tensor.gram() if tensor.gram and GGML_QUANT_SIZES[kind][0] > 1 else None
+            gram = tensor.gram() if tensor.gram and block_length(kind) > 1 else None
             if gram is not None and rounding == "gptq":
                 values = gptq(tensor.name, values, gram)
             elif tensor.as_is is None:
-                values = quantize(tensor.name, values, kind, gram)
+                values = quantize(tensor.name, values, GgmlType(kind), gram)
             writer.write_tensor_data(values)
             update(done, "")

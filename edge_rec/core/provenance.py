@@ -47,6 +47,7 @@ class Provenance(TypedDict, total=False):
     training: TrainingRecord
     compression: CompressionRecord
     quant: str
+    table_quant: str
     rounding: str
     dataset: str
     synthetic: bool

@@ -5,12 +5,14 @@ training, calibration and the device see the same ids, whatever their tokenizers
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from edge_rec.core.errors import UserError
-from edge_rec.prompts.catalog import Catalog, TokenLists
+from edge_rec.prompts.catalog import Catalog, Ints, TokenLists
 from edge_rec.prompts.spec import PromptSpec
 
 _LEAST_ROOM = 8
@@ -91,6 +93,13 @@ class Prompter:
     @property
     def longest_sequence(self) -> int:
         return self.longest_prompt + self.longest_path
+
+    @cached_property
+    def used_tokens(self) -> Ints:
+        """All that a prompt or an answer can hold, in rising order."""
+        lists = (self.catalog.paths, self.mentions, self.first_mentions)
+        fixed = [np.array(piece, np.int64) for piece in astuple(self.pieces)]
+        return np.unique(np.concatenate([*fixed, *(held.tokens for held in lists if held)]))
 
     def _mention(self, item: int, *, first: bool) -> list[int]:
         if lists := (first and self.first_mentions) or self.mentions:

@@ -42,8 +42,11 @@ class Variant:
 def _labels(options: Options, *named: str) -> Iterator[str]:
     """For a name: each option that is not at its default, such as gptq, c64 or trimmed."""
     for key, value in options.model_dump(exclude={"seed", *named}, exclude_defaults=True).items():
-        label = options.flag_of(key).label or key
-        yield value if isinstance(value, str) else label if value is True else f"{label}{value:g}"
+        label = options.flag_of(key).label
+        if isinstance(value, str):
+            yield f"{label or ''}{value}"
+        else:
+            yield (label or key) + ("" if value is True else f"{value:g}")
 
 
 def _swept(field: FieldInfo) -> Any:

@@ -8,10 +8,12 @@ from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import calibration_samples
+from edge_rec.convert.ggml_types import GgmlType
 from edge_rec.convert.inputs import LayerInputs
-from edge_rec.convert.mixes import GgmlType
+from edge_rec.convert.levels import LEVELS, best_scales, nearest_levels, pack
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.quantize import gptq, quantize
+from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 from tests.support.models import CODES, TITLES, random_checkpoint, sentencepiece_tokenizer, to_gguf
@@ -23,6 +25,7 @@ from tests.support.oracles import (
     inputs_of,
     load_with_transformers,
     prompter_of,
+    read_by_ggml,
     serve,
 )
 
@@ -156,3 +159,50 @@ def test_merged_factors_run_in_llama_cpp_and_save_nothing(
         "eval", tmp_path / "m.gguf", "--data", data, "--users", 1, "--out", tmp_path / "r"
     ).out
     assert "saves nothing" in " ".join(shown.split())
+
+
+@pytest.mark.parametrize("kind", LEVELS)
+def test_our_blocks_are_read_by_ggml_as_scale_times_level(kind):
+    blocks = np.random.default_rng(0).normal(size=(50, LEVELS[kind].block)).astype(np.float32)
+    blocks[3] = 0
+    scales = best_scales(kind, blocks)
+    levels = nearest_levels(kind, blocks, scales)
+    assert np.array_equal(read_by_ggml(pack(kind, scales, levels), kind), (scales * levels).ravel())
+    stock = np.empty(pack(kind, scales, levels).shape, np.uint8)
+    ggml().quantize_chunk(kind, blocks.ctypes.data, stock.ctypes.data, 0, *blocks.shape, None)
+    ours, theirs = (
+        np.square(x - blocks.ravel()).sum()
+        for x in ((scales * levels).ravel(), read_by_ggml(stock, kind))
+    )
+    assert ours < theirs * {GgmlType.Q2_0: 0.4, GgmlType.Q4_0: 0.95, GgmlType.Q8_0: 1.02}[kind]
+
+
+@pytest.mark.parametrize(("width", "tied"), [(128, False), (96, True)])
+def test_q2_0_is_served_as_the_weights_that_it_holds(cli, dataset, data, tmp_path, width, tied):
+    """96 is no multiple of 64, so that table is padded, and the layers fall back to q4_0."""
+    folder = random_checkpoint(tmp_path / "c", dataset, hidden_size=width, tie_word_embeddings=tied)
+    options = ConvertOptions(quant="q2_0", table_quant="q2_0")
+    path = to_gguf(folder, dataset, tmp_path / "m.gguf", options=options)
+    file = read_gguf(path)
+    table = file.tensors["token_embd.weight"]
+    assert (table.type, table.shape[1], file.factored) == (GgmlType.Q2_0, 128, width == 96)
+    rows = read_by_ggml(file.read(table), table.type).reshape(table.shape)
+    original = load_with_transformers(folder).model.embed_tokens.weight.detach().numpy()
+    assert np.square(rows[:, :width] - original).mean() < 0.15 * original.var()
+    assert not rows[:, width:].any()
+    plain = tmp_path / "f32.gguf"
+    assert cli("convert", path, "--data", data, "--quant", "f32", "--out", plain).status == 0
+    for engine in ENGINES[file.factored :]:
+        assert np.abs(engine_log_probs(path, engine) - engine_log_probs(plain, "ggml")).mean() < 0.1
+
+
+def test_a_file_without_its_tokenizer_gives_the_same_lists(cli, codes_gguf, data, tmp_path):
+    flags = ("--data", data, "--quant", "same", "--drop-tokenizer", "--out", tmp_path / "m.gguf")
+    assert cli("convert", codes_gguf, *flags).status == 0
+    assert (tmp_path / "m.gguf").stat().st_size < codes_gguf.stat().st_size - 4000
+    for engine in ENGINES:
+        lists = [
+            cli("recommend", p, "3", "--engine", engine, "--json").json
+            for p in (codes_gguf, tmp_path / "m.gguf")
+        ]
+        assert lists[0] == lists[1]

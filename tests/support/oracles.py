@@ -1,9 +1,12 @@
+import ctypes
 from contextlib import closing
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from edge_rec.convert.ggml_types import type_name
+from edge_rec.runtime.bindings.ggml import _library_files, ggml
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
 from edge_rec.runtime.files.bundle import read_prompter
@@ -73,3 +76,16 @@ def assert_is_top_of(items, scores, k, tolerance=1e-4):
     assert len({item.id for item in items}) == len(items) == len(best)
     np.testing.assert_allclose([scores[item.id] for item in items], best, atol=tolerance)
     np.testing.assert_allclose([item.score for item in items], best, atol=10 * tolerance)
+
+
+def read_by_ggml(stored, kind):
+    """The weights in a quantized tensor's bytes, by ggml's own function for that type."""
+    count = stored.size * 256 // ggml().row_size(kind, 256)
+    values, stored = np.empty(count, np.float32), np.ascontiguousarray(stored)
+    read = getattr(ctypes.CDLL(_library_files()[0]), f"dequantize_row_{type_name(kind)}")
+    read(
+        ctypes.c_void_p(stored.ctypes.data),
+        ctypes.c_void_p(values.ctypes.data),
+        ctypes.c_int64(count),
+    )
+    return values

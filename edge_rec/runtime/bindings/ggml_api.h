@@ -38,6 +38,8 @@ ggml_backend_reg_t ggml_backend_cpu_reg(void);
 ggml_abort_callback_t ggml_set_abort_callback(ggml_abort_callback_t callback);
 int64_t ggml_nelements(const struct ggml_tensor * tensor);
 int64_t ggml_nrows(const struct ggml_tensor * tensor);
+int64_t ggml_blck_size(enum ggml_type type);
+const char * ggml_type_name(enum ggml_type type);
 size_t ggml_row_size(enum ggml_type type, int64_t ne);
 size_t ggml_tensor_overhead(void);
 struct ggml_context * ggml_init(struct ggml_init_params params);

@@ -11,7 +11,7 @@ from edge_rec.runtime.bindings.ggml import F32
 from edge_rec.runtime.files.gguf_file import GgufFile
 
 # f32, f16, bf16, and the Q, K and IQ types: all that the CPU has both get_rows and a matmul for.
-_MATRIX_TYPES = {0, 1, 30, 2, 3, 6, 7, 8, *range(10, 15), *range(16, 24), 29}
+_MATRIX_TYPES = {0, 1, 30, 2, 3, 6, 7, 8, *range(10, 15), *range(16, 24), 29, 42}
 _FOREIGN_KEYS = ("expert_count", "attention.sliding_window", "attention.scale")
 
 
