@@ -1,6 +1,7 @@
 """Fine-tuning a pretrained model, on the log's next token or from the small model."""
 
 import random
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,8 @@ from edge_rec.train.teacher.stages import shuffled_epoch
 
 _FINAL_VALIDATION_SHARE = 0.02
 """Of the time, for the target's log-probability at float32 once training has ended."""
+_UNTITLED_SHARE = 0.45
+"""With titles, an item takes several times the tokens. So the model first learns without them."""
 _SAMPLE = 8
 
 
@@ -30,6 +33,10 @@ def uses_bfloat16(recipe: FineTuneRecipe, device: str) -> bool:
     """`auto` takes it where the hardware multiplies it. Elsewhere it is emulated, and slow."""
     if recipe.precision != "auto":
         return recipe.precision == "bfloat16"
+    return multiplies_bfloat16(device)
+
+
+def multiplies_bfloat16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
@@ -96,12 +103,29 @@ def tune_from_teacher(
         sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))[:_SAMPLE]
     )
 
-    # An answer of one token needs no label, so the last item is a history's end too.
-    epoch = partial(shuffled_epoch, job, int(prompter.longest_path == 1))
-    trainer = Trainer(student, student, job.sized(recipe), "Imitating the small model")
-    end = trainer.fit(job.shortened(_FINAL_VALIDATION_SHARE), epoch)
+    def imitate(stage: TrainingJob, title: str) -> tuple[Trainer, TrainingState]:
+        student.prompter = stage.prompter
+        # An answer of one token needs no label, so the last item is a history's end too.
+        epoch = partial(shuffled_epoch, stage, int(prompter.longest_path == 1))
+        trainer = Trainer(student, student, job.sized(recipe), title)
+        return trainer, trainer.fit(stage, epoch)
+
+    job, seconds_before = job.shortened(_FINAL_VALIDATION_SHARE), 0.0
+    if prompter.spec.titles:
+        allowed, untitled = job.deadline - time.monotonic(), replace(prompter, mentions=None)
+        stage = replace(job.part("untitled", _UNTITLED_SHARE), prompter=untitled)
+        trainer, before = imitate(stage, "Imitating the small model, without titles")
+        trainer.save(stage.resume)
+        # That time counts, even if it was spent before a stop.
+        job = replace(job, deadline=min(job.deadline, time.monotonic() + allowed - before.seconds))
+        seconds_before = before.seconds
+    trainer, end = imitate(job, "Imitating the small model")
     if merge:
         merge()
     student.fold()
     sample = trainer.validation_batches[: -(-len(trainer.validation_batches) // 8)]
-    return replace(end, validation_loss=mean_loss(NextToken(model.eval()), sample))
+    return replace(
+        end,
+        seconds=end.seconds + seconds_before,
+        validation_loss=mean_loss(NextToken(model.eval()), sample),
+    )

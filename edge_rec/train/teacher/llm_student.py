@@ -53,7 +53,7 @@ class LlmStudent(nn.Module):
     ) -> None:
         """The rows of `new_tokens` in the model's tables mean nothing yet."""
         super().__init__()
-        self.model, self._prompter, self._teacher, self._bfloat16 = (
+        self.model, self.prompter, self._teacher, self._bfloat16 = (
             model,
             prompter,
             teacher,
@@ -122,7 +122,7 @@ class LlmStudent(nn.Module):
 
         It counts for as long as its tokens there are those of its answer.
         """
-        prompter, found, first_row = self._prompter, [], 0
+        prompter, found, first_row = self.prompter, [], 0
         everywhere = prompter.spec.closing == prompter.spec.separator and not last_only
         for number, example in enumerate(batch):
             *history, answer = example.items
