@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,8 @@ from edge_rec.prompts.spec import PromptSpec
 
 log = logging.getLogger(__name__)
 
+_LARGE = 2 * 10**7
+"""Parameters in the blocks."""
 TABLES = "tables"
 """Among a card's ranks: that of the embedding and the head."""
 
@@ -62,6 +65,11 @@ class Checkpoint:
         if self.tied:
             del shapes[HEAD]
         return shapes
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is an LLM, which gets few training steps and few users in a minute."""
+        return sum(math.prod(s) for name, s in self.shapes.items() if ".layers." in name) > _LARGE
 
     @cached_property
     def digest(self) -> str:
@@ -135,12 +143,17 @@ class Checkpoint:
         module.load_state_dict({key: self.weights[n] for key, n in homes.items()}, assign=True)
         return module
 
+    def without_weights(self) -> Any:
+        """The model for `torch.func.functional_call`, which must give it every tensor."""
+        model = self._skeleton()
+        model.model.rotary_emb = self.rotary()
+        return model
+
     def model(self) -> Any:
         """The whole model, at float32."""
-        model = self._skeleton()
+        model = self.without_weights()
         tensors = {name: self.weights[name] for name in self.shapes}
         model.load_state_dict({HEAD: tensors[EMBEDDING]} | tensors, assign=True)
-        model.model.rotary_emb = self.rotary()
         if self.tied:
             model.config.tie_word_embeddings = True
             model.lm_head.weight = model.model.embed_tokens.weight

@@ -20,6 +20,12 @@ DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA)]
 Index = Annotated[
     Path | None, Option(help="Semantic codes to use in place of DATA's.", rich_help_panel=PANEL)
 ]
+Teacher = Annotated[
+    str | None,
+    Option(
+        metavar="CHECKPOINT", help="The model that distillation imitates.", show_default="the input"
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 

@@ -78,6 +78,11 @@ class Activations:
         """(tokens, width): the hidden states from which an item's token is predicted."""
         return torch.cat([h[at] for h, at in zip(self.hidden, self._before_items, strict=True)])
 
+    def inputs_before_items(self, block: nn.Module, module: str) -> Tensor:
+        """One module's inputs at those same places."""
+        passes = zip(self.inputs(block, [module]), self._before_items, self._real, strict=True)
+        return torch.cat([seen[module][at[real]] for seen, at, real in passes])
+
     def advance(self, block: nn.Module) -> None:
         for _ in self._passes(block, [], stop=False):
             pass

@@ -1,6 +1,7 @@
 """`compress`: a dense checkpoint in, a smaller one out."""
 
 import logging
+import math
 import shutil
 import time
 from dataclasses import replace
@@ -16,7 +17,8 @@ from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.checkpoint.weights import Weights, weight_files
 from edge_rec.compress.blockwise import BlockwiseCompression
 from edge_rec.compress.calibration import calibration_samples
-from edge_rec.compress.distill import distill
+from edge_rec.compress.distill import check_teacher, distill
+from edge_rec.compress.methods.shallow import Shallow
 from edge_rec.compress.options import CompressOptions
 from edge_rec.compress.plan import (
     CompressionJob,
@@ -44,7 +46,11 @@ _SECONDS_TO_END = 3.0
 
 
 def compress_key(
-    checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions, options: CompressOptions
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    prompt: PromptOptions,
+    options: CompressOptions,
+    teacher: Checkpoint | None = None,
 ) -> str:
     spec = spec_for(checkpoint, dataset, prompt)
     resolved = options.model_dump() | {"minutes": options.training_minutes}
@@ -52,7 +58,12 @@ def compress_key(
     return cache_key(
         __name__,
         [resolved, spec.as_stored()],
-        [checkpoint.digest, fingerprint(dataset, spec), sequences],
+        [
+            checkpoint.digest,
+            fingerprint(dataset, spec),
+            sequences,
+            options.training_minutes and (teacher or checkpoint).digest,
+        ],
     )
 
 
@@ -63,12 +74,14 @@ def compress(
     *,
     prompt: PromptOptions,
     options: CompressOptions,
+    teacher: Checkpoint | None = None,
     started: float | None = None,
     tensor_cache: TensorCache = TensorCache(),
 ) -> dict[str, Any]:
-    """The minutes count from `started`, a `time.monotonic()`."""
+    """The minutes count from `started`, a `time.monotonic()`. The default teacher is the input."""
     started = started or time.monotonic()
     _check(checkpoint, out, options)
+    check_teacher(teacher := teacher or checkpoint, checkpoint)
     torch.set_num_threads(default_threads())
     prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
     samples = []
@@ -78,17 +91,19 @@ def compress(
     minutes = options.training_minutes
     # A resumed run may be given more time, or less.
     timeless = options.replace(minutes=minutes and 1)
-    resume = Resume(out, compress_key(checkpoint, dataset, prompt, timeless))
+    resume = Resume(out, compress_key(checkpoint, dataset, prompt, timeless, teacher))
     if minutes:  # Shared work would give the later variants of a sweep more time to train.
         tensor_cache = TensorCache()
 
     with new_checkpoint(out) as folder:
         job = CompressionJob(checkpoint, options, samples, tensor_cache)
         with torch.no_grad():
-            blockwise = BlockwiseCompression(job, resume)
+            reduction = (Shallow if options.traits.drops_blocks else BlockwiseCompression)(
+                job, resume
+            )
             (closed_form := folder.parent / "closed-form").mkdir()
-            blockwise.write(closed_form, prompter, shutil.copyfile if minutes else shutil.move)
-        plan, record = blockwise.plan, _record(job, blockwise.plan)
+            reduction.write(closed_form, prompter, shutil.copyfile if minutes else shutil.move)
+        plan, record = reduction.plan, _record(job, reduction.plan)
         provenance: Provenance = {**checkpoint.provenance, "compression": record}
         if samples:
             provenance = having_seen(provenance, dataset.sequences_digest)
@@ -104,11 +119,14 @@ def compress(
             weights=Weights(weight_files(closed_form)),
             metadata=metadata,
         )
-        saving = _SECONDS_TO_END + record["dense_layer_parameters"] / PARAMETERS_SAVED_A_SECOND
+        saving = (
+            _SECONDS_TO_END
+            + sum(map(math.prod, student.shapes.values())) / PARAMETERS_SAVED_A_SECOND
+        )
         deadline = started + 60 * (minutes or 0) - saving
         training = TrainingJob(prompter, dataset, options.seed, deadline, resume.part("training"))
         if minutes and (deadline > time.monotonic() or training.resume.saved):
-            record["training"] = distill(student, checkpoint, training, folder)
+            record["training"] = distill(student, teacher, training, folder)
             provenance.setdefault("sequences", dataset.sequences_digest)
         else:
             for file in closed_form.iterdir():
@@ -121,9 +139,14 @@ def compress(
 
 
 def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:
-    before = parameters(linear_shapes(job.checkpoint), {})
+    earlier = job.checkpoint.provenance.get("compression")
+    before = (
+        earlier["dense_layer_parameters"]
+        if earlier
+        else parameters(linear_shapes(job.checkpoint), {})
+    )
     resolved = job.options.model_dump() | {"minutes": job.options.training_minutes}
-    return {
+    record: CompressionRecord = {
         **cast(CompressionRecord, resolved),
         "calibration": len(job.samples),
         "calibration_tokens": sum(len(sample.tokens) for sample in job.samples),
@@ -131,13 +154,19 @@ def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:
         "layer_parameters": plan.layer_parameters,
         "dense_layer_parameters": before,
     }
+    if plan.blocks:
+        record["blocks"] = [*plan.blocks]
+    return {**record, "first": dict(earlier)} if earlier else record
 
 
 def _check(checkpoint: Checkpoint, out: Path, options: CompressOptions) -> None:
-    if checkpoint.metadata.ranks or "compression" in checkpoint.provenance:
+    if checkpoint.metadata.ranks:
         raise UserError(
-            f"{checkpoint.name} is already compressed. Start from the dense checkpoint."
+            f"{checkpoint.name} is already compressed into factors, which come last. Start from a "
+            "dense checkpoint: the whole one, or one that shallow or narrow made."
         )
+    if out.resolve() == checkpoint.folder.resolve():
+        raise UserError(f"--out is the checkpoint itself, which would be lost: {out}.")
     ours = (out / FILE).exists() and "compression" in CheckpointMetadata.read(out).provenance
     if any(out.glob("model*.safetensors")) and not ours:
         raise UserError(f"{out} holds a dense model, which would be lost. Name another folder.")

@@ -35,7 +35,8 @@ class CompressOptions(Options):
     minutes: Annotated[
         Minutes | None,
         Flag(
-            "The time for distill (5 by default). Given to narrow, it distills that too.", label="m"
+            "The time for distill (5 by default). With it, narrow and shallow distill too.",
+            label="m",
         ),
     ] = None
     seed: Seed = 0

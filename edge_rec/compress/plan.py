@@ -28,6 +28,8 @@ class CompressionPlan:
     config: Any
     ranks: dict[str, int]
     layer_parameters: int
+    blocks: tuple[int, ...] = ()
+    """Those that are kept, if some are dropped."""
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,19 @@ from edge_rec.prompts.prompter import Prompter
 
 _UNUSED_WEIGHT = 0.1
 """Of the mean. A token that the catalogue never uses still takes part in every softmax."""
+_MOST_FOR_UNUSED = 0.01
+"""Of the error, for all such tokens together: an LLM has several for each item."""
+
+
+def share_of_a_rank(checkpoint: Checkpoint) -> float:
+    """Of the tables' parameters, what each rank of their factors keeps."""
+    rows, width = checkpoint.shapes[EMBEDDING]
+    tables = 1 if checkpoint.tied else 2
+    return (tables * rows + 2 * width) / (tables * rows * width)
 
 
 def table_rank(checkpoint: Checkpoint, keep: float, multiple: int) -> int:
-    rows, width = checkpoint.shapes[EMBEDDING]
-    tables = 1 if checkpoint.tied else 2
-    share_a_rank = (tables * rows + 2 * width) / (tables * rows * width)
+    share_a_rank = share_of_a_rank(checkpoint)
     if not (rank := int(keep / share_a_rank) // multiple * multiple):
         raise UserError(
             f"--keep-tables {keep} cannot be met: at rank {multiple}, the tables still keep "
@@ -57,4 +64,7 @@ def _token_weights(prompter: Prompter, vocabulary: int) -> Tensor:
     counts = np.bincount(paths.tokens, popularity.repeat(paths.lengths), vocabulary)
     pieces = prompter.pieces
     counts[[*pieces.opening, *pieces.separator, *pieces.closing]] = counts.max()
-    return torch.from_numpy((counts + _UNUSED_WEIGHT * counts.mean()) ** 0.25)[:, None]
+    squares, unused = (counts + _UNUSED_WEIGHT * counts.mean()) ** 0.5, np.ones(vocabulary, bool)
+    unused[prompter.used_tokens] = False
+    squares[unused] *= min(1, _MOST_FOR_UNUSED * squares.sum() / squares[unused].sum().clip(1e-9))
+    return torch.from_numpy(squares**0.5)[:, None]

@@ -6,6 +6,7 @@ import platform
 import resource
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from typing import NotRequired
 
@@ -78,6 +79,7 @@ def memory_bytes() -> tuple[int, int]:
     return min([memory.total, *limits]), min([memory.available, *limits])
 
 
+@cache
 def cpu_flags() -> set[str]:
     """The instruction sets that Linux reports."""
     flags = _field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features") or ""

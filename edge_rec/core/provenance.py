@@ -36,6 +36,9 @@ class CompressionRecord(TypedDict):
     layer_parameters: int
     dense_layer_parameters: int
     training: NotRequired[DistillationRecord]
+    blocks: NotRequired[list[int]]
+    first: NotRequired[dict[str, object]]
+    """The record of a compression that came before. `kept` is then of both together."""
 
 
 class Provenance(TypedDict, total=False):
@@ -49,6 +52,7 @@ class Provenance(TypedDict, total=False):
     quant: str
     table_quant: str
     rounding: str
+    rounding_training: DistillationRecord
     dataset: str
     synthetic: bool
     merged: bool

@@ -10,8 +10,6 @@ from transformers import PreTrainedModel
 
 from edge_rec.train.examples import IGNORED, Example, as_tensors
 
-_STATES_UNTIL = 0.4
-
 
 class Objective(Protocol):
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
@@ -45,41 +43,6 @@ class NextToken:
         model = self._model
         with torch.autocast(model.device.type, torch.bfloat16, enabled=self._bfloat16):
             return model.lm_head(_states(model, tokens, labels)).float()
-
-
-class Imitation:
-    """Giving a teacher's distributions, and early on the hidden states that they come from.
-
-    A state also tells of unlikely tokens, so it teaches more in a step. But a small model that
-    matches states to the end spends itself on what no list depends on.
-    """
-
-    def __init__(
-        self, model: PreTrainedModel, teacher: PreTrainedModel, state_weight: float
-    ) -> None:
-        """The weight is that of the last state's relative squared error."""
-        self._model, self._teacher, self._state_weight = model, teacher, state_weight
-
-    def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
-        losses, found, wanted = self._losses(batch)
-        if not (weight := self._state_weight * max(0, 1 - done / _STATES_UNTIL)):
-            return losses.mean()
-        return losses.mean() + weight * (
-            functional.mse_loss(found, wanted) / wanted.square().mean()
-        )
-
-    def validation_loss(self, batch: list[Example]) -> Tensor:
-        return self._losses(batch)[0].sum()
-
-    def _losses(self, batch: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's cross-entropy, and the last states of the model and of its teacher."""
-        tokens, labels = as_tensors(batch, self._model.device)
-        with torch.no_grad():
-            wanted = _states(self._teacher, tokens, labels)
-            taught = self._teacher.lm_head(wanted).softmax(-1)
-        found = _states(self._model, tokens, labels)
-        losses = functional.cross_entropy(self._model.lm_head(found), taught, reduction="none")
-        return losses, found, wanted
 
 
 def ndcg_error(logits: Tensor, labels: Tensor) -> Tensor:

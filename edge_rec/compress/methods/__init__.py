@@ -16,6 +16,8 @@ class Method:
     distills: bool = False
     """Whether it goes on to distillation if it has minutes."""
     default_minutes: float | None = None
+    drops_blocks: bool = False
+    """Its module then has the class `Shallow`, in place of those functions."""
 
 
 METHODS = {
@@ -25,6 +27,9 @@ METHODS = {
     "anchored": Method("edge_rec.compress.methods.anchored"),
     "distill": Method("edge_rec.compress.methods.anchored", distills=True, default_minutes=5.0),
     "narrow": Method("edge_rec.compress.methods.narrow", makes_factors=False, distills=True),
+    "shallow": Method(
+        "edge_rec.compress.methods.shallow", makes_factors=False, distills=True, drops_blocks=True
+    ),
 }
 
 if TYPE_CHECKING:

@@ -57,6 +57,8 @@ def refits(
 def plan(job: CompressionJob) -> CompressionPlan:
     """Ranks go where a parameter saves the most loss."""
     shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
+    if job.options.keep == 1:
+        return factored_plan(job.checkpoint, {})
     least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
     measure = partial(losses_by_rank, job.checkpoint, job.samples, job.tensor_cache)
     losses = {
