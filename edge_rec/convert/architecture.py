@@ -93,14 +93,18 @@ def gguf_name(name: str) -> str:
 
 
 def _load(checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
-    tensor = checkpoint.weights[name]
+    return in_gguf_order(checkpoint, name, checkpoint.weights[name]).numpy()
+
+
+def in_gguf_order(checkpoint: Checkpoint, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Its rows as RoPE wants them there."""
     module, _, part = name.rpartition(".")
     # The reordering is of a layer's outputs, so a right factor has no part in it.
     rotated = module.endswith(("q_proj", "k_proj")) and part != "right"
     if rotated and checkpoint.family.rotates_pairs:
         halves = tensor.unflatten(0, (-1, 2, _head_size(checkpoint.config) // 2))
         tensor = halves.transpose(1, 2).reshape(tensor.shape)
-    return tensor.contiguous().numpy()
+    return tensor.contiguous()
 
 
 def _rope_divisors(checkpoint: Checkpoint) -> NDArray[np.float32]:

@@ -1,22 +1,30 @@
 """`convert`, from a checkpoint."""
 
 import logging
+import math
+import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from gguf import GGUFWriter
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
+from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.calibration import calibration_samples
+from edge_rec.compress.distill import check_teacher
 from edge_rec.convert.architecture import check_supported, plan_tensors, write_settings
 from edge_rec.convert.contents import Contents
 from edge_rec.convert.inputs import LayerInputs
+from edge_rec.convert.learned import with_learned_rounding
 from edge_rec.convert.options import ConvertOptions
+from edge_rec.convert.padding import padded
 from edge_rec.convert.vocabulary import write_vocabulary
 from edge_rec.convert.writer import write_gguf
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
+from edge_rec.core.machine import default_threads
 from edge_rec.core.provenance import (
     having_seen,
 )
@@ -25,16 +33,28 @@ from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle
+from edge_rec.train.job import TrainingJob
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_END = 2.0
+
 
 def convert_key(
-    checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions, options: ConvertOptions
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    prompt: PromptOptions,
+    options: ConvertOptions,
+    teacher: Checkpoint | None = None,
 ) -> str:
     spec = spec_for(checkpoint, dataset, prompt)
     catalog = [dataset.label, fingerprint(dataset, spec), dict(dataset.titles)]
-    inputs = [checkpoint.digest, dataset.sequences_digest, catalog]
+    inputs = [
+        checkpoint.digest,
+        dataset.sequences_digest,
+        catalog,
+        options.training_minutes and (teacher or checkpoint).digest,
+    ]
     return cache_key(__name__, [options.model_dump(), spec.as_stored()], inputs)
 
 
@@ -45,9 +65,16 @@ def convert(
     *,
     prompt: PromptOptions,
     options: ConvertOptions,
+    teacher: Checkpoint | None = None,
+    started: float | None = None,
     tensor_cache: TensorCache = TensorCache(),
 ) -> dict[str, Any]:
-    """Write a checkpoint with its prompt and its catalogue as one GGUF file."""
+    """Write a checkpoint with its prompt and its catalogue as one GGUF file.
+
+    Learned rounding imitates the `teacher`, or else the checkpoint. Minutes count from `started`.
+    """
+    started = started or time.monotonic()
+    check_teacher(teacher := teacher or checkpoint, checkpoint)
     if options.quant == "same":
         raise UserError("--quant same is for a GGUF file. For a checkpoint, name a type.")
     check_supported(checkpoint)
@@ -64,16 +91,45 @@ def convert(
             *(100 * share, checkpoint.name),
         )
 
+    provenance, inputs = checkpoint.provenance, None
+    if options.rounding != "nearest":
+        provenance = having_seen(provenance, dataset.sequences_digest)
+    if options.calibrates:
+        samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
+        inputs = LayerInputs(checkpoint, samples, tensor_cache)
+    contents = contents_of(
+        checkpoint, Bundle(prompter, fingerprint(dataset, prompter.spec), provenance), inputs
+    )
+    if not (minutes := options.training_minutes):
+        return write_gguf(contents, dataset, out, options)
+
+    torch.set_num_threads(default_threads())
+    # A resumed run may be given more time, or less.
+    resume = Resume(
+        out, convert_key(checkpoint, dataset, prompt, options.replace(minutes=1), teacher)
+    )
+    saving = (
+        _SECONDS_TO_END
+        + sum(map(math.prod, checkpoint.shapes.values())) / PARAMETERS_SAVED_A_SECOND
+    )
+    job = TrainingJob(prompter, dataset, options.seed, started + 60 * minutes - saving, resume)
+    contents = with_learned_rounding(padded(contents, options), checkpoint, teacher, options, job)
+    if not contents.bundle.provenance["rounding_training"]["epochs"]:
+        log.warning(
+            "%s is rounded to the nearest: learning found nothing better in its --minutes.", out
+        )
+    result = write_gguf(contents, dataset, out, options)
+    resume.clear()
+    return result
+
+
+def contents_of(
+    checkpoint: Checkpoint, bundle: Bundle, inputs: LayerInputs | None = None
+) -> Contents:
     def settings(writer: GGUFWriter) -> None:
         write_settings(writer, checkpoint.config)
         write_vocabulary(writer, checkpoint)
 
-    provenance, inputs = checkpoint.provenance, None
-    if options.rounding != "nearest":
-        samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
-        inputs = LayerInputs(checkpoint, samples, tensor_cache)
-        provenance = having_seen(provenance, dataset.sequences_digest)
-    bundle = Bundle(prompter, fingerprint(dataset, prompter.spec), provenance)
-    tensors = plan_tensors(checkpoint, inputs)
-    contents = Contents(checkpoint.family.architecture, settings, tensors, bundle)
-    return write_gguf(contents, dataset, out, options)
+    return Contents(
+        checkpoint.family.architecture, settings, plan_tensors(checkpoint, inputs), bundle
+    )

@@ -7,7 +7,7 @@ from pydantic import model_validator
 from edge_rec.compress.options import CALIBRATION, Calibration
 from edge_rec.core.errors import UserError
 from edge_rec.core.flag import Flag
-from edge_rec.core.settings import Options, Seed
+from edge_rec.core.settings import Minutes, Options, Seed
 
 Quant = Literal[
     "f32",
@@ -25,10 +25,16 @@ Quant = Literal[
     "same",
 ]
 TableQuant = Literal["f32", "f16", "q8_0", "q6_k", "q5_0", "iq4_nl", "q4_0", "q2_0"]
-Rounding = Literal["nearest", "imatrix", "gptq"]
+Rounding = Literal["nearest", "imatrix", "gptq", "learned"]
+
+_LEARNABLE = ("q8_0", "q4_0", "q2_0")
+_NEEDS = {"imatrix": "q6_k to q2_k", "gptq": "q4_0", "learned": "q8_0, q4_0 or q2_0"}
+_LEARNING_MINUTES = 2.0
 
 
 def applies(rounding: Rounding, quant: Quant) -> bool:
+    if rounding == "learned":
+        return quant in _LEARNABLE
     if rounding == "gptq":
         return quant == "q4_0"
     return rounding == "nearest" or quant not in ("f32", "f16", "q8_0", "q2_0", "same")
@@ -47,9 +53,14 @@ class ConvertOptions(Options):
         ),
     ] = None
     rounding: Annotated[
-        Rounding, Flag("imatrix and gptq (for q4_0) round by what calibration shows to matter.")
+        Rounding,
+        Flag("imatrix and gptq use calibration samples. learned distills through the rounding."),
     ] = "nearest"
     calibration: Calibration = CALIBRATION
+    minutes: Annotated[
+        Minutes | None,
+        Flag("The time for learned rounding.", shown_default=f"{_LEARNING_MINUTES:g}", label="m"),
+    ] = None
     trim_vocab: Annotated[
         bool, Flag("Drop the tokens that no item or template uses.", label="trimmed")
     ] = False
@@ -64,10 +75,26 @@ class ConvertOptions(Options):
     @model_validator(mode="after")
     def _rounding_applies(self) -> Self:
         if not applies(self.rounding, self.quant):
-            needs = "q4_0" if self.rounding == "gptq" else "q6_k to q2_k"
+            needs = _NEEDS[self.rounding]
             raise UserError(f"--rounding {self.rounding} needs --quant {needs}, not {self.quant}.")
+        if self.minutes and self.rounding != "learned":
+            raise UserError("--minutes is the time for --rounding learned. Pass both, or neither.")
+        if self.rounding == "learned" and (
+            self.merge or self.table_quant not in (None, "f32", "f16", *_LEARNABLE)
+        ):
+            raise UserError(
+                f"--rounding learned cannot merge. Its tables are f32, f16, {_NEEDS['learned']}."
+            )
         if self.quant == "same" and (self.merge or self.trim_vocab or self.table_quant):
             raise UserError(
                 "--quant same leaves the weights alone, so it cannot merge, trim or round."
             )
         return self
+
+    @property
+    def calibrates(self) -> bool:
+        return self.rounding in ("imatrix", "gptq")
+
+    @property
+    def training_minutes(self) -> float | None:
+        return (self.minutes or _LEARNING_MINUTES) if self.rounding == "learned" else None

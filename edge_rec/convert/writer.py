@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -95,6 +96,17 @@ def write_gguf(
         "bits_per_weight": 8 * sum(sizes.values()) / sum(math.prod(t.shape) for t in tensors),
         "tensor_types": dict(Counter(map(type_name, kinds.values()))),
     }
+
+
+def metadata_bytes(contents: Contents) -> int:
+    """What a file takes without its tensors."""
+    with TemporaryDirectory() as folder:
+        with closing(GGUFWriter(path := Path(folder, "keys"), contents.architecture)) as writer:
+            contents.write_settings(writer)
+            _write_bundle(writer, contents.bundle)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+        return path.stat().st_size
 
 
 def _warn_of_misfits(tensors: list[LazyTensor], kinds: Kinds, options: ConvertOptions) -> None:
