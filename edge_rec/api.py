@@ -47,7 +47,7 @@ def _results(comparison: Comparison) -> Results:
 def run_study(study: _Path, out: _Path, budgets: Budgets = Budgets()) -> Results:
     """Run a study's TOML file, skipping what `out` already holds."""
     return _results(
-        _studies.run_study(read_study(Path(study)), Path(out), lambda _: None, budgets=budgets)
+        _studies.run_study(read_study(Path(study)).with_budgets(budgets), Path(out), lambda _: None)
     )
 
 

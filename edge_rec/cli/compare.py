@@ -1,17 +1,14 @@
 """edge-rec compare"""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from edge_rec.cli.budgets import NOTHING_FITS, MaxLatency, MaxLoss, MaxMemory, MaxSize
 from edge_rec.cli.options import Index, Json, Only
-from edge_rec.cli.tables import comparison_view
-from edge_rec.cli.terminal import show
+from edge_rec.cli.tables import show_comparison
 from edge_rec.evaluate.options import EvalProtocol
-from edge_rec.report.budgets import Budgets
+from edge_rec.report.budget_options import BudgetOptions
 
 
 def _file(what: str) -> Any:
@@ -32,10 +29,7 @@ def command(
     ] = None,
     index: Index = None,
     protocol: Annotated[EvalProtocol, Only("metric")],
-    max_size: MaxSize = None,
-    max_memory: MaxMemory = None,
-    max_latency: MaxLatency = None,
-    max_loss: MaxLoss = None,
+    limits: BudgetOptions,
     html: Annotated[Path | None, _file("one offline page, with pictures")] = None,
     markdown: Annotated[Path | None, _file("the table as Markdown")] = None,
     csv: Annotated[Path | None, _file("the table as CSV")] = None,
@@ -49,7 +43,7 @@ def command(
 
     comparison = compare_folders(
         runs,
-        Budgets(max_size, max_memory, max_latency, max_loss),
+        limits.as_budgets(),
         load_dataset(data, index) if data else None,
         protocol.named_metric,
     )
@@ -62,6 +56,4 @@ def command(
     for form, path in files.items():
         if path:
             export(comparison, form, path)
-    show(comparison.as_json(), json, partial(comparison_view, comparison))
-    if comparison.verdict["fits"] is False:
-        raise Exit(NOTHING_FITS)
+    show_comparison(comparison, json)

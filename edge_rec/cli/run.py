@@ -1,15 +1,13 @@
 """edge-rec run"""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from edge_rec.cli.budgets import NOTHING_FITS, MaxLatency, MaxLoss, MaxMemory, MaxSize
 from edge_rec.cli.options import Index, Json, Only
 from edge_rec.cli.study_progress import watch
-from edge_rec.cli.tables import comparison_view
+from edge_rec.cli.tables import show_comparison
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes
@@ -17,6 +15,7 @@ from edge_rec.data.lcrec import sequence_files
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.report.budget_options import PANEL, BudgetOptions
 from edge_rec.report.budgets import Budgets
 
 
@@ -39,7 +38,7 @@ def command(
     ] = None,
     minutes: Annotated[
         float | None,
-        Option(help="For a log or a dataset, the time to train. For a pack, each row's time."),
+        Option(help="The time to train, and again to search. For a pack, each row's time."),
     ] = None,
     prompt: PromptOptions,
     protocol: Annotated[
@@ -58,13 +57,18 @@ def command(
     ],
     execution: Annotated[ExecutionOptions, Only("threads", "workers", "scheduler")],
     preparation: PrepareOptions,
-    max_size: MaxSize = None,
-    max_memory: MaxMemory = None,
-    max_latency: MaxLatency = None,
-    max_loss: MaxLoss = None,
+    limits: BudgetOptions,
+    latency_from: Annotated[
+        Path | None,
+        Option(
+            metavar="RUNS",
+            help="A device's runs of this study's pack. The search then budgets for its speed.",
+            rich_help_panel=PANEL,
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Compare a model's compressed variants, skipping what is already done."""
+    """Build and compare a model's variants, or under budgets search for the best one."""
 
     from edge_rec.study.pack import MANIFEST
     from edge_rec.study.run import pack_study, run_pack, run_study
@@ -80,11 +84,11 @@ def command(
     source = sources[0].parent if sources[0].name == MANIFEST else sources[0]
 
     builds = data or index or prompt.given or preparation != PrepareOptions()
-    budgets = Budgets(max_size, max_memory, max_latency, max_loss)
+    budgets = limits.as_budgets()
     if pack and budgets != Budgets():
         raise UserError("Budgets are for the device. Pass them there, to `run PACK`.")
     if source.is_dir() and not data and ((source / MANIFEST).exists() or not _holds_inputs(source)):
-        if pack or builds:
+        if pack or builds or latency_from:
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
         out = out or Path("out") / f"{source.resolve().name}-runs"
         comparison = run_pack(
@@ -99,6 +103,7 @@ def command(
             )
         else:
             study, name = read_study(source), source.stem
+        study = study.with_budgets(budgets, latency_from)
         out = out or Path("out") / name
         if pack:
             result = pack_study(study, out, pack, watch)
@@ -108,10 +113,8 @@ def command(
             )
             show(result, json, lambda _: plain(text))
             return
-        comparison = run_study(study, out, watch, execution, budgets)
-    show(comparison.as_json(), json, partial(comparison_view, comparison))
-    if comparison.verdict["fits"] is False:
-        raise Exit(NOTHING_FITS)
+        comparison = run_study(study, out, watch, execution)
+    show_comparison(comparison, json)
 
 
 def _holds_inputs(folder: Path) -> bool:

@@ -1,13 +1,15 @@
 """Comparisons and recommendations, laid out for a terminal."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.table import Table as Grid
+from typer import Exit
 
-from edge_rec.cli.terminal import plain
+from edge_rec.cli.terminal import plain, show
 from edge_rec.core.text import milliseconds
 from edge_rec.evaluate.records import (
     RunSummary,
@@ -22,6 +24,8 @@ from edge_rec.report.table import Columns, Table, table_of
 if TYPE_CHECKING:
     from edge_rec.report.compare import Comparison
 
+_NOTHING_FITS = 3
+"""The exit status."""
 _GAP = 2
 _WIDEST_NAME = 30
 _COLOURS = {"better": "green", "no worse": "green", "worse": "red", "too few users": "yellow"}
@@ -114,3 +118,9 @@ def items_view(items: list[dict[str, Any]], target: str | None = None) -> Grid:
             title.append("  (bought next)", "green")
         made.add_row(str(rank), plain(item["id"]), title, f"{item['score']:.2f}")
     return made
+
+
+def show_comparison(comparison: "Comparison", as_json: bool) -> None:
+    show(comparison.as_json(), as_json, partial(comparison_view, comparison))
+    if comparison.verdict["fits"] is False:
+        raise Exit(_NOTHING_FITS)

@@ -16,6 +16,7 @@ from edge_rec.report.paired import FEWEST_USERS
 from edge_rec.report.records import (
     ComparisonRecord,
     Row,
+    SearchRecord,
     Verdict,
 )
 from edge_rec.report.rows import ComparedRun, entries_of
@@ -33,6 +34,7 @@ class Comparison:
     verdict: Verdict
     failed: dict[str, str]
     """The rows of a study that have no run, each with its cause."""
+    search: SearchRecord | None = None
 
     @property
     def rows(self) -> list[Row]:
@@ -41,13 +43,14 @@ class Comparison:
 
     def as_json(self) -> ComparisonRecord:
         runs = [entry.row for entry in self.entries]
-        return {
+        record: ComparisonRecord = {
             "runs": runs,
             "failed": [{"name": name, "cause": cause} for name, cause in self.failed.items()],
             "margin": self.margin,
             "notes": self.notes,
             "verdict": self.verdict,
         }
+        return {**record, "search": self.search} if self.search else record
 
     @property
     def table(self) -> Table:
@@ -61,8 +64,12 @@ def compare(
     *,
     dataset: Dataset | None = None,
     metric: str | None = None,
+    preferred: Sequence[str] = (),
 ) -> Comparison:
-    """With the `dataset`, the reference's file is loaded, for expected retention."""
+    """With the `dataset`, the reference's file is loaded, for expected retention.
+
+    The verdict takes the first of the `preferred` rows that is within the budgets.
+    """
     if not folders:
         raise UserError("There is no run to compare.")
     runs = [read_run(folder, brief=True) for folder in folders]
@@ -80,7 +87,7 @@ def compare(
             runs = [replace(run, name=str(path)) for run, path in zip(runs, paths, strict=True)]
     entries = entries_of(runs, budgets.margin)
     notes = _add_expected(entries, folders, dataset) if dataset else []
-    verdict = decide(entries, budgets)
+    verdict = decide(entries, budgets, preferred)
     return Comparison(entries, budgets.margin, _notes(entries) + notes, verdict, failed or {})
 
 

@@ -11,11 +11,15 @@ _OPTIMISM, _ALLOWANCE = 2.0, 0.005
 """A true loss may be the first times the expected one, plus the second. See docs/results.md."""
 
 
+def most_loss_if(expected_retained: float) -> float:
+    return _OPTIMISM * max(0, 1 - expected_retained) + _ALLOWANCE
+
+
 def most_expected_loss(row: Row) -> float | None:
     """None if there is no expected retention, or if hits already show a loss beyond it."""
     if "expected_retained_ci" not in row:
         return None
-    most = _OPTIMISM * max(0, 1 - row["expected_retained_ci"][0]) + _ALLOWANCE
+    most = most_loss_if(row["expected_retained_ci"][0])
     return None if row["delta_ci"][1] < -most * row["reference_mean"] else most
 
 

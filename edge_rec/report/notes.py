@@ -8,6 +8,7 @@ from edge_rec.core.provenance import (
 from edge_rec.evaluate.metrics import PRIMARY, metrics_of
 from edge_rec.report.records import (
     Row,
+    SearchRecord,
 )
 
 _REQUESTS_FOR_A_TAIL = 100
@@ -98,3 +99,17 @@ def leakage_notes(rows: list[Row]) -> list[str]:
         "users' targets, the figures are too high."
     )
     return [note] if names else []
+
+
+def search_notes(search: SearchRecord) -> list[str]:
+    notes = [
+        f"The search tried {len(search['candidates'])} files on {search['users']:,} users' "
+        f"validation targets in {search['seconds'] / 60:.1f} min."
+        + (f" The chosen file's recipe is {search['recipe']}." if search["recipe"] else "")
+    ]
+    if slowdown := search["device_slowdown"]:
+        notes.append(
+            f"The device takes {slowdown:.1f} times as long as this machine, so the latency budget "
+            "is divided by that. This is an estimate: time the chosen file on the device."
+        )
+    return notes

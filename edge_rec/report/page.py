@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from edge_rec import __version__
-from edge_rec.core.text import printable
+from edge_rec.core.text import amount_of_bytes, milliseconds, printable
 from edge_rec.evaluate.metrics import PRIMARY
 from edge_rec.report.compare import Comparison
 from edge_rec.report.plots import pictures
@@ -21,6 +21,9 @@ def page(comparison: Comparison, table: Table) -> str:
     return printable(
         template.render(
             table=table,
+            search=comparison.search,
+            bytes=amount_of_bytes,
+            ms=milliseconds,
             verdict=comparison.verdict["text"],
             pictures=pictures(entries),
             samples=_samples(entries),

@@ -1,6 +1,6 @@
 """The records of a comparison, as `compare --json` gives them."""
 
-from typing import Literal, cast
+from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
@@ -91,12 +91,36 @@ class FailedRow(TypedDict):
     cause: str
 
 
+class SearchedFile(TypedDict):
+    name: str
+    file_bytes: int
+    peak_rss_bytes: int
+    p95_ms: float
+    retained: float
+    fits: bool
+    on_front: bool
+    finalist: bool
+
+
+class SearchRecord(TypedDict):
+    """What a search under budgets tried, on the validation target."""
+
+    candidates: list[SearchedFile]
+    measure: Literal["expected", "overlap"]
+    """What `retained` is."""
+    users: int
+    seconds: float
+    device_slowdown: float | None
+    recipe: str | None
+
+
 class ComparisonRecord(TypedDict):
     runs: list[Row]
     failed: list[FailedRow]
     margin: float
     notes: list[str]
     verdict: Verdict
+    search: NotRequired[SearchRecord]
 
 
 def as_row(summary: RunSummary, name: str) -> Row:

@@ -1,6 +1,7 @@
 """Which file to ship, in words."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes, milliseconds
@@ -15,7 +16,7 @@ from edge_rec.report.rows import ComparedRun
 _UNROUNDED = ("f32", "f16")
 
 
-def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
+def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str] = ()) -> Verdict:
 
     devices = _by_device(entries)
     if budgets == Budgets():
@@ -47,9 +48,11 @@ def decide(entries: list[ComparedRun], budgets: Budgets) -> Verdict:
             "A budget of latency or memory needs single requests, and these runs used --workers, "
             "--batch or --scheduler. Run `edge-rec time` on them, on the device."
         )
-    choices = [_choice(files, budgets) for files in devices.values()]
+    choices = [_choice(files, budgets, preferred) for files in devices.values()]
     sentences = [
-        _why(choice, files, budgets) if choice else _why_none(files, budgets)
+        _why(choice, files, budgets, choice.name in preferred)
+        if choice
+        else _why_none(files, budgets)
         for choice, files in zip(choices, devices.values(), strict=True)
     ]
     chosen = [choice for choice in choices if choice]
@@ -121,9 +124,13 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
     return faults
 
 
-def _choice(files: list[ComparedRun], budgets: Budgets) -> ComparedRun | None:
+def _choice(
+    files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str]
+) -> ComparedRun | None:
     """Of the files in budget, the smallest that is good enough, or else the best."""
     fitting = [entry for entry in files if not _overruns(entry, budgets)]
+    if chosen := [entry for name in preferred for entry in fitting if entry.name == name]:
+        return chosen[0]
     if good := [entry for entry in fitting if within(entry.shown, budgets.margin)]:
         return min(good, key=lambda e: (e.file_bytes, e.row["latency_ms"]["p95"]))
     return max(fitting, key=_paired_delta, default=None)
@@ -143,7 +150,7 @@ def _quality_and_cost(entry: ComparedRun) -> str:
     return f"{entry.run.metric} {entry.quality:.4f}, {_cost(entry)}"
 
 
-def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str:
+def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, searched: bool) -> str:
     near = f"within {100 * budgets.margin:g}% of the first row"
     reasons = {
         None: f"it is the reference, and no smaller file in budget is shown to be {near}",
@@ -159,6 +166,8 @@ def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str
             f"it is the smallest file in budget that is expected to be {near}. It is expected to "
             f"retain {choice.row['expected_retained']:.1%}, which these users' hits cannot show"
         )
+    if searched:
+        reason = "the search found it best on the validation target"
     twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
     return (
         f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} "

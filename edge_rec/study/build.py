@@ -1,7 +1,7 @@
 """A study's workstation half: from its dataset to a GGUF file for each variant."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,10 +11,12 @@ from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compress.compress import compress, compress_key
+from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.convert import convert, convert_key
 from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.read_back import read_back, read_back_key
 from edge_rec.core.inputs import protect
+from edge_rec.core.settings import Options
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
@@ -23,7 +25,7 @@ from edge_rec.study.failures import Failures
 from edge_rec.study.migration import adopt_released_model
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study, checkpoint_source
-from edge_rec.study.variants import Variant
+from edge_rec.study.variants import Variant, checkpoint_name
 from edge_rec.train.plan import plan_small_model, plan_training
 from edge_rec.train.sasrec import LISTS, sasrec_key, write_sasrec_lists
 from edge_rec.train.train import train, train_key
@@ -31,40 +33,58 @@ from edge_rec.train.train import train, train_key
 DENSE = "checkpoints/dense"
 
 
+class Builder:
+    """Makes variants of one dense model, which teaches them all. It skips what is done."""
+
+    def __init__(
+        self, study: Study, dataset: Dataset, cache: StepCache, shared: TensorCache
+    ) -> None:
+        self.dense = open_checkpoint(_dense_checkpoint(study, dataset, cache))
+        self.dataset, self.prompt, self._cache, self._shared = (
+            dataset,
+            study.settings.prompt,
+            cache,
+            shared,
+        )
+        self._checkpoints = {"dense": self.dense}
+
+    def file_of(self, variant: Variant) -> Path:
+        source, options = self._checkpoint_of(variant.compressions), variant.conversion
+        return self._make(f"gguf/{variant.name}.gguf", convert, convert_key, source, options)
+
+    def _checkpoint_of(self, compressions: list[CompressOptions]) -> Checkpoint:
+        if (name := checkpoint_name(compressions)) not in self._checkpoints:
+            source = self._checkpoint_of(compressions[:-1])
+            path = self._make(
+                f"checkpoints/{name}", compress, compress_key, source, compressions[-1]
+            )
+            self._checkpoints[name] = open_checkpoint(str(path))
+        return self._checkpoints[name]
+
+    def _make(
+        self,
+        name: str,
+        step: Callable[..., object],
+        key_of: Callable[..., str],
+        source: Checkpoint,
+        options: Options,
+    ) -> Path:
+        given = {"prompt": self.prompt, "options": options, "teacher": self.dense}
+        return self._cache.make(
+            name,
+            key_of(source, self.dataset, **given),
+            partial(step, source, self.dataset, tensor_cache=self._shared, **given),
+        )
+
+
 def build_variants(
-    study: Study, dataset: Dataset, cache: StepCache, failures: Failures
+    builder: Builder, variants: list[Variant], failures: Failures
 ) -> dict[str, Path]:
     """The file of each variant that could be built, by name."""
-    prompt, dense = study.settings.prompt, open_checkpoint(_dense_checkpoint(study, dataset, cache))
-    checkpoints = {"dense": dense}
-
-    def checkpoint_of(variant: Variant) -> Checkpoint:
-        name, options = variant.checkpoint_name, variant.compression
-        if options and name not in checkpoints:
-            step = partial(
-                compress, dense, dataset, prompt=prompt, options=options, tensor_cache=shared
-            )
-            path = cache.make(
-                f"checkpoints/{name}", compress_key(dense, dataset, prompt, options), step
-            )
-            checkpoints[name] = open_checkpoint(str(path))
-        return checkpoints[name]
-
     files = {}
-    with _shared_work(study, cache.folder / ".shared") as shared:
-        for variant in study.variants:
-            with failures.of(variant.name):
-                checkpoint, options = checkpoint_of(variant), variant.conversion
-                step = partial(
-                    convert,
-                    checkpoint,
-                    dataset,
-                    prompt=prompt,
-                    options=options,
-                    tensor_cache=shared,
-                )
-                key = convert_key(checkpoint, dataset, prompt, options)
-                files[variant.name] = cache.make(f"gguf/{variant.name}.gguf", key, step)
+    for variant in variants:
+        with failures.of(variant.name):
+            files[variant.name] = builder.file_of(variant)
     return files
 
 
@@ -101,11 +121,11 @@ def build_sasrec(study: Study, dataset: Dataset, cache: StepCache) -> Path:
 
 
 @contextmanager
-def _shared_work(study: Study, folder: Path) -> Iterator[TensorCache]:
+def shared_work(study: Study, folder: Path) -> Iterator[TensorCache]:
     """It outlives a build that is stopped, and not one that ends."""
     compressions = {variant.compression for variant in study.variants} - {None}
-    calibrated = sum(variant.conversion.rounding != "nearest" for variant in study.variants)
-    if len(compressions) + calibrated > 1:
+    calibrated = sum(variant.conversion.calibrates for variant in study.variants)
+    if len(compressions) + calibrated > 1 or study.searches:
         folder.mkdir(exist_ok=True)
     yield TensorCache(folder if folder.is_dir() else None)
     shutil.rmtree(folder, ignore_errors=True)

@@ -23,14 +23,15 @@ Watcher = Callable[[StudyProgress], None]
 
 
 class Tracker:
-    """`outputs` are those of each kind of step before the evaluation, by their names in `out`."""
-
-    def __init__(
-        self, out: Path, outputs: dict[str, set[str]], rows: list[str], watch: Watcher
-    ) -> None:
+    def __init__(self, out: Path, watch: Watcher) -> None:
         self._out, self._watch, self._ready = out, watch, set[str]()
+        self._outputs: dict[str, set[str]] = {}
+        self._rows: dict[str, Row | None] = {}
+
+    def expect(self, outputs: dict[str, set[str]], rows: list[str]) -> None:
+        """`outputs` are those of each kind of step before the evaluation, by their names."""
         self._outputs = outputs | {"evaluate": {f"runs/{row}" for row in rows}}
-        self._rows: dict[str, Row | None] = dict.fromkeys(rows)
+        self._rows = dict.fromkeys(rows)
         self._tell()
 
     def ready(self, output: str) -> None:

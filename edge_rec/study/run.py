@@ -3,16 +3,18 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.core.locking import locked
+from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, Parallelism
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare
+from edge_rec.report.notes import search_notes
 from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_plan
 from edge_rec.study.failures import Failures
@@ -21,6 +23,10 @@ from edge_rec.study.progress import Tracker, Watcher
 from edge_rec.study.results import add_spread, write_results
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
+from edge_rec.study.variants import as_toml
+
+if TYPE_CHECKING:  # It imports torch, which a device lacks.
+    from edge_rec.study.choose.search import SearchResult
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +36,6 @@ def run_study(
     out: Path,
     watch: Watcher,
     overrides: ExecutionOptions = ExecutionOptions(),
-    budgets: Budgets = Budgets(),
 ) -> Comparison:
     """What is set in `overrides` takes the place of the study's own settings."""
     own = study.settings.model_dump(include=set(Parallelism.model_fields))
@@ -41,15 +46,17 @@ def run_study(
         results = []
         for seeded in (study, *study.other_seeds):
             folder = out if seeded is study else out / f"seed-{seeded.seed}"
-            tracker = _tracker(seeded, folder, watch)
-            plan = _build(seeded, folder, tracker)
+            tracker = Tracker(folder, watch)
+            plan, searched = _build(seeded, folder, tracker, execution.threads)
             runs = run_plan(plan, folder, execution, tracker.ready)
-            dataset = plan.dataset if seeded is study else None
-            results.append(
-                compare(
-                    runs, budgets if dataset else Budgets(), plan.failures.causes, dataset=dataset
-                )
+            comparison = compare(
+                runs,
+                searched.budgets if searched else seeded.budgets,
+                plan.failures.causes,
+                dataset=plan.dataset if seeded is study else None,
+                preferred=searched.preferred if searched else (),
             )
+            results.append(_with_search(comparison, searched, out) if searched else comparison)
         if study.other_seeds:
             add_spread(results[0], results[1:])
         write_results(results[0], out)
@@ -60,7 +67,7 @@ def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str,
     if study.other_seeds:
         raise UserError("A pack holds the models of one seed. Give the study one.")
     with locked(out):
-        return write_pack(_build(study, out, _tracker(study, out, watch)), pack)
+        return write_pack(_build(study, out, Tracker(out, watch))[0], pack)
 
 
 def run_pack(
@@ -82,27 +89,54 @@ def run_pack(
         raise UserError(f"{pack} holds SASRec's lists, which were made for its own protocol.")
     plan = replace(plan, protocol=protocol)
     with locked(out):
-        tracker = Tracker(out, {}, [contestant.row for contestant in plan.rows], watch)
+        tracker = Tracker(out, watch)
+        tracker.expect({}, [planned.row for planned in plan.rows])
         runs = run_plan(plan, out, execution, tracker.ready)
         comparison = compare(runs, budgets, plan.failures.causes, dataset=plan.dataset)
         write_results(comparison, out)
         return comparison
 
 
-def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
+def _with_search(comparison: Comparison, searched: "SearchResult", out: Path) -> Comparison:
+    """It also writes the recipe of the file to ship."""
+    record, shipped = (
+        searched.record.copy(),
+        {choice["run"] for choice in comparison.verdict["ship"]},
+    )
+    (path := out / "recipe.toml").unlink(missing_ok=True)
+    for variant in (variant for variant in searched.variants if variant.name in shipped):
+        with new_file(path) as draft:
+            draft.write_text(as_toml(variant), encoding="utf-8")
+        record["recipe"] = str(path)
+    return replace(comparison, search=record, notes=comparison.notes + search_notes(record))
+
+
+def _build(
+    study: Study, out: Path, tracker: Tracker, threads: int | None = None
+) -> tuple[EvalPlan, "SearchResult | None"]:
     require_build_extra("Building a study's models")
     ggml()  # A broken install should show before the training, not after.
-    from edge_rec.study.build import build_sasrec, build_small, build_variants
+    from edge_rec.study.build import Builder, build_sasrec, build_small, build_variants, shared_work
+    from edge_rec.study.choose.search import BudgetSearch
+    from edge_rec.study.sizing import fitted_to_model
 
-    settings, cache, failures = (
-        study.settings,
-        StepCache(out, tracker.ready),
-        Failures(study.variants[0].name),
-    )
+    settings, cache, searched = study.settings, StepCache(out, tracker.ready), None
+    tracker.expect(*_outputs(replace(study, variants=[], on_llama=[]) if study.searches else study))
     dataset = _dataset(study, cache).with_texts(needed=False)
     if settings.own_codes:
         dataset = replace(dataset, codes={})
-    files = {name: str(f) for name, f in build_variants(study, dataset, cache, failures).items()}
+    with shared_work(study, out / ".shared") as shared:
+        builder = Builder(study, dataset, cache, shared)
+        if study.fits_model:
+            study = fitted_to_model(study, builder.dense, dataset)
+        if study.searches:
+            searched = BudgetSearch(study, builder, out, threads).run()
+            study = replace(study, variants=searched.variants, on_llama=[])
+        tracker.expect(*_outputs(study))
+        failures = Failures(study.variants[0].name)
+        files = {
+            name: str(f) for name, f in build_variants(builder, study.variants, failures).items()
+        }
     # One engine for all variants, so that compression is not credited with an engine's speed.
     rows = [PlannedRow(name, file, "ggml") for name, file in files.items()]
     rows += [PlannedRow(f"{n}-llama", files[n], "llama") for n in study.on_llama if n in files]
@@ -113,7 +147,7 @@ def _build(study: Study, out: Path, tracker: Tracker) -> EvalPlan:
             else:
                 model = str(build_sasrec(study, dataset, cache)) if name == "sasrec" else name
                 rows.append(PlannedRow(name, model, None))
-    return EvalPlan(dataset, rows, study.protocol, settings.rounds, failures)
+    return EvalPlan(dataset, rows, study.protocol, settings.rounds, failures), searched
 
 
 def _dataset(study: Study, cache: StepCache) -> Dataset:
@@ -141,7 +175,8 @@ def _prepared(study: Study) -> str:
     return f"data/{Path(study.settings.logs[0].name.removesuffix('.gz')).stem}"
 
 
-def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:
+def _outputs(study: Study) -> tuple[dict[str, set[str]], list[str]]:
+    """What each kind of step is to make, and the rows."""
     variants = [variant.name for variant in study.variants]
     rows = [*variants, *(f"{name}-llama" for name in study.on_llama), *study.settings.baselines]
     outputs = {
@@ -159,4 +194,4 @@ def _tracker(study: Study, out: Path, watch: Watcher) -> Tracker:
         outputs["convert"].add("gguf/small.gguf")
     if "sasrec" in study.settings.baselines:
         outputs["train"].add(SASREC_LISTS)
-    return Tracker(out, outputs, rows, watch)
+    return outputs, rows

@@ -1,18 +1,21 @@
 """What a study file says, and the recipes that it names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
 from edge_rec.core.reading import user_path
-from edge_rec.core.settings import Seed
+from edge_rec.core.settings import Minutes, Seed
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.baselines import Baseline
 from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.report.budget_options import BudgetOptions
+from edge_rec.report.budgets import Budgets
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe, VariantTable
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.recipe import FineTuneRecipe, Recipe, read_recipe
@@ -29,6 +32,11 @@ class ModelTable(TrainOptions):
         return self
 
 
+class BudgetTable(BudgetOptions):
+    minutes: Annotated[Minutes | None, Flag("The time for the search.")] = None
+    latency_from: Annotated[Path | None, Flag("A device's runs of this study's files.")] = None
+
+
 class StudyFile(Parallelism):
     data: str | None = Field(default=None, min_length=1)
     log: Path | Annotated[list[Path], Field(min_length=1)] | None = None
@@ -43,6 +51,7 @@ class StudyFile(Parallelism):
     also_on_llama: list[str] | None = None
     rounds: int = Field(default=ROUNDS, ge=0, le=1000)
     seed: Seed | Annotated[list[Seed], Field(min_length=1)] = 0
+    budgets: BudgetTable = BudgetTable()
     model: ModelTable = ModelTable()
     prompt: PromptOptions = PromptOptions()
     protocol: EvalProtocol = EvalProtocol()
@@ -82,7 +91,30 @@ class Study:
     variants: list[Variant]
     on_llama: list[str]
     seed: int
+    budgets: Budgets
+    latency_from: Path | None
     other_seeds: "tuple[Study, ...]" = ()
+    fits_model: bool = False
+    """Whether the number of users and the variants are still to be suited to the model's size."""
+
+    @property
+    def searches(self) -> bool:
+        """Whether it chooses its own variants."""
+        return self.budgets != Budgets() and not (self.settings.variants or self.settings.variant)
+
+    def with_budgets(self, budgets: Budgets, latency_from: Path | None = None) -> "Study":
+        """Those that are set take the place of its own."""
+        given = {key: value for key, value in asdict(budgets).items() if value is not None}
+        study = replace(
+            self,
+            budgets=replace(self.budgets, **given),
+            latency_from=latency_from or self.latency_from,
+        )
+        if study.latency_from and not (study.searches and study.budgets.latency):
+            raise UserError("--latency-from is for a search under --max-latency.")
+        if study.searches and study.other_seeds:
+            raise UserError("A search takes one seed. For several, name the variants.")
+        return study
 
     @property
     def protocol(self) -> EvalProtocol:
@@ -97,7 +129,7 @@ def read_study(path: Path) -> Study:
 def checked_study(settings: StudyFile, path: Path = Path()) -> Study:
     """Read and check all that it names, so that no mistake is found after an hour of training."""
     first, *others = settings.seed if isinstance(settings.seed, list) else [settings.seed]
-    untimed = settings.model_copy(update={"rounds": 0})
+    untimed = settings.model_copy(update={"rounds": 0, "budgets": BudgetTable()})
     later = tuple(_with_seed(untimed, path, seed) for seed in others)
     return replace(_with_seed(settings, path, first), other_seeds=later)
 
@@ -127,7 +159,18 @@ def _with_seed(settings: StudyFile, path: Path, seed: int) -> Study:
             f"{path}: also_on_llama names {unknown[0]!r}, which is not one of the dense "
             f"variants ({', '.join(dense) or 'there are none'})."
         )
-    study = Study(folder, settings, training, recipe, variants, list(dict.fromkeys(on_llama)), seed)
+    device = settings.budgets.latency_from and folder / settings.budgets.latency_from
+    study = Study(
+        folder,
+        settings,
+        training,
+        recipe,
+        variants,
+        list(dict.fromkeys(on_llama)),
+        seed,
+        settings.budgets.as_budgets(),
+        device,
+    )
     study.protocol.as_recorded()  # It reads any file of candidates.
     return study
 

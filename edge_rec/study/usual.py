@@ -1,6 +1,6 @@
 """The study that `run` makes when it is given a model, a dataset or a log, and no study."""
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
@@ -8,12 +8,7 @@ from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluate.options import FEWEST_ROUNDS, EvalProtocol
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
-from edge_rec.study.study_file import ModelTable, Study, StudyFile, checked_study
-
-log = logging.getLogger(__name__)
-
-_USERS_FOR_A_MODEL = 200
-"""A pretrained model takes about a second a user. Expected retention needs no more than these."""
+from edge_rec.study.study_file import BudgetTable, ModelTable, Study, StudyFile, checked_study
 
 
 def usual_study(
@@ -45,18 +40,18 @@ def usual_study(
     elif preparation != PrepareOptions():
         raise UserError(f"Those flags are for a raw log, and {source} is not a file of one.")
     elif data:
-        if minutes:
-            raise UserError("A model is used as it is, so --minutes has no effect. Use --users.")
         settings = StudyFile(
             data=data, model=ModelTable(checkpoint=str(source)), rounds=FEWEST_ROUNDS
         )
-        if not protocol.users:
-            log.info("Each row is evaluated on %d users. --users takes more.", _USERS_FOR_A_MODEL)
-            protocol = protocol.replace(users=_USERS_FOR_A_MODEL)
         name = f"{source.resolve().name.removesuffix('.gguf')}-{Path(data).resolve().name}"
     elif is_model:
         raise UserError(f"{source} is a model. Name its dataset with --data.")
     else:
         settings, name = StudyFile(data=str(source), model=model), source.resolve().name
-    given = {"index": index, "prompt": prompt, "protocol": protocol}
-    return checked_study(settings.model_copy(update=given)), name
+    given = {
+        "index": index,
+        "prompt": prompt,
+        "protocol": protocol,
+        "budgets": BudgetTable(minutes=minutes),
+    }
+    return replace(checked_study(settings.model_copy(update=given)), fits_model=bool(data)), name

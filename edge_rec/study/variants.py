@@ -1,5 +1,6 @@
 """A recipe of variants, as under convert/. A list in place of a value is a sweep."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -21,12 +22,16 @@ USUAL_VARIANTS = Path(__file__).with_name("variants.toml")
 class Variant:
     compression: CompressOptions | None
     conversion: ConvertOptions
+    first: CompressOptions | None = None
+    """A compression that comes before the other."""
+
+    @property
+    def compressions(self) -> list[CompressOptions]:
+        return [options for options in (self.first, self.compression) if options]
 
     @property
     def checkpoint_name(self) -> str:
-        if (options := self.compression) is None:
-            return "dense"
-        return "-".join([options.method, f"{options.keep:g}", *_labels(options, "method", "keep")])
+        return checkpoint_name(self.compressions)
 
     @property
     def name(self) -> str:
@@ -37,6 +42,38 @@ class Variant:
             else []
         )
         return "-".join([self.checkpoint_name, options.quant, *_labels(options, "quant", *named)])
+
+
+def as_toml(variant: Variant) -> str:
+    """A recipe with this one variant."""
+
+    def pairs(*steps: Options | None) -> list[str]:
+        keys: dict[str, object] = {}
+        for options in filter(None, steps):
+            always = {"method", "keep", "quant"}
+            keys |= options.model_dump(include=always) | options.model_dump(
+                exclude={"seed"}, exclude_defaults=True
+            )
+        return [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+
+    first = [f"first = {{ {', '.join(pairs(variant.first))} }}"] if variant.first else []
+    return "\n".join(
+        [
+            "format_version = 1",
+            "",
+            "[[variant]]",
+            *first,
+            *pairs(variant.compression, variant.conversion),
+            "",
+        ]
+    )
+
+
+def checkpoint_name(compressions: list[CompressOptions]) -> str:
+    steps = (
+        "-".join([c.method, f"{c.keep:g}", *_labels(c, "method", "keep")]) for c in compressions
+    )
+    return "+".join(steps) or "dense"
 
 
 def _labels(options: Options, *named: str) -> Iterator[str]:
@@ -83,25 +120,37 @@ def _with_effect(values: Mapping[str, Any]) -> tuple[set[str], set[str]]:
     if method and not method.calibrates and not values["keep_tables"]:
         compressing.discard("calibration")
     if values["rounding"] == "nearest" or not applies(values["rounding"], values["quant"]):
-        converting -= {"rounding", "calibration", "seed"}
+        converting -= {"rounding", "calibration", "minutes", "seed"}
+    elif values["rounding"] == "learned":  # It takes the minutes, since it distills too.
+        converting.discard("calibration")
+        compressing -= set() if method and method.default_minutes else {"minutes"}
+    else:
+        converting.discard("minutes")
     return compressing, converting
 
 
 class VariantTable(_SweptOptions):
     """One `[[variant]]`. Its keys are the options of `compress` and `convert`."""
 
+    first: CompressOptions | None = None
+    """A method that makes a dense model, for the table's own to go on from."""
+
     def _combinations(self) -> list[dict[str, Any]]:
-        lists = self.model_dump()
+        lists = self.model_dump(exclude={"first"})
         return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
 
     @model_validator(mode="after")
     def _all_have_an_effect(self) -> Self:
         lists = self.model_dump()
+        if self.first and (self.first.traits.makes_factors or "dense" in lists["method"]):
+            raise ValueError(
+                "`first` is shallow or narrow, and the table needs a method to follow it"
+            )
         for rounding in lists["rounding"]:
             if not any(applies(rounding, quant) for quant in lists["quant"]):
                 raise ValueError(f"the rounding {rounding!r} applies to none of these quants")
         used = set[str]().union(*(keys for c in self._combinations() for keys in _with_effect(c)))
-        unused = self.model_fields_set - used - {"method", "rounding"}
+        unused = self.model_fields_set - used - {"method", "rounding", "first"}
         if unused and lists["method"] == ["dense"]:
             raise ValueError(f"{min(unused)} has no effect without a method, such as 'od-llm'")
         if unused := unused - {"calibration", "merge"}:
@@ -116,7 +165,11 @@ class VariantTable(_SweptOptions):
                 {k: values[k] for k in keys} for keys in _with_effect(values)
             )
             compression = CompressOptions(**compressing) if compressing else None
-            yield Variant(compression, ConvertOptions(**converting))
+            yield Variant(
+                compression,
+                ConvertOptions(**converting),
+                self.first and self.first.replace(seed=seed),
+            )
 
 
 class VariantRecipe(Settings):

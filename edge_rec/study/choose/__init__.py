@@ -1,0 +1,1 @@
+"""The search for the file that loses least within the budgets."""

@@ -1,0 +1,199 @@
+"""The variants that a search may try, with their sizes worked out before any is built."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape
+from edge_rec.compress.methods.narrow import narrowed_config
+from edge_rec.compress.options import CALIBRATION, CompressOptions
+from edge_rec.compress.plan import linear_shapes
+from edge_rec.compress.ranks import choose_ranks, parameters
+from edge_rec.compress.tables import share_of_a_rank
+from edge_rec.convert.architecture import gguf_name
+from edge_rec.convert.contents import LazyTensor
+from edge_rec.convert.convert import contents_of
+from edge_rec.convert.ggml_types import GgmlType, stored_bytes
+from edge_rec.convert.mixes import TABLES, stored_types
+from edge_rec.convert.options import ConvertOptions
+from edge_rec.convert.padding import padded
+from edge_rec.convert.writer import as_stored, metadata_bytes
+from edge_rec.core.errors import UserError
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.runtime.files.bundle import Bundle
+from edge_rec.study.variants import Variant
+
+_MULTIPLE = 32
+_MOST_FOR_ANCHORED = 2 * 10**7
+"""Parameters. Beyond them, measuring each layer's effect takes minutes, so od-llm is used."""
+_BYTES_A_TENSOR, _BYTES_OF_RECORDS = 80, 1000
+
+# Rough guesses at what each change loses once it is trained. They only order the screening.
+_LAYERS = {
+    (None, 1.0): 0.0,
+    ("factors", 0.5): 0.012,
+    ("narrow", 0.5): 0.02,
+    ("factors", 0.25): 0.035,
+}
+_TABLE_RANKS = {None: 0.0, 192: 0.004, 128: 0.014, 96: 0.025, 64: 0.05}
+_LAYER_TYPES = {"q8_0": 0.0, "q4_0": 0.002, "q2_0": 0.03}
+_TABLE_TYPES = {"q8_0": 0.0, "q4_0": 0.003, "q2_0": 0.012}
+_HALF_THE_BLOCKS, _ONE_BLOCK = 0.004, 0.03
+
+# The time of one product by type, and of a matmul's start and a softmax's row in such products.
+_SLOWNESS: dict[int, float] = {GgmlType.Q4_0: 0.6, GgmlType.Q2_0: 1.8}
+_EACH_MATMUL, _EACH_LOGIT = 1e4, 60
+
+
+class Work(NamedTuple):
+    """For each token that is read, and for each whose continuations are scored."""
+
+    token: float
+    output: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: Variant
+    """In closed form, and rounded to the nearest."""
+    file_bytes: int
+    parameters: int
+    work: Work
+    guessed_losses: tuple[float, ...]
+    """One for each kind of change."""
+
+    @property
+    def guessed_loss(self) -> float:
+        return sum(self.guessed_losses)
+
+    def is_within(self, other: "Candidate") -> bool:
+        """Whether it gives up all that the other does, and so cannot be better."""
+        return all(a >= b for a, b in zip(self.guessed_losses, other.guessed_losses, strict=True))
+
+
+class CandidateSpace:
+    def __init__(self, dense: Checkpoint, prompter: Prompter, seed: int) -> None:
+        self._dense, self._seed, self._blocks = dense, seed, dense.config.num_hidden_layers
+        # A file whose prompts hold text keeps its tokenizer, for titles that are added later.
+        self._common = ConvertOptions(
+            trim_vocab=True, drop_tokenizer=not prompter.spec.shows_text, seed=seed
+        )
+        self._contents = contents_of(dense, Bundle(prompter, "", dense.provenance))
+        trimmed = as_stored(self._contents, self._common)
+        self._rows = next(t.shape[0] for t in trimmed.tensors if t.name == TABLES[0])
+        self._metadata = metadata_bytes(trimmed) + _BYTES_OF_RECORDS
+        # One token an item makes short samples, so the refit needs more of them.
+        self._calibration = CALIBRATION * (1 if prompter.longest_prompt > 40 else 3)
+
+    @property
+    def reference(self) -> Candidate:
+        variant = Variant(None, ConvertOptions(quant="q8_0"))
+        return self._priced(variant, self._dense.shapes, self._dense.config.vocab_size, ())
+
+    def __iter__(self) -> Iterator[Candidate]:
+        depths = {max(1, round(self._blocks / 2 ** (n / 2))) for n in range(20)}
+        for blocks, (method, keep), rank in product(sorted(depths), _LAYERS, _TABLE_RANKS):
+            with suppress(UserError):  # This model is too small for that.
+                compressions, shapes = self._structure(blocks, method, keep, rank)
+                depth = _HALF_THE_BLOCKS * math.log2(self._blocks / blocks) + _ONE_BLOCK * (
+                    blocks == 1 < self._blocks
+                )
+                losses = depth, _LAYERS[method, keep], _TABLE_RANKS[rank]
+                yield from self._rounded(compressions, shapes, losses)
+
+    def _rounded(
+        self,
+        compressions: list[CompressOptions],
+        shapes: dict[str, Shape],
+        losses: tuple[float, ...],
+    ) -> Iterator[Candidate]:
+        *_, first, last = None, None, *compressions
+        for quant, tables in product(_LAYER_TYPES, _TABLE_TYPES):
+            if quant != "q2_0" or self._dense.config.hidden_size % 64 == 0:
+                variant = Variant(
+                    last, self._common.replace(quant=quant, table_quant=tables), first
+                )
+                yield self._priced(
+                    variant,
+                    shapes,
+                    self._rows,
+                    (*losses, _LAYER_TYPES[quant], _TABLE_TYPES[tables]),
+                )
+
+    def _structure(
+        self, blocks: int, method: str | None, keep: float, rank: int | None
+    ) -> tuple[list[CompressOptions], dict[str, Shape]]:
+        dense, steps = self._dense, list[CompressOptions]()
+        common = CompressOptions(calibration=self._calibration, seed=self._seed)
+        if rank and (method == "narrow" or rank * share_of_a_rank(dense) > 0.9):
+            raise UserError("The tables cannot have that rank.")
+        if blocks < self._blocks:
+            steps.append(common.replace(method="shallow", keep=_rounded_up(blocks / self._blocks)))
+        source = (
+            replace(dense, config=narrowed_config(dense, keep, _MULTIPLE))
+            if method == "narrow"
+            else dense
+        )
+        shapes = {
+            n: s
+            for n, s in source.shapes.items()
+            if ".layers." not in n or int(n.split(".")[2]) < blocks
+        }
+        linears = {n: s for n, s in linear_shapes(source).items() if f"{n}.weight" in shapes}
+        if method == "narrow":
+            steps.append(common.replace(method="narrow", keep=keep))
+        elif method or rank:
+            name = (
+                "od-llm" if method and parameters(linears, {}) > _MOST_FOR_ANCHORED else "anchored"
+            )
+            tables = rank and _rounded_up(rank * share_of_a_rank(dense))
+            steps.append(common.replace(method=name, keep=keep, keep_tables=tables))
+        for layer, r in (
+            choose_ranks(linears, keep, _MULTIPLE).items() if method == "factors" else ()
+        ):
+            m, n = shapes.pop(f"{layer}.weight")
+            shapes |= {f"{layer}.left": (m, r), f"{layer}.right": (r, n)}
+        if rank:
+            rows, width = shapes[EMBEDDING]
+            shapes |= {name: (rows, rank) for name in (EMBEDDING, HEAD) if name in shapes}
+            shapes |= {"model.embed_tokens.left": (width, rank), "lm_head.right": (rank, width)}
+        return steps, shapes
+
+    def _priced(
+        self, variant: Variant, shapes: dict[str, Shape], rows: int, losses: tuple[float, ...]
+    ) -> Candidate:
+        head = EMBEDDING if self._dense.tied else HEAD
+        tensors = [
+            LazyTensor(
+                gguf_name(name),
+                (rows, shape[1]) if name in (EMBEDDING, HEAD) else shape,
+                lambda: np.empty(0),
+                name == head,
+            )
+            for name, shape in shapes.items()
+        ]
+        tensors = padded(replace(self._contents, tensors=tensors), variant.conversion).tensors
+        kinds = stored_types(tensors, variant.conversion)
+        times = {
+            t.name: math.prod(t.shape) * _SLOWNESS.get(kinds[t.name], 1) + _EACH_MATMUL
+            for t in tensors
+        }
+        in_blocks = sum(time for name, time in times.items() if name.startswith("blk."))
+        return Candidate(
+            variant,
+            self._metadata
+            + sum(stored_bytes(kinds[t.name], t.shape) + _BYTES_A_TENSOR for t in tensors),
+            sum(math.prod(tensor.shape) for tensor in tensors),
+            Work(in_blocks, times[gguf_name(head)] + rows * _EACH_LOGIT),
+            losses,
+        )
+
+
+def _rounded_up(share: float) -> float:
+    return math.ceil(1000 * share + 1e-6) / 1000

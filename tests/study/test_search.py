@@ -1,0 +1,104 @@
+"""`run` under budgets, with no variants named."""
+
+import json
+
+import pytest
+
+from edge_rec.checkpoint.checkpoint import prompter_for
+from edge_rec.checkpoint.opening import open_checkpoint
+from edge_rec.compress import distill
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.study.choose import search
+from edge_rec.study.choose.candidates import CandidateSpace
+from edge_rec.study.study_file import read_study
+from edge_rec.study.variants import VariantRecipe, as_toml
+
+
+@pytest.fixture(autouse=True)
+def short(monkeypatch):
+    monkeypatch.setattr(distill, "_MOST_EPOCHS", 2)
+    monkeypatch.setattr(search, "_MOST_SCREENED", 2)
+    monkeypatch.setattr(search, "_MOST_REFINED", 1)
+
+
+@pytest.fixture
+def run(cli, trained_on_codes, data, tmp_path):
+    def run(*flags):
+        model = f'[model]\ncheckpoint = "{trained_on_codes}"\n[budgets]\nmax_size = "40kB"'
+        (tmp_path / "study.toml").write_text(
+            f'data = "{data}"\nrounds = 0\nbaselines = []\n{model}'
+        )
+        return cli("run", tmp_path / "study.toml", "--out", tmp_path / "out", "--json", *flags)
+
+    return run
+
+
+def test_it_chooses_on_validation_survives_a_stop_and_writes_the_recipe(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as stopping:
+        stopping.setattr(distill.Trainer, "fit", lambda *_: exit(130))
+        assert run().status == 130
+    out = tmp_path / "out"
+    built = {path: path.stat().st_mtime_ns for path in out.glob("gguf/*")}
+    result = run().json
+    assert all(path.stat().st_mtime_ns == time for path, time in built.items())
+
+    [choice], tried = result["verdict"]["ship"], result["search"]["candidates"]
+    assert (out / "gguf" / choice["file"]).stat().st_size <= 40_000
+    assert (
+        choice["run"] == max((c for c in tried if c["fits"]), key=lambda c: c["retained"])["name"]
+    )
+    assert len(tried) == 4 and "learned" in tried[-1]["name"]
+    assert [row["name"] for row in result["runs"]] == ["dense-q8_0", choice["run"]]
+    for folder, split in (("search", "valid"), ("runs", "test")):
+        summaries = (json.loads(path.read_text()) for path in out.glob(f"{folder}/*/summary.json"))
+        assert {summary["protocol"]["split"] for summary in summaries} == {split}
+    assert [v.name for v in VariantRecipe.read(out / "recipe.toml").variants(0)] == [choice["run"]]
+    assert all(c["name"] in (out / "report.html").read_text() for c in tried)
+
+
+def test_if_nothing_fits_the_nearest_is_named(run):
+    outcome = run("--max-size", "1kB")
+    result = json.loads(outcome.out)
+    assert (outcome.status, result["verdict"]["ship"]) == (3, [])
+    assert f"nearest is {result['runs'][1]['model']}" in result["verdict"]["text"]
+
+
+def test_a_slower_device_tightens_the_latency_budget(cli, run, tmp_path):
+    flags = ("--max-size", "1GB", "--max-latency", "900s", "--latency-from", tmp_path / "device")
+    assert run(*flags).refused("no single-request run", "--pack")
+    summary = json.loads((tmp_path / "out/search/dense-q8_0/summary.json").read_text())
+    (tmp_path / "out/search").rename(tmp_path / "device")
+    summary["latency_ms"]["p95"] = 5000.0
+    (tmp_path / "device/dense-q8_0/summary.json").write_text(json.dumps(summary))
+    found = run(*flags).json["search"]
+    assert found["device_slowdown"] == 5000 / found["candidates"][0]["p95_ms"]
+
+
+def test_sizes_are_known_before_building_and_recipes_read_back(cli, dense, dataset, data, tmp_path):
+    checkpoint = open_checkpoint(str(dense))
+    candidates = [
+        *CandidateSpace(checkpoint, prompter_for(checkpoint, dataset, PromptOptions()), 0)
+    ]
+    for candidate in candidates[::7]:
+        (tmp_path / "r.toml").write_text(as_toml(candidate.variant))
+        assert VariantRecipe.read(tmp_path / "r.toml").variants(0)[0].name == candidate.variant.name
+    chosen = [
+        next(c for c in candidates if part in c.variant.name and "q2_0" in c.variant.name)
+        for part in ("+narrow", "+anchored-1-")
+    ]
+    tables = "".join(as_toml(c.variant).partition("\n")[2] for c in chosen)
+    (tmp_path / "s.toml").write_text(f'data = "{data}"\n{tables}[model]\ncheckpoint = "{dense}"')
+    assert not cli(
+        "run", tmp_path / "s.toml", "--out", tmp_path, "--pack", tmp_path / "p", "--json"
+    ).json["failed"]
+    for candidate in chosen:
+        size = (tmp_path / f"gguf/{candidate.variant.name}.gguf").stat().st_size
+        assert 0 <= candidate.file_bytes - size < 2000
+
+
+def test_a_study_with_variants_is_only_judged_by_its_budgets(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'data = "shop"\n[budgets]\nmax_loss = "2%"\nmax_latency = 30\n[[variant]]'
+    )
+    study = read_study(tmp_path / "s.toml")
+    assert (study.budgets.loss, study.budgets.latency, study.searches) == (0.02, 30, False)
