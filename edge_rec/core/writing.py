@@ -1,5 +1,6 @@
 """Writes that appear under their final name only once they are whole."""
 
+import fcntl
 import glob
 import io
 import json
@@ -75,11 +76,20 @@ def _is_stream(path: Path) -> bool:
     return special or (path.is_file() and str(path.absolute().parent) in _DESCRIPTORS)
 
 
+def sync(handle: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache, which a power cut empties."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):  # Some file systems lack it.
+            fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(handle)
+
+
 def _flush(path: Path) -> None:
     """Send a file's data, or a folder's names, to the disk."""
     handle = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(handle)
+        sync(handle)
     except OSError:
         if not path.is_dir():  # Not every file system can flush a folder.
             raise

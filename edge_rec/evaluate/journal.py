@@ -18,7 +18,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
-from edge_rec.core.writing import new_file, replace_json
+from edge_rec.core.writing import new_file, replace_json, sync
 from edge_rec.data.dataset import Case
 from edge_rec.evaluate.identity import Identity, differences
 from edge_rec.evaluate.records import (
@@ -149,14 +149,14 @@ class Journal:
             while data:
                 data = data[file.write(data) :]
             if time.monotonic() >= self._flush_due:
-                os.fsync(file.fileno())
+                sync(file.fileno())
                 self._save_state(conditions())
                 self._flush_due = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
 
     def finish(self, summary: RunSummary) -> None:
         assert self._file
         with self._naming_the_folder():
-            os.fsync(self._file.fileno())
+            sync(self._file.fileno())
             summary["users_sha256"] = file_digest(self._folder / USERS)
             replace_json(self._folder / SUMMARY, summary)
             (self._folder / UNFINISHED).unlink()
@@ -177,7 +177,7 @@ class Journal:
         if (self._folder / USERS).exists():
             os.truncate(self._folder / USERS, self._kept_bytes)
             with (self._folder / USERS).open("rb") as file:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         self._save_state(conditions)
         for name in (SUMMARY, TIMING):
             (self._folder / name).unlink(missing_ok=True)
