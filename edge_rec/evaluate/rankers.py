@@ -1,5 +1,6 @@
 """What evaluation needs of a recommender, and a language model as one."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -39,11 +40,18 @@ class Ranker(Protocol):
         """Keys for the run's summary."""
 
 
+def _start_no_gpu_unless_asked(serving: ServingOptions) -> None:
+    """Metal would start with llama.cpp, and count towards this process's memory."""
+    if not serving.gpu_layers:
+        os.environ["GGML_METAL_DEVICES"] = "0"
+
+
 class SearchRanker:
     _latest: list[Ranking]
 
     def __init__(self, prompter: Prompter | None, serving: ServingOptions, path: Path) -> None:
         """Without a `prompter`, the file brings its own."""
+        _start_no_gpu_unless_asked(serving)
         file = read_gguf(path)
         self._searcher = Searcher(file, prompter or read_prompter(file), serving)
 
@@ -97,6 +105,7 @@ class ListRanker:
     ) -> None:
         self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
         self._k = serving.k
+        _start_no_gpu_unless_asked(serving)
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
         self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
 

@@ -149,14 +149,15 @@ def test_two_threads_give_the_scores_of_transformers(dense, titles_gguf, name):
         )
 
 
-def test_the_bound_functions_are_declared_as_in_ggmls_headers():
+@pytest.mark.parametrize("header", [DECLARATIONS, DECLARATIONS.with_name("llama_api.h")])
+def test_the_bound_functions_are_declared_as_in_their_headers(header):
     headers = [
         f
         for f in metadata.files("llama-cpp-python")
-        if f.match("include/gg*.h") and "cpp" not in f.name
+        if f.match("include/*.h") and "cpp" not in f.name
     ]
-    theirs = declarations("\n".join(header.read_text() for header in headers))
-    ours = declarations(DECLARATIONS.read_text())
-    assert len(ours) == DECLARATIONS.read_text().count(";")
+    theirs = declarations("\n".join(file.read_text() for file in headers))
+    ours = declarations(header.read_text())
+    assert len(ours) == header.read_text().count(";")
     assert ours == {name: theirs[name] for name in ours}
-    assert ours["ggml_row_size"] == ["size_t", "enum ggml_type", "int64_t"]
+    assert theirs["ggml_row_size"] == ["size_t", "enum ggml_type", "int64_t"]

@@ -65,6 +65,7 @@ def status_of(arguments, log):
 
 
 def fuzz(data, count, *files):
+    os.environ["GGML_METAL_DEVICES"] = "0"  # A process cannot fork once Metal has started.
     llama()
     sources = [(Path(file).read_bytes(), places_in(file)) for file in files]
     path, log = (Path(files[0]).with_name(name) for name in ("damaged.gguf", "damaged.log"))

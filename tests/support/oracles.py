@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from edge_rec.convert.ggml_types import type_name
-from edge_rec.runtime.bindings.ggml import _library_files, ggml
+from edge_rec.runtime.bindings.ggml import ggml, library_files
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
 from edge_rec.runtime.files.bundle import read_prompter
@@ -82,7 +82,9 @@ def read_by_ggml(stored, kind):
     """The weights in a quantized tensor's bytes, by ggml's own function for that type."""
     count = stored.size * 256 // ggml().row_size(kind, 256)
     values, stored = np.empty(count, np.float32), np.ascontiguousarray(stored)
-    read = getattr(ctypes.CDLL(_library_files()[0]), f"dequantize_row_{type_name(kind)}")
+    read = getattr(
+        ctypes.CDLL(library_files("libggml-base")[0]), f"dequantize_row_{type_name(kind)}"
+    )
     read(
         ctypes.c_void_p(stored.ctypes.data),
         ctypes.c_void_p(values.ctypes.data),

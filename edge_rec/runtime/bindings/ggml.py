@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
+from contextlib import ExitStack
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -64,6 +65,7 @@ zeros = create_string_buffer(1024)
 dot(256, byref(c_float()), 0, zeros, 0, zeros, 0, 1)
 """
 _LOG_ERROR = 4
+_THREADPOOL_PARAMS_BYTES = 4096
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -92,7 +94,7 @@ def first_error() -> str:
     return cause
 
 
-def _library_files() -> list[str]:
+def library_files(*names: str) -> list[str]:
     package = importlib.util.find_spec("llama_cpp")
     if package is None or package.origin is None:
         raise UserError(f"llama-cpp-python is not installed. {REBUILD}")
@@ -103,7 +105,7 @@ def _library_files() -> list[str]:
     versioned = "{}.[0-9].dylib" if sys.platform == "darwin" else "{}.so.[0-9]"
     return [
         str(next(folder.glob(versioned.format(name)), folder / f"{name}.{suffix}"))
-        for name in ("libggml-base", "libggml-cpu")
+        for name in names
     ]
 
 
@@ -123,7 +125,7 @@ def _probe(files: list[str]) -> None:
 def declarations(header: str) -> dict[str, list[str]]:
     """For each function of a C header: the type of its result, and then of each parameter."""
     found = {}
-    code = re.sub(r"//.*|/\*(?s:.*?)\*/|GGML_\w*API", "", header)
+    code = re.sub(r"//.*|/\*(?s:.*?)\*/|(?:GGML|LLAMA)_\w*API", "", header)
     for result, name, listed in re.findall(r"([\w *]+?)\s*\b(\w+)\s*\(([^();]*)\);", code):
         parameters = [re.sub(r"\w+\s*$", "", part) for part in listed.split(",") if part != "void"]
         found[name] = [" ".join(kind.split()) for kind in (result, *parameters)]
@@ -142,19 +144,24 @@ def _ctype(declared: str) -> Any:
 @cache
 def ggml() -> Any:
     """ggml's functions, by their C names without the `ggml_` prefix."""
-    files = _library_files()
+    files = library_files("libggml-base", "libggml-cpu")
     _probe(files)
-    libraries = [ctypes.CDLL(file) for file in files]
-    functions = SimpleNamespace()
-    for name, (result, *parameters) in declarations(DECLARATIONS.read_text()).items():
+    functions = bound(files, DECLARATIONS)
+    functions.log_set(collect_errors, None)
+    functions.set_abort_callback(_aborting)
+    return functions
+
+
+def bound(files: list[str], header: Path) -> Any:
+    """The functions that a header declares, from whichever of the libraries has each."""
+    libraries, functions = [ctypes.CDLL(file) for file in files], SimpleNamespace()
+    for name, (result, *parameters) in declarations(header.read_text()).items():
         function = next((getattr(lib, name) for lib in libraries if hasattr(lib, name)), None)
         if function is None:
             raise UserError(f"This llama-cpp-python is another version: no {name}. {REBUILD}")
         function.argtypes = [_ctype(parameter) for parameter in parameters]
         function.restype = _ctype(result)
         setattr(functions, name.removeprefix("ggml_"), function)
-    functions.log_set(collect_errors, None)
-    functions.set_abort_callback(_aborting)
     return functions
 
 
@@ -166,6 +173,15 @@ def cpu_features() -> list[str]:
     listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p)(address)(registry)
     names = takewhile(bool, (listed[at] for at in count(0, 2)))  # Each is followed by its value.
     return [name.decode() for name in names]
+
+
+def new_thread_pool(threads: int, owned: ExitStack) -> Pointer:
+    """Without one, a build that lacks OpenMP, as Apple's does, starts threads for every pass."""
+    g, params = ggml(), ctypes.create_string_buffer(_THREADPOOL_PARAMS_BYTES)
+    g.threadpool_params_init(params, threads)
+    pool = g.threadpool_new(params)
+    owned.callback(g.threadpool_free, pool)
+    return pool
 
 
 def new_context(tensors: int, extra_bytes: int = 0) -> Pointer:

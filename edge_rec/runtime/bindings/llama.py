@@ -2,12 +2,25 @@
 
 import ctypes
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.bindings.ggml import REBUILD, collect_errors, first_error, ggml
+from edge_rec.runtime.bindings.ggml import (
+    REBUILD,
+    bound,
+    collect_errors,
+    first_error,
+    ggml,
+    library_files,
+)
+
+DECLARATIONS = Path(__file__).with_name("llama_api.h")
+_REGISTRY = threading.Lock()
 
 
 @cache
@@ -20,6 +33,32 @@ def llama() -> Any:
     llama_cpp.llama_log_set(collect_errors, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
     return llama_cpp
+
+
+@cache
+def llama_extras() -> Any:
+    llama()
+    return bound(library_files("libggml", "libllama"), DECLARATIONS)
+
+
+@contextmanager
+def cpu_backend_alone() -> Iterator[None]:
+    """A model and a context that are made inside use no other backend.
+
+    Otherwise llama.cpp gives large matmuls to BLAS, which is Accelerate on a Mac, on threads of
+    its own. The backends are put back, since the program may have other uses for them.
+    """
+    g, extras = ggml(), llama_extras()
+    with _REGISTRY:
+        devices = map(extras.backend_dev_get, range(extras.backend_dev_count()))
+        others = {*map(g.backend_dev_backend_reg, devices)} - {g.backend_cpu_reg()}
+        for backend in others:
+            extras.backend_unload(backend)
+        try:
+            yield
+        finally:
+            for backend in others:
+                extras.backend_register(backend)
 
 
 def load_model(

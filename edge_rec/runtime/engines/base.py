@@ -121,6 +121,10 @@ class Engine(ABC):
         """Release every node but these and their ancestors."""
 
     @abstractmethod
+    def use_threads(self, count: int) -> None:
+        """From now on. It is at most the number that the engine was opened with."""
+
+    @abstractmethod
     def close(self) -> None:
         """Free the model and its cache."""
 

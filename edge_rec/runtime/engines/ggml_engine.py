@@ -1,6 +1,5 @@
 """The `ggml` engine: our own graph on llama-cpp-python's ggml, for factored and dense files."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.runtime.bindings.ggml import Pointer, first_error, ggml
+from edge_rec.runtime.bindings.ggml import Pointer, first_error, ggml, new_thread_pool
 from edge_rec.runtime.engines.base import START, Capacity, Engine, Outputs
 from edge_rec.runtime.engines.ggml_graph import Graph, GraphShape
 from edge_rec.runtime.engines.ggml_layout import read_layout
@@ -21,7 +20,6 @@ _CACHED_BLOCKS = 600
 """How many blocks' worth of graphs are kept, at about 20 kB each."""
 _ROW_STEP = 4
 """The repacked kernels take this many tokens at once, and any left over one by one."""
-_THREADPOOL_PARAMS_BYTES = 4096
 
 
 def _round_up(count: int) -> int:
@@ -62,11 +60,7 @@ class GgmlEngine(Engine):
 
     def _start_backend(self, threads: int, owned: ExitStack) -> Pointer:
         g = self._g
-        # Without a pool of its own, a build that lacks OpenMP starts new threads for each graph.
-        params = ctypes.create_string_buffer(_THREADPOOL_PARAMS_BYTES)
-        g.threadpool_params_init(params, threads)
-        pool = g.threadpool_new(params)
-        owned.callback(g.threadpool_free, pool)
+        pool = new_thread_pool(threads, owned)
         backend = g.backend_cpu_init()
         owned.callback(g.backend_free, backend)
         g.backend_cpu_set_n_threads(backend, threads)
@@ -135,6 +129,9 @@ class GgmlEngine(Engine):
     def _forget_graphs(self) -> None:
         while self._graphs:
             self._graphs.popitem()[1].free()
+
+    def use_threads(self, count: int) -> None:
+        self._g.backend_cpu_set_n_threads(self._backend, count)
 
     def close(self) -> None:
         self._owned.close()

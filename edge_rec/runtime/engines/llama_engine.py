@@ -2,14 +2,14 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
-from edge_rec.runtime.bindings.ggml import F32, array_at, first_error
-from edge_rec.runtime.bindings.llama import llama, load_model
+from edge_rec.runtime.bindings.ggml import F32, array_at, first_error, new_thread_pool
+from edge_rec.runtime.bindings.llama import cpu_backend_alone, llama, llama_extras, load_model
 from edge_rec.runtime.engines.base import BATCH, START, Capacity, Engine, Outputs
 from edge_rec.runtime.files.gguf_file import GgufFile
 
@@ -43,7 +43,8 @@ class LlamaEngine(Engine):
                 "GPU. This one finds none."
             )
         params = self._params(threads, cache_type, on_gpu=gpu_layers > 0)
-        with ExitStack() as owned:
+        with ExitStack() as owned, nullcontext() if gpu_layers else cpu_backend_alone():
+            pool = new_thread_pool(threads, owned)
             mapped = _UNQUANTIZED.issuperset(tensor.type for tensor in file.tensors.values())
             self.model = load_model(file.source, gpu_layers=gpu_layers, mapped=mapped)
             owned.callback(lib.llama_model_free, self.model)
@@ -52,6 +53,7 @@ class LlamaEngine(Engine):
             if not self.context:
                 raise UserError(f"llama.cpp cannot start {file.path}: {first_error()}.")
             owned.callback(lib.llama_free, self.context)
+            llama_extras().llama_attach_threadpool(self.context, pool, pool)
             self._batch = lib.llama_batch_init(BATCH, 0, 1)
             owned.callback(lib.llama_batch_free, self._batch)
             self._owned = owned.pop_all()
@@ -150,6 +152,9 @@ class LlamaEngine(Engine):
             if (length := len(kept.get(sequence, ()))) < len(path):
                 self._lib.llama_memory_seq_rm(self._memory, sequence, length, -1)
         self._paths = kept
+
+    def use_threads(self, count: int) -> None:
+        self._lib.llama_set_n_threads(self.context, count, count)
 
     def close(self) -> None:
         self._owned.close()
