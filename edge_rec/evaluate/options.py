@@ -53,7 +53,10 @@ def _candidates(given: object) -> object:
 
 
 Threads = Annotated[
-    int | None, Ge(1), Le(512), Flag("CPU threads.", shown_default="one for each core")
+    int | None,
+    Ge(1),
+    Le(512),
+    Flag("CPU threads.", shown_default="one for each core; recommend uses the idle ones"),
 ]
 _throughput = partial(Flag, panel="Throughput (latencies are then not single-request figures)")
 

@@ -1,5 +1,6 @@
 """The public Python API: a GGUF file as a recommender."""
 
+import math
 import os
 import threading
 import weakref
@@ -20,6 +21,7 @@ from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.pinned import PinnedFile
 from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
+from edge_rec.runtime.threads import IdleCores, worthwhile_threads
 
 Names = Iterable[str | int]
 
@@ -55,7 +57,8 @@ class Recommender:
 
     With the same arguments, it gives the lists that `edge-rec eval` scores. A history
     that extends the one before costs only its new items. Threads may share one recommender, and
-    take turns. Bad input raises `UserError`.
+    take turns. Without `threads`, their number suits the model's size and the machine's load.
+    Bad input raises `UserError`.
     """
 
     def __init__(
@@ -74,11 +77,12 @@ class Recommender:
             raise UserError(f"The model must be the path of a GGUF file, not {path!r}.")
         serving = ServingOptions(
             engine,
-            _count("threads", default_threads() if threads is None else threads),
+            None if threads is None else _count("threads", threads),
             _count("beams", beams),
             length_penalty=_number("length_penalty", length_penalty, 4),
             prior_weight=_number("prior_weight", prior_weight, 1),
         )
+        self._idle = IdleCores() if threads is None else None
         self._pinned = PinnedFile(Path(path))
         self._unpin = weakref.finalize(self, self._pinned.close)
         self._file = read_gguf(Path(path), self._pinned.source)
@@ -91,6 +95,12 @@ class Recommender:
         )
         self.synthetic = is_synthetic(self._file)
         """Whether the catalogue is the generated `shop`."""
+        if threads is None:
+            tokens = 1 if self._prompter.longest_path == 1 else serving.beams
+            weights = sum(math.prod(tensor.shape) for tensor in self._file.tensors.values())
+            serving = replace(
+                serving, threads=min(default_threads(), worthwhile_threads(weights * tokens))
+            )
         self._open(serving)
 
     def _open(self, serving: ServingOptions) -> None:
@@ -146,6 +156,8 @@ class Recommender:
                 release_smaller = self._release
                 self._open(replace(serving, k=k))
                 release_smaller()
+            if self._idle and serving.threads:
+                self._searcher.engine.use_threads(min(serving.threads, self._idle.count()))
             request = Request([items[0] for items in seen], barred.nonzero()[0].tolist())
             self._pinned.check()
             [ranking] = self._searcher.search([request], k)
