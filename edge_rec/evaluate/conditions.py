@@ -19,7 +19,8 @@ _SECONDS_BETWEEN_READINGS = 2.0
 _HARMLESS_FAULTS = 200
 """A few pages come late in any process: code that has not run yet, or a rare token's row."""
 _HARMLESS_SWAP = 8 * 2**20
-_DRIFT, _STANDARD_ERRORS, _FEWEST_IN_PART = 1.2, 4, 8
+_DRIFT, _STANDARD_ERRORS, _FEWEST_IN_PART = 1.25, 4, 8
+_FEWEST_SECONDS = 20
 
 
 class ConditionMonitor:
@@ -71,12 +72,13 @@ def _swap_used() -> int:
     return psutil.swap_memory().used
 
 
-def drift(costs: Sequence[float]) -> float | None:
+def drift(costs: Sequence[float], seconds: float) -> float | None:
     """How many times slower the slowest quarter of a run is than its fastest, if that is drift.
 
-    Users come in a random order, so on a steady machine the quarters differ by chance alone.
+    Users come in a random order, so on a steady machine the quarters differ by chance alone. In a
+    few `seconds` nothing heats up, and one burst of another program's fills a whole quarter.
     """
-    if (count := min(4, len(costs) // _FEWEST_IN_PART)) < 2:
+    if seconds < _FEWEST_SECONDS or (count := min(4, len(costs) // _FEWEST_IN_PART)) < 2:
         return None
     parts = np.array_split(np.log(np.maximum(costs, 1e-9)), count)
     medians = [float(np.median(part)) for part in parts]

@@ -93,7 +93,7 @@ def evaluate(
         single_request = not monitor.report()["shared"]
         timed = single_request and evaluated.path is not None
         conditions = monitor.report()
-        conditions["drift"] = drift(totals.costs()) if timed else None
+        conditions["drift"] = drift(totals.costs(), totals.seconds) if timed else None
         summary: RunSummary = {
             **summarise(Path(model).name, dataset, stated, totals),
             **evaluated.facts,

@@ -130,7 +130,7 @@ def _timing(model: _TimedModel, contest: str) -> Timing:
     times = [took for turn in model.rounds for took in turn]
     # The first requests are slower for building their graphs, which is not the machine's doing.
     conditions = model.monitor.report()
-    conditions["drift"] = drift(times[len(times) // 4 :])
+    conditions["drift"] = drift(times[len(times) // 4 :], sum(times) / 1000)
     return {
         "format_version": 1,
         "contest": contest,

@@ -56,6 +56,10 @@ class RunTotals:
             if (value := line.get(key)) is not None:
                 self._columns[key].append(cast(float, value))
 
+    @property
+    def seconds(self) -> float:
+        return fsum(self._columns["latency_ms"]) / 1000
+
     def costs(self) -> Sequence[float]:
         """Each request's time for a token, or simply its time where tokens are not counted."""
         columns = self._columns

@@ -128,7 +128,10 @@ def row_of(run: Run) -> Row:
         "peak_rss_bytes": max(
             figures["conditions"]["peak_rss_bytes"], summary["peak_rss_bytes"] * alike
         ),
-        "flags": [*dict.fromkeys(summary["flags"] + figures["flags"])],
+        # Drift in the run's own pass is no part of these latencies.
+        "flags": [
+            *dict.fromkeys([f for f in summary["flags"] if f != "drifting"] + figures["flags"])
+        ],
     }
 
 

@@ -83,8 +83,9 @@ def test_swapping_and_paging_are_flagged_and_outlive_a_sitting():
 @pytest.mark.parametrize("users", [48, 200, 20_000])
 def test_drift_is_told_from_noise(users):
     steady = np.random.default_rng(0).lognormal(0, 0.15, (200, users))
-    assert sum(drift(run) is not None for run in steady) <= 4
-    assert sum(drift(run * np.repeat([1, 2], users // 2)) is not None for run in steady) >= 196
+    assert sum(drift(run, 60) is not None for run in steady) <= 4
+    assert sum(drift(run * np.repeat([1, 2], users // 2), 60) is not None for run in steady) >= 196
+    assert drift(steady[0] * np.repeat([1, 2], users // 2), 3) is None
 
 
 def test_a_run_whose_cpu_slows_down_half_way_is_flagged(
@@ -97,7 +98,7 @@ def test_a_run_whose_cpu_slows_down_half_way_is_flagged(
 
         def answer(self, job):
             reply, self.answered = super().answer(job), self.answered + 1
-            reply.lines[0]["latency_ms"] = 50.0 if self.answered > 40 else 5.0
+            reply.lines[0]["latency_ms"] = 1000.0 if self.answered > 40 else 100.0
             return reply
 
     monkeypatch.setattr(pool, "Worker", Slowing)
