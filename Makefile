@@ -3,10 +3,16 @@ RUN := .venv/bin/python -m
 # Only Linux can pin each test process to its own cores.
 PARALLEL := $(if $(filter Linux,$(shell uname)),--numprocesses logical --maxprocesses 4 --dist loadfile)
 
-.PHONY: demo test lint arm installs setup
+SETUP := PYTHON="$(PYTHON)" sh scripts/setup.sh
 
-demo: setup
+.PHONY: demo device test lint arm installs setup
+
+demo:
+	@$(SETUP) build
 	$(RUN) edge_rec demo
+
+device:
+	@$(SETUP) serve
 
 test: lint
 	$(RUN) pytest $(PARALLEL)
@@ -25,4 +31,4 @@ installs:
 	PYTHON="$(PYTHON)" sh scripts/check_installs.sh
 
 setup:
-	@PYTHON="$(PYTHON)" sh scripts/setup.sh
+	@$(SETUP) dev

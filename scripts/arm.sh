@@ -1,6 +1,7 @@
 #!/bin/sh
-# Builds the device half for a Raspberry Pi 4 and a Pi 5 in out/arm, to be run under qemu-user.
-# It leaves out/arm/root/usr/bin/python-pi4 and python-pi5, and does nothing that is already done.
+# Builds the device half in out/arm, to be run under qemu-user: for a Raspberry Pi 4, a Pi 5, and a
+# CPU with i8mm, as newer Macs have. It leaves out/arm/root/usr/bin/python-pi4, python-pi5 and
+# python-i8mm, and does nothing that is already done.
 set -eu
 cd "$(dirname "$0")/.."
 arm=$(pwd)/out/arm
@@ -85,5 +86,7 @@ once fetch_packages
 once fetch_source
 once compile pi4 armv8-a+crc
 once compile pi5 armv8.2-a+dotprod+fp16
+once compile i8mm armv8.6-a+dotprod+fp16+i8mm
 write_python pi4 cortex-a72
 write_python pi5 cortex-a76
+write_python i8mm max,sve=off

@@ -11,7 +11,8 @@ cd "$scratch"
 "${PYTHON:-python3}" -m venv venv
 pip="venv/bin/python -m pip --quiet"
 $pip wheel --no-deps --wheel-dir wheel "$checkout"
-export CMAKE_ARGS="-DLLAVA_BUILD=OFF ${CMAKE_ARGS:-}"
+cp "$checkout/scripts/llama.cmake" .
+export CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$scratch/llama.cmake ${CMAKE_ARGS:-}"
 
 for source in "$(echo wheel/*.whl)[build]" "edge-rec[build] @ git+file://localhost$checkout"; do
     $pip install --constraint "$checkout/constraints.txt" "$source"

@@ -1,9 +1,11 @@
 #!/bin/sh
-# Installs edge-rec and its tools into .venv, at the versions in constraints.txt.
-# It does nothing if that is already done.
+# Installs edge-rec into .venv, at the versions in constraints.txt, with one of its extras:
+#   sh scripts/setup.sh serve|build|dev
+# `serve` is all that a device needs. It does nothing if that is already done.
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+extra=${1:-build}
 
 fail() {
     echo "Error: $*" >&2
@@ -11,11 +13,35 @@ fail() {
 }
 
 install() {
-    .venv/bin/python -m pip install --quiet --constraint constraints.txt "$@"
+    .venv/bin/python -m pip install --constraint constraints.txt "$@"
+}
+
+has() {
+    .venv/bin/python -m pip show --quiet "$1" 2>/dev/null
 }
 
 llama_works() {
     .venv/bin/python -c 'from edge_rec.runtime.bindings.ggml import ggml; ggml()' 2>/dev/null
+}
+
+# torch has no wheels for an older system, and that should show before minutes of compiling.
+check_system() {
+    "$python" - <<'END' || fail "torch needs 64-bit Linux with glibc 2.28, or macOS 14 on Apple silicon.
+To evaluate and serve only, which needs no torch: make device"
+import platform, sys
+mac = platform.mac_ver()[0]
+version = tuple(map(int, (mac or platform.libc_ver()[1] or "0").split(".")))
+machines = ("arm64",) if mac else ("x86_64", "aarch64")
+sys.exit(sys.maxsize < 2**32 or platform.machine() not in machines or version < ((14,) if mac else (2, 28)))
+END
+}
+
+# A compiler takes up to 450 MB.
+jobs_that_fit() {
+    .venv/bin/python -c '
+import os
+memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+print(max(1, min(os.cpu_count(), (memory - 400_000_000) // 450_000_000)))'
 }
 
 compile_llama() {
@@ -25,10 +51,18 @@ compile_llama() {
 Debian, Ubuntu, Raspberry Pi OS: sudo apt install build-essential
 macOS: xcode-select --install"
     done
-    echo "Compiling llama-cpp-python. This takes about 7 minutes on 2 cores, and happens once."
-    CMAKE_ARGS="-DLLAVA_BUILD=OFF ${CMAKE_ARGS:-}" \
-        CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
+    echo "Compiling llama-cpp-python. This takes a few minutes, and happens once."
+    CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$settings ${CMAKE_ARGS:-}" \
+        CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(jobs_that_fit)}" \
         install "$@" llama-cpp-python
+}
+
+# On Linux, the usual torch brings 3 GB of CUDA packages.
+install_cpu_torch() {
+    [ "$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null || return 0
+    echo "Installing torch for the CPU."
+    install --no-deps --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu torch ||
+        echo "PyTorch's CPU builds cannot be reached, so torch comes with the other packages."
 }
 
 if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
@@ -38,12 +72,19 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
         fail "Python cannot make a virtual environment. On Debian: sudo apt install python3-venv"
 fi
 
+# CMAKE_ARGS is split at spaces, which the checkout's path may hold.
+settings=$(mktemp)
+trap 'rm -f "$settings"' EXIT
+cp scripts/llama.cmake "$settings"
+
 wanted="$(pwd) $(cat pyproject.toml constraints.txt | cksum)"
-if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
-    .venv/bin/python -m pip freeze | grep -i '^llama.cpp.python' >/dev/null || compile_llama
-    echo "Installing edge-rec, torch and the test tools into .venv."
-    install --editable '.[dev]'
-    echo "$wanted" >.venv/installed
+if ! grep -qsxF -e "$wanted $extra" -e "$wanted dev" .venv/installed; then
+    [ "$extra" = serve ] || check_system
+    has llama-cpp-python || compile_llama
+    [ "$extra" = serve ] || has torch || install_cpu_torch
+    echo "Installing edge-rec[$extra] into .venv."
+    install --editable ".[$extra]"
+    echo "$wanted $extra" >>.venv/installed
 fi
 
 # A build is tuned to the CPU it was made on, so a copied .venv or a cached wheel may not run.
