@@ -27,7 +27,7 @@ class TokenLists:
         return len(self.starts) - 1
 
     def __getitem__(self, index: int) -> list[int]:
-        return self.tokens[self.starts[index] : self.starts[index + 1]].tolist()
+        return self.tokens[self.starts.item(index) : self.starts.item(index + 1)].tolist()
 
     @cached_property
     def lengths(self) -> Ints:

@@ -133,6 +133,11 @@ class Prompter:
         room = self._room
         if limit is not None:
             room = min(room, max(limit - self._fixed, _LEAST_ROOM))
+        whole = self._mention(recent[0], first=True)
+        for item in recent[1:]:
+            whole += self.pieces.separator + self._mention(item, first=False)
+        if len(whole) <= room and not self.first_mentions:
+            return Prompt(self.pieces.opening + whole + self.pieces.closing, recent, 0)
         body, kept = self._mention(recent[-1], first=True)[:room], 1
         later: list[int] = []
         for newer, older in pairwise(reversed(recent)):

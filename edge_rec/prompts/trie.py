@@ -61,8 +61,8 @@ class Trie:
 
     def items_at(self, node: int) -> list[int]:
         """The items whose path ends at `node`, in catalogue order."""
-        first = self._first_item[node]
-        return self._by_leaf[first : first + self.ending[node]].tolist()
+        first = self._first_item.item(node)
+        return self._by_leaf[first : first + self.ending.item(node)].tolist()
 
 
 class Allowed:
@@ -71,6 +71,8 @@ class Allowed:
     def __init__(self, trie: Trie, excluded: Sequence[int] = ()) -> None:
         self._trie = trie
         self._excluded = set(excluded)
+        if not self._excluded:
+            return
         nodes = trie.leaf[list(self._excluded)]
         self._leaves = np.sort(nodes)
         passed = [nodes]

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from edge_rec import Recommender
+from edge_rec.prompts.items import code_tokens
+from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines.base import Outputs
 from edge_rec.runtime.search.searcher import Request
 from tests.support.datasets import tiny_dataset
-from tests.support.models import CODES, random_checkpoint, to_gguf
+from tests.support.models import CODES, bpe_tokenizer, random_checkpoint, to_gguf
 from tests.support.oracles import (
     ENGINES,
     assert_is_top_of,
@@ -130,3 +132,26 @@ def test_a_probability_too_small_for_float32_still_has_its_logarithm():
     logits = np.array([[0, -200]], np.float32)
     found = Outputs(logits, np.exp(logits)).log_probabilities(np.array([0, 0]), np.array([0, 1]))
     assert found.tolist() == [0, -200]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_token_an_item_gives_the_beams_lists_without_its_search(tmp_path, engine):
+    dataset = tiny_dataset(items=700)
+    tokenizer = bpe_tokenizer(dataset)
+    tokenizer.add_tokens(code_tokens(dataset, "atomic"))
+    folder = random_checkpoint(tmp_path / "c", dataset, tokenizer=tokenizer)
+    path = to_gguf(folder, dataset, tmp_path / "m.gguf", prompt=PromptOptions(item_format="atomic"))
+    with (
+        serve(path, engine, batch=3, shortcuts=False) as plain,
+        serve(path, engine, batch=3) as quick,
+    ):
+        best = plain.prompter.catalog.numbers(item.id for item in plain.rank(["1"]).items)
+        requests = [Request([1], best[:4]), Request([5, 9, 2]), Request([8], range(695))]
+        found, wanted = (searcher.search(requests, 10) for searcher in (quick, plain))
+        for ours, theirs in zip(found, wanted, strict=True):
+            assert [item.id for item in ours.items] == [item.id for item in theirs.items]
+        targets = [wanted[0].items[2].id, "300", "697"]
+        for ours, theirs in zip(
+            quick.places_of(targets, found), plain.places_of(targets, wanted), strict=True
+        ):
+            assert ours == (theirs[0], pytest.approx(theirs[1], abs=1e-4))

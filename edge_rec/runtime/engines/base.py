@@ -13,7 +13,7 @@ from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.options import EngineName
 
 Logits = NDArray[np.float32]
-Scores = NDArray[np.float64]
+Scores = NDArray[np.floating]
 
 START = -1
 """The parent of a sequence's first token."""
@@ -43,6 +43,15 @@ class Outputs(NamedTuple):
             if chosen.min() > _SMALLEST_PROBABILITY:
                 return np.log(chosen, dtype=np.float64)
         return self.logits[rows, tokens] - _log_sum_exp(self.logits)[rows]
+
+    def of_all_rows(self, tokens: Ints) -> Scores:
+        """(rows, tokens), at the logits' own precision."""
+        chosen, rows = self.logits.take(tokens, axis=1), np.arange(len(self.logits))
+        if len(rows):
+            likeliest = chosen.argmax(1)
+            offsets = chosen[rows, likeliest] - self.log_probabilities(rows, tokens[likeliest])
+            chosen -= offsets.astype(np.float32)[:, None]
+        return chosen
 
 
 class Engine(ABC):
@@ -75,12 +84,16 @@ class Engine(ABC):
                 local = rows[first:last] - first_row
                 scores[first:last] = outputs.log_probabilities(local, wanted[first:last])
             first_row, first = end_row, last
-        if not np.isfinite(scores).all():
-            raise UserError(
-                "The model's scores are not finite: its weights are damaged, or its activations "
-                "overflow at this precision. Convert it again, or try --quant f32."
-            )
-        return scores
+        return _finite(scores)
+
+    def all_scores(
+        self, tokens: list[int], parents: list[int], asked: Ints, wanted: Ints
+    ) -> Scores:
+        """(asked, wanted): as `extend`, with the same continuations after each of some tokens."""
+        asking = np.zeros(len(tokens), bool)
+        asking[asked] = True
+        blocks = [outputs.of_all_rows(wanted) for outputs in self._grow(tokens, parents, asking)]
+        return _finite(blocks[0] if len(blocks) == 1 else np.concatenate(blocks))
 
     def follow(self, tokens: list[int], after: int, wanted: Ints) -> Scores:
         """Add a run of tokens after a node, and score the `wanted` continuations of its last."""
@@ -127,6 +140,15 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the model and its cache."""
+
+
+def _finite(scores: Scores) -> Scores:
+    if not np.isfinite(scores).all():
+        raise UserError(
+            "The model's scores are not finite: its weights are damaged, or its activations "
+            "overflow at this precision. Convert it again, or try --quant f32."
+        )
+    return scores
 
 
 def chain(count: int, after: int) -> list[int]:

@@ -15,6 +15,7 @@ from edge_rec.runtime.engines.base import START, Capacity
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.beam import Search, SearchResult, capacity_for
+from edge_rec.runtime.search.one_token import read_prompts, top_items
 from edge_rec.runtime.search.prior import less_prior
 from edge_rec.runtime.search.tasks import (
     PromptState,
@@ -68,6 +69,9 @@ class Searcher:
         copies = serving.batch * (2 if serving.prior_weight else 1)
         capacity = Capacity(each.tokens * copies, each.branches * copies)
         self.engine = open_engine(file, capacity, serving)
+        self._one_token = (
+            prompter.longest_path == 1 and serving.shortcuts and not serving.prior_weight
+        )
         self._opening = prompter.pieces.opening if serving.shortcuts else []
         if self._opening:
             self.engine.follow(self._opening, START, np.empty(0, np.int64))
@@ -91,9 +95,22 @@ class Searcher:
         read = self._read([prompt.tokens for prompt in prompts])
         seconds = time.perf_counter() - began
 
-        serving = self.serving if k == self.serving.k else replace(self.serving, k=k)
-        branches = self.engine.capacity.branches // serving.batch
         masks = [Allowed(trie, request.excluded) for request in requests]
+        if self._one_token:
+            given = zip(read, masks, requests, strict=True)
+            results = [top_items(state, mask, k, len(r.excluded)) for state, mask, r in given]
+        else:
+            results = self._search(read, masks, k)
+        rankings = []
+        for prompt, prompted, allowed, found in zip(prompts, read, masks, results, strict=True):
+            scored = [(i, score) for node, score in found.paths for i in allowed.items_at(node)]
+            items = [Recommendation(catalog.ids[i], catalog.titles[i], s) for i, s in scored[:k]]
+            rankings.append(Ranking(items, found, prompt, prompted, seconds))
+        return rankings
+
+    def _search(self, read: list[PromptState], masks: list[Allowed], k: int) -> list[SearchResult]:
+        serving = self.serving if k == self.serving.k else replace(self.serving, k=k)
+        trie, branches = self._trie, self.engine.capacity.branches // serving.batch
         tips, starts = [prompted.tip for prompted in read], read
         if weight := serving.prior_weight:
             [blank] = run_batched(self.engine, [read_prompt(trie, self.prompter.blank)], tips)
@@ -104,19 +121,16 @@ class Searcher:
         ]
         if weight:
             tasks = [less_prior(*pair, blank.tip, weight) for pair in zip(tasks, tips, strict=True)]
-        results = run_batched(self.engine, tasks, tips)
-        rankings = []
-        for prompt, prompted, allowed, found in zip(prompts, read, masks, results, strict=True):
-            scored = [(i, score) for node, score in found.paths for i in allowed.items_at(node)]
-            items = [Recommendation(catalog.ids[i], catalog.titles[i], s) for i, s in scored[:k]]
-            rankings.append(Ranking(items, found, prompt, prompted, seconds))
-        return rankings
+        return run_batched(self.engine, tasks, tips)
 
     def _read(self, prompts: list[list[int]]) -> list[PromptState]:
         known = self._known(prompts[0])
         self._latest = []  # In case the engine is interrupted.
         self.engine.rewind(known)
-        read = run_batched(self.engine, [read_prompt(self._trie, p, known) for p in prompts])
+        if self._one_token:
+            read = read_prompts(self.engine, self._trie, prompts, known)
+        else:
+            read = run_batched(self.engine, [read_prompt(self._trie, p, known) for p in prompts])
         if self._remember and len(prompts) == 1:
             self._latest = prompts[0]
         return read
@@ -146,7 +160,9 @@ class Searcher:
         leaf = int(self._trie.leaf[item])
         found = enumerate(ranking.found.paths, 1)
         rank, score = next(((n, score) for n, (node, score) in found if node == leaf), (None, 0.0))
-        if rank is None or self.serving.length_penalty or self.serving.prior_weight:
+        if self._one_token:
+            score = float(ranking.prompted.scores[leaf - 1])
+        elif rank is None or self.serving.length_penalty or self.serving.prior_weight:
             score = yield from path_score(
                 self._trie, ranking.prompted, self.prompter.catalog.paths[item]
             )
