@@ -21,6 +21,7 @@ class GgmlType(IntEnum):
     Q5_K = 13
     Q6_K = 14
     IQ4_NL = 20
+    BF16 = 30
     Q2_0 = 42
 
 

@@ -47,7 +47,7 @@ def base_type(quant: Quant) -> GgmlType:
 def _wanted_type(quant: Quant, name: str, model: _ModelShape, *, is_head: bool) -> GgmlType:
     """A matrix's type. The head's rounding goes straight into every score, so it gets more bits."""
     base = base_type(quant)
-    if base in (GgmlType.F32, GgmlType.F16, GgmlType.Q8_0):
+    if base in (GgmlType.F32, GgmlType.F16, GgmlType.BF16, GgmlType.Q8_0):
         return base
     if is_head:  # q8_0 where llama.cpp has q6_k: it fits the same widths as q4_0, and is faster.
         return GgmlType.Q8_0 if quant in ("q4_0", "q2_0") else GgmlType.Q6_K

@@ -12,6 +12,7 @@ from edge_rec.core.settings import Minutes, Options, Seed
 Quant = Literal[
     "f32",
     "f16",
+    "bf16",
     "q8_0",
     "q6_k",
     "q5_k_m",
@@ -37,7 +38,7 @@ def applies(rounding: Rounding, quant: Quant) -> bool:
         return quant in _LEARNABLE
     if rounding == "gptq":
         return quant == "q4_0"
-    return rounding == "nearest" or quant not in ("f32", "f16", "q8_0", "q2_0", "same")
+    return rounding == "nearest" or quant not in ("f32", "f16", "bf16", "q8_0", "q2_0", "same")
 
 
 class ConvertOptions(Options):

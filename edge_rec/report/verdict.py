@@ -13,7 +13,7 @@ from edge_rec.report.records import (
 )
 from edge_rec.report.rows import ComparedRun
 
-_UNROUNDED = ("f32", "f16")
+_UNROUNDED = ("f32", "f16", "bf16")
 
 
 def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str] = ()) -> Verdict:
