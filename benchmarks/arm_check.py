@@ -1,4 +1,4 @@
-"""Does the device half give x86's scores on an emulated Raspberry Pi 4 and Pi 5?
+"""Does the device half give x86's scores on an emulated Pi 4, Pi 5 and CPU with i8mm?
 
     make arm
 
@@ -17,9 +17,20 @@ from edge_rec.report.overlap import list_agreement
 
 ARM = Path("out/arm")
 STUDY = Path(__file__).with_name("arm.toml")
-TOLERANCES = {"f16": 0.05, "q4_0": 0.3}
+FEATURES = {"pi4": set(), "pi5": {"DOTPROD"}, "i8mm": {"DOTPROD", "MATMUL_INT8"}}
+TOLERANCES = {"f16": 0.05, "q8_0": 0.2, "q4_0": 0.3}
 """Of an item's log-probability. Each CPU's kernels round in their own way."""
-LEAST_OVERLAP = 0.85
+LEAST_OVERLAP, MOST_HELD = 0.85, 1.6
+_LOAD = """
+import os, sys, psutil, edge_rec
+def used():
+    with edge_rec.Recommender(sys.argv[1], engine="llama", threads=1) as loaded:
+        loaded.recommend(["1"])
+        return psutil.Process().memory_info().rss
+used()  # The emulator translates the code, which takes memory too.
+before = psutil.Process().memory_info().rss
+print((used() - before) / os.path.getsize(sys.argv[1]))
+"""
 
 
 def edge_rec(python: object, *arguments: object) -> Any:
@@ -49,14 +60,38 @@ def largest_difference(ours: Run, theirs: Run) -> float:
     return max(map(abs, differences))
 
 
+def held_share(python: object) -> float:
+    """The memory that loading a file adds, over its size. Weights that are held twice give 2."""
+    return float(subprocess.check_output([str(python), "-c", _LOAD, ARM / "wide.gguf"]))
+
+
+def write_wide_model() -> None:
+    """An untrained model of 25 MB, so that its weights outweigh all else that is loaded."""
+    recipe = "layers = 6\nwidth = 512\nfeed_forward = 2048\nheads = 8\nminutes = 0.1"
+    (ARM / "wide.toml").write_text(recipe)
+    flags = "--data", "shop", "--item-format", "atomic"
+    edge_rec(sys.executable, "train", *flags, "--recipe", ARM / "wide.toml", "--out", ARM / "wide")
+    edge_rec(
+        sys.executable,
+        "convert",
+        ARM / "wide",
+        *flags,
+        "--quant",
+        "q8_0",
+        "--out",
+        ARM / "wide.gguf",
+    )
+
+
 def main() -> None:
     edge_rec(sys.executable, "run", STUDY, "--out", ARM / "study", "--pack", ARM / "pack")
+    write_wide_model()
     native, faults = runs_on("x86", sys.executable), 0
-    for board, has_dot_product in (("pi4", False), ("pi5", True)):
+    for board, features in FEATURES.items():
         python = (ARM / "root/usr/bin" / f"python-{board}").resolve()
         facts = edge_rec(python, "doctor")
         print(f"{board}, emulated: {facts['system']}, {' '.join(facts['cpu_features'])}")
-        faults += ("DOTPROD" in facts["cpu_features"]) != has_dot_product
+        faults += FEATURES["i8mm"].intersection(facts["cpu_features"]) != features
         for name, run in runs_on(board, python).items():
             apart = largest_difference(native[name], run)
             overlap = list_agreement(native[name], run)["overlap"]
@@ -69,6 +104,9 @@ def main() -> None:
                 f"scores within {apart:.0e}: {'ok' if good else 'WRONG'}",
                 flush=True,
             )
+        share = held_share(python)
+        faults += share > MOST_HELD
+        print(f"  A q8_0 file on llama takes {share:.2f} of its size in memory.", flush=True)
     sys.exit(bool(faults))
 
 
