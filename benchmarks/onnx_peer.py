@@ -1,0 +1,167 @@
+"""A whole Llama in ONNX Runtime, as an engine, so that it runs under edge-rec's own search."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.weights import EMBEDDING, HEAD
+from edge_rec.prompts.catalog import Ints
+from edge_rec.runtime.engines.base import START, Capacity, Engine, Outputs
+
+_POSITIONS = 1024
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def __call__(self, op: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
+        """Add a node. An input that is no name becomes a constant."""
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                self.constants.append(
+                    numpy_helper.from_array(np.ascontiguousarray(value), f"c{len(self.constants)}")
+                )
+            names.append(value if isinstance(value, str) else self.constants[-1].name)
+        out = out or f"n{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [out], name=out, **attributes))
+        return out
+
+
+def write_models(checkpoint: Checkpoint, rows: Ints, folder: Path) -> None:
+    """f32.onnx, int8.onnx and int4.onnx, with only those rows of the tables."""
+    onnx.save(model := _model(checkpoint, rows), folder / "f32.onnx")
+    quantize_dynamic(
+        folder / "f32.onnx",
+        folder / "int8.onnx",
+        ["MatMul"],
+        per_channel=True,
+        weight_type=QuantType.QInt8,
+        extra_options={"DefaultTensorType": TensorProto.FLOAT},
+    )
+    four_bits = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
+    four_bits.process()
+    onnx.save(four_bits.model.model, folder / "int4.onnx")
+
+
+def _model(checkpoint: Checkpoint, rows: Ints) -> Any:
+    config, g = checkpoint.config, _Graph()
+    heads, groups, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    angles = np.arange(_POSITIONS)[:, None] * checkpoint.rotary().inv_freq.numpy()
+    cos, sin = (g("Identity", f(angles).astype(np.float32)) for f in (np.cos, np.sin))
+
+    def weight(name: str) -> NDArray[np.float32]:
+        return checkpoint.weights[f"{name}.weight"].numpy()
+
+    def norm(x: str, name: str) -> str:
+        return g(
+            "SimplifiedLayerNormalization", x, weight(name), epsilon=config.rms_norm_eps, axis=-1
+        )
+
+    def by_head(x: str, name: str, count: int, rotated: bool) -> str:
+        y = g("MatMul", x, weight(name).T)
+        if rotated:
+            y = g("RotaryEmbedding", y, "positions", cos, sin, domain="com.microsoft")
+        return g("Transpose", g("Reshape", y, [-1, count, size]), perm=[1, 0, 2])
+
+    x = g("Gather", checkpoint.weights[EMBEDDING].numpy()[rows], "tokens")
+    blocks = range(config.num_hidden_layers)
+    for n in blocks:
+        at, h = f"model.layers.{n}", norm(x, f"model.layers.{n}.input_layernorm")
+        q = g("Reshape", by_head(h, f"{at}.self_attn.q_proj", heads, True), [groups, -1, size])
+        k, v = (
+            g(
+                "Concat",
+                f"past_{p}{n}",
+                by_head(h, f"{at}.self_attn.{p}_proj", groups, p == "k"),
+                axis=1,
+                out=f"{p}{n}",
+            )
+            for p in "kv"
+        )
+        scores = g("FusedMatMul", q, k, transB=1, alpha=size**-0.5, domain="com.microsoft")
+        mixed = g("MatMul", g("Softmax", g("Add", scores, "mask"), axis=-1), v)
+        mixed = g("Transpose", g("Reshape", mixed, [heads, -1, size]), perm=[1, 0, 2])
+        mixed = g("Reshape", mixed, [1, -1, heads * size])
+        if n == blocks[-1]:
+            x, mixed = (g("Gather", y, "asked", axis=1) for y in (x, mixed))
+        x = g("Add", x, g("MatMul", mixed, weight(f"{at}.self_attn.o_proj").T))
+        h = norm(x, f"{at}.post_attention_layernorm")
+        gate, up = (g("MatMul", h, weight(f"{at}.mlp.{p}_proj").T) for p in ("gate", "up"))
+        h = g("Mul", g("Mul", gate, g("Sigmoid", gate)), up)
+        x = g("Add", x, g("MatMul", h, weight(f"{at}.mlp.down_proj").T))
+    head = checkpoint.weights[EMBEDDING if checkpoint.tied else HEAD].numpy()[rows]
+    g("MatMul", norm(x, "model.norm"), head.T, out="logits")
+
+    def declared(names: list[str], kind: int, *shape: int | None) -> list[Any]:
+        return [helper.make_tensor_value_info(name, kind, shape) for name in names]
+
+    caches, real = [f"{p}{n}" for n in blocks for p in "kv"], TensorProto.FLOAT
+    inputs = declared(["tokens", "positions"], TensorProto.INT64, 1, None)
+    inputs += declared(["asked"], TensorProto.INT64, None) + declared(["mask"], real, None, None)
+    inputs += declared([f"past_{name}" for name in caches], real, groups, None, size)
+    outputs = declared(["logits"], real, 1, None, len(rows)) + declared(
+        caches, real, groups, None, size
+    )
+    graph = helper.make_graph(g.nodes, "llama", inputs, outputs, g.constants)
+    versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=versions, ir_version=10)
+
+
+class OnnxEngine(Engine):
+    """Its cache holds every node of a request, and a mask shows each its ancestors."""
+
+    def __init__(
+        self, path: Path, checkpoint: Checkpoint, capacity: Capacity, threads: int
+    ) -> None:
+        super().__init__(capacity)
+        options, config = onnxruntime.SessionOptions(), checkpoint.config
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # The others need the cores.
+        self._session = onnxruntime.InferenceSession(path, options)
+        self._queries = config.num_attention_heads // config.num_key_value_heads
+        empty = np.empty((config.num_key_value_heads, 0, config.head_dim), np.float32)
+        self._past = {given.name: empty for given in self._session.get_inputs()[4:]}
+        self._sees = np.zeros((_POSITIONS, _POSITIONS), bool)
+
+    def _forward(
+        self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
+    ) -> Iterator[Outputs]:
+        end = first + len(tokens)
+        for node, parent in enumerate(parents, first):
+            self._sees[node] = False if parent == START else self._sees[parent]
+            self._sees[node, node] = True
+        mask = np.where(self._sees[first:end, :end], np.float32(0), np.float32(-np.inf))
+        asked = asking.nonzero()[0]
+        given = {
+            "tokens": np.array([tokens]),
+            "positions": np.array([self._positions[first:end]]),
+            "asked": asked if len(asked) else np.array([0]),
+            "mask": np.tile(mask, (self._queries, 1)),
+        }
+        past = {name: np.ascontiguousarray(held[:, :first]) for name, held in self._past.items()}
+        logits, *caches = self._session.run(None, given | past)
+        self._past = dict(zip(past, caches, strict=True))
+        yield Outputs(logits[0, : len(asked)])
+
+    def keep(self, nodes: Sequence[int]) -> None:
+        """A node that nothing sees costs only its column of the mask."""
+
+    def use_threads(self, count: int) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        del self._session
