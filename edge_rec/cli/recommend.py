@@ -42,7 +42,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Recommend items for a history, from a GGUF file and nothing else."""
-    from edge_rec.cli.requests import answer, serve
+    from edge_rec.runtime.requests import answer, serve
     from edge_rec.runtime.recommender import Recommender
 
     if stdin and history:
