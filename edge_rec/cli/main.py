@@ -22,6 +22,7 @@ from edge_rec.cli import (
     recommend,
     run,
     score,
+    serve,
     time,
     train,
 )
@@ -33,7 +34,7 @@ from edge_rec.core.inputs import inputs_protected
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
-for module in (*_BUILDING, eval, score, time, compare, recommend, prompt, doctor):
+for module in (*_BUILDING, eval, score, time, compare, recommend, serve, prompt, doctor):
     app.command(module.__name__.rpartition(".")[2])(with_flags(module.command))
 
 

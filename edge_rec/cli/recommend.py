@@ -2,18 +2,17 @@
 
 import logging
 import sys
-from pathlib import Path
+from json import dumps
 from typing import Annotated, Any
 
 from rich.console import Group
 from typer import Argument, Option
 
-from edge_rec.cli.options import Json, Only
+from edge_rec.cli.options import Json
+from edge_rec.cli.serving import Allow, Exclude, Execution, K, Model, Search, loaded
 from edge_rec.cli.tables import items_view
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import read_text
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.runtime.options import ServingOptions
 
 log = logging.getLogger(__name__)
@@ -22,58 +21,37 @@ _MOST_NAMED = 20
 
 
 def command(
-    model: Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")],
+    model: Model,
     history: Annotated[
         list[str] | None, Argument(metavar="ITEM...", help="Ids or titles, oldest first.")
     ] = None,
     *,
-    k: Annotated[int, Option("-k", min=1, help="How many items to recommend.")] = ServingOptions.k,
-    protocol: Annotated[
-        EvalProtocol, Only("exclude_seen", "beams", "length_penalty", "prior_weight")
-    ],
-    execution: Annotated[ExecutionOptions, Only("engine", "threads")],
-    allow: Annotated[
-        Path | None, Option(help="Recommend only these items: an id or a title on each line.")
-    ] = None,
-    exclude: Annotated[Path | None, Option(help="Never recommend these, listed likewise.")] = None,
+    k: K = ServingOptions.k,
+    search: Search,
+    execution: Execution,
+    allow: Allow = None,
+    exclude: Exclude = None,
     stdin: Annotated[
         bool, Option("--stdin", help="Stay loaded, and answer each JSON line with one.")
     ] = False,
     json: Json = False,
 ) -> None:
     """Recommend items for a history, from a GGUF file and nothing else."""
-    from edge_rec.runtime.requests import answer, serve
-    from edge_rec.runtime.recommender import Recommender
+    from edge_rec.runtime.requests import replies
 
     if stdin and history:
         raise UserError("With --stdin, histories come from there. Leave out the ITEM arguments.")
     if stdin and sys.stdin is None:
         raise UserError("--stdin reads requests from standard input, which is closed.")
-    request: dict[str, Any] = {
-        "k": k,
-        "exclude_seen": protocol.exclude_seen,
-        "allowed": _names(allow) if allow else None,
-        "excluded": _names(exclude) if exclude else [],
-    }
-    with Recommender(
-        model,
-        engine=execution.engine,
-        threads=execution.threads,
-        beams=protocol.beams,
-        length_penalty=protocol.length_penalty,
-        prior_weight=protocol.prior_weight,
-    ) as recommender:
+    with loaded(model, k, search, execution, allow, exclude) as handler:
         if stdin:
-            serve(recommender, request, sys.stdin.buffer)
+            for reply in replies(handler, sys.stdin.buffer):
+                print(dumps(reply), flush=True)
             return
-        result = answer(recommender, request | {"history": history or []})
+        result = handler.answer({"history": history or []})
     _warn(result)
     notes = [plain("The catalogue is synthetic.", "dim")] if result["synthetic"] else []
     show(result, json, lambda _: Group(items_view(result["items"]), *notes))
-
-
-def _names(path: Path) -> list[str]:
-    return [name for line in read_text(path).split("\n") if (name := line.strip())]
 
 
 def _warn(result: dict[str, Any]) -> None:

@@ -102,3 +102,8 @@ def refuse_lfs_pointer(path: Path) -> None:
                     f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in "
                     "its repository, or download the file."
                 )
+
+
+def read_names(path: Path) -> list[str]:
+    """One on each line that is not empty."""
+    return [name for line in read_text(path).split("\n") if (name := line.strip())]

@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
@@ -50,6 +52,19 @@ class Recommendations:
 
     def __getitem__(self, index: int) -> Recommendation:
         return self.items[index]
+
+
+@dataclass(frozen=True)
+class StandingNames:
+    """Names that come with every request to one recommender, which looks them up only once."""
+
+    names: list[str]
+    more: Names = ()
+    """A request's own."""
+    resolved: list[tuple[NDArray[np.bool_], list[str]]] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[str | int]:
+        return chain(self.names, self.more)
 
 
 class Recommender:
@@ -138,10 +153,13 @@ class Recommender:
         """
         k, unknown = min(_count("k", k), len(self._catalog.ids)), list[str]()
         seen = self._find("history", history, unknown)
-        barred = np.full(len(self._catalog.ids), allowed is not None)
-        for items in self._find("allowed", () if allowed is None else allowed, unknown):
-            barred[items] = False
-        for items in self._find("excluded", excluded, unknown) + (seen if exclude_seen else []):
+        barred = (
+            np.zeros(len(self._catalog.ids), bool)
+            if allowed is None
+            else ~self._named("allowed", allowed, unknown)
+        )
+        barred |= self._named("excluded", excluded, unknown)
+        for items in seen if exclude_seen else ():
             barred[items] = True
         if k > self._largest_k and np.count_nonzero(~barred) > self._largest_k:
             raise UserError(f"k is at most {self._largest_k:,} for this model.")
@@ -167,6 +185,20 @@ class Recommender:
     def suggest(self, name: str) -> list[str]:
         """Up to three titles that a person may have meant by `name`."""
         return self._lookup.suggestions(name)
+
+    def _named(self, what: str, names: Names, unknown: list[str]) -> NDArray[np.bool_]:
+        """Whether each item of the catalogue is among the names."""
+        named = np.zeros(len(self._catalog.ids), bool)
+        if isinstance(names, StandingNames):
+            if not names.resolved:
+                missing: list[str] = []
+                names.resolved.append((self._named(what, names.names, missing), missing))
+            named |= names.resolved[0][0]
+            unknown += names.resolved[0][1]
+            names = names.more
+        for items in self._find(what, names, unknown):
+            named[items] = True
+        return named
 
     def _find(self, what: str, names: Names, unknown: list[str]) -> list[list[int]]:
         """The items that each known name stands for. The others are added to `unknown`."""

@@ -1,77 +1,117 @@
-"""Requests to a loaded recommender, and their answers, as JSON."""
+"""Requests to a loaded recommender, and their answers, as JSON: for `--stdin` and for `serve`."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
+from functools import lru_cache
 from typing import IO, Any
 
 from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.reading import parse_json
-from edge_rec.runtime.recommender import Recommender
+from edge_rec.runtime.recommender import Recommender, StandingNames
 
+LONGEST_REQUEST = 16 * 2**20
 _KEYS = ("id", "history", "k", "exclude_seen", "allowed", "excluded")
-_LONGEST_LINE = 16 * 2**20
 _MOST_SUGGESTED_FOR = 5
 """Each search for suggestions reads the whole catalogue, and a stock list may have many misses."""
+_LONGEST_NAME = 300
+
+Answer = dict[str, Any]
 
 
-def answer(recommender: Recommender, request: dict[str, Any]) -> dict[str, Any]:
-    found = recommender.recommend(**request)
-    unknown = [
-        {"name": name, "suggestions": recommender.suggest(name) if n < _MOST_SUGGESTED_FOR else []}
-        for n, name in enumerate(found.unknown)
-    ]
-    return asdict(found) | {"unknown": unknown, "synthetic": recommender.synthetic}
+class RequestHandler:
+    """A request's keys replace these defaults, but it cannot bring back what is `excluded`."""
 
+    def __init__(
+        self,
+        recommender: Recommender,
+        *,
+        k: int,
+        exclude_seen: bool,
+        allowed: list[str] | None,
+        excluded: list[str],
+        largest_k: int | None = None,
+    ) -> None:
+        self._recommender, self._largest_k = recommender, largest_k
+        self._defaults: dict[str, Any] = {
+            "k": k,
+            "exclude_seen": exclude_seen,
+            "allowed": None if allowed is None else StandingNames(allowed),
+            "excluded": StandingNames(excluded),
+        }
+        self._suggest = lru_cache(1024)(recommender.suggest)
 
-def serve(recommender: Recommender, defaults: dict[str, Any], stream: IO[bytes]) -> None:
-    """Answer each line of `stream` with a line on stdout, until the stream ends."""
-    for number, line in enumerate(_lines(stream), 1):
-        if line is not None and not line.strip():
-            continue
-        reply: dict[str, Any] = {}
+    def reply(self, raw: bytes | None, what: str) -> Answer:
+        """The answer, or one with an `error`. None is a request that was too long to read."""
+        reply: Answer = {}
         try:
-            request = _parse(line)
+            request = _parse(raw, what)
             if "id" in request:
                 if type(request["id"]) not in (str, int):
                     raise UserError("id must be a string or a whole number.")
                 reply["id"] = request.pop("id")
-            reply |= answer(recommender, _merged(request, defaults))
+            return reply | self.answer(request)
         except UserError as error:
-            reply |= {"error": str(error), "line": number}
-        print(json.dumps(reply), flush=True)
+            return reply | {"error": str(error)}
+
+    def answer(self, request: dict[str, Any]) -> Answer:
+        found = self._recommender.recommend(**self._merged(request))
+        unknown = [
+            {
+                "name": name,
+                "suggestions": self._suggest(name[:_LONGEST_NAME])
+                if n < _MOST_SUGGESTED_FOR
+                else [],
+            }
+            for n, name in enumerate(found.unknown)
+        ]
+        items = [vars(item) for item in found.items]
+        return vars(found) | {
+            "items": items,
+            "unknown": unknown,
+            "synthetic": self._recommender.synthetic,
+        }
+
+    def _merged(self, request: dict[str, Any]) -> dict[str, Any]:
+        if strangers := [key for key in request if key not in _KEYS]:
+            raise UserError(f"Unknown key {strangers[0]!r}.{did_you_mean(strangers[0], _KEYS)}")
+        merged = self._defaults | {
+            key: value for key, value in request.items() if value is not None
+        }
+        if "history" not in merged:
+            raise UserError('The request has no "history".')
+        if not isinstance(merged["exclude_seen"], bool):
+            raise UserError("exclude_seen must be true or false.")
+        if self._largest_k and isinstance(merged["k"], int) and merged["k"] > self._largest_k:
+            raise UserError(f"k is at most {self._largest_k:,} on this server.")
+        if isinstance(request.get("excluded"), list):
+            merged["excluded"] = replace(self._defaults["excluded"], more=request["excluded"])
+        return merged
+
+
+def replies(handler: RequestHandler, stream: IO[bytes]) -> Iterator[Answer]:
+    """One for each line of `stream` that is not empty."""
+    for number, line in enumerate(_lines(stream), 1):
+        if line is None or line.strip():
+            reply = handler.reply(line, "The line")
+            yield reply | {"line": number} if "error" in reply else reply
 
 
 def _lines(stream: IO[bytes]) -> Iterator[bytes | None]:
     """None stands for a line that is too long, which is passed over without being held."""
-    while line := stream.readline(_LONGEST_LINE):
-        whole = len(line) < _LONGEST_LINE or line.endswith(b"\n")
-        while len(line) == _LONGEST_LINE and not line.endswith(b"\n"):
-            line = stream.readline(_LONGEST_LINE)
+    while line := stream.readline(LONGEST_REQUEST):
+        whole = len(line) < LONGEST_REQUEST or line.endswith(b"\n")
+        while len(line) == LONGEST_REQUEST and not line.endswith(b"\n"):
+            line = stream.readline(LONGEST_REQUEST)
         yield line if whole else None
 
 
-def _parse(line: bytes | None) -> dict[str, Any]:
-    if line is None:
-        raise UserError(f"The line is longer than {_LONGEST_LINE // 2**20} MiB.")
+def _parse(raw: bytes | None, what: str) -> dict[str, Any]:
+    if raw is None:
+        raise UserError(f"{what} is longer than {LONGEST_REQUEST // 2**20} MiB.")
     try:
-        request = parse_json(line.decode("utf-8-sig"), "The line")
+        request = parse_json(raw.decode("utf-8-sig"), what)
     except UnicodeDecodeError as error:
-        raise UserError("The line is not UTF-8.") from error
+        raise UserError(f"{what} is not UTF-8.") from error
     if not isinstance(request, dict | list):
         raise UserError('Expected an object such as {"history": ["3", "5"]}, or just that list.')
     return request if isinstance(request, dict) else {"history": request}
-
-
-def _merged(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A request's keys replace the flags', but it cannot bring back what --exclude bars."""
-    if strangers := [key for key in request if key not in _KEYS]:
-        raise UserError(f"Unknown key {strangers[0]!r}.{did_you_mean(strangers[0], _KEYS)}")
-    merged = defaults | {key: value for key, value in request.items() if value is not None}
-    if "history" not in merged:
-        raise UserError('The request has no "history".')
-    if not isinstance(merged["exclude_seen"], bool):
-        raise UserError("exclude_seen must be true or false.")
-    if isinstance(request.get("excluded"), list):
-        merged["excluded"] = defaults["excluded"] + request["excluded"]
-    return merged

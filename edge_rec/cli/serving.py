@@ -1,0 +1,56 @@
+"""What `recommend` and `serve` share: their flags, and loading the file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from edge_rec.cli.options import Only
+from edge_rec.core.reading import read_names
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+
+if TYPE_CHECKING:
+    from edge_rec.runtime.requests import RequestHandler
+
+Model = Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")]
+K = Annotated[int, Option("-k", min=1, help="How many items to recommend.")]
+Search = Annotated[EvalProtocol, Only("exclude_seen", "beams", "length_penalty", "prior_weight")]
+Execution = Annotated[ExecutionOptions, Only("engine", "threads")]
+Allow = Annotated[
+    Path | None, Option(help="Recommend only these items: an id or a title on each line.")
+]
+Exclude = Annotated[Path | None, Option(help="Never recommend these items, listed likewise.")]
+
+
+@contextmanager
+def loaded(
+    model: Path,
+    k: int,
+    search: EvalProtocol,
+    execution: ExecutionOptions,
+    allow: Path | None,
+    exclude: Path | None,
+    largest_k: int | None = None,
+) -> Iterator["RequestHandler"]:
+    from edge_rec.runtime.recommender import Recommender
+    from edge_rec.runtime.requests import RequestHandler
+
+    allowed, excluded = read_names(allow) if allow else None, read_names(exclude) if exclude else []
+    with Recommender(
+        model,
+        engine=execution.engine,
+        threads=execution.threads,
+        beams=search.beams,
+        length_penalty=search.length_penalty,
+        prior_weight=search.prior_weight,
+    ) as recommender:
+        yield RequestHandler(
+            recommender,
+            k=k,
+            exclude_seen=search.exclude_seen,
+            allowed=allowed,
+            excluded=excluded,
+            largest_k=largest_k,
+        )

@@ -1,0 +1,133 @@
+"""`serve`: a recommender over HTTP, on FastAPI and uvicorn."""
+
+import asyncio
+import json
+import logging
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel, Field
+from starlette.requests import ClientDisconnect
+
+from edge_rec import __version__
+from edge_rec.core.errors import UserError
+from edge_rec.runtime.requests import LONGEST_REQUEST, Answer, RequestHandler
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_STOP = 10
+
+
+# These four only describe the API. `RequestHandler` checks a request, as it does for --stdin.
+class RecommendRequest(BaseModel):
+    history: list[str | int] = Field(description="Ids or titles, oldest first.")
+    k: int | None = Field(None, ge=1, description="How many items to recommend.")
+    exclude_seen: bool | None = Field(None, description="Recommend no item of the history.")
+    allowed: list[str | int] | None = Field(None, description="Recommend only these.")
+    excluded: list[str | int] | None = Field(None, description="Never recommend these.")
+    id: str | int | None = Field(None, description="It is repeated in the answer.")
+
+
+class Item(BaseModel):
+    id: str
+    title: str
+    score: float = Field(description="The item's log-probability.")
+
+
+class UnknownName(BaseModel):
+    name: str
+    suggestions: list[str]
+
+
+class RecommendAnswer(BaseModel):
+    items: list[Item]
+    unknown: list[UnknownName] = Field(description="The names that are not in the catalogue.")
+    fallback: bool = Field(description="Whether these are simply the most popular items.")
+    dropped: int = Field(description="How many recent items did not fit the prompt.")
+    synthetic: bool
+    id: str | int | None = None
+
+
+def _json(answer: Answer, status: int) -> Response:
+    headers = {"Retry-After": "1"} if status == 503 else None
+    return Response(json.dumps(answer), status, headers, "application/json")
+
+
+async def _body(request: Request) -> bytes | None:
+    """None if it is too long."""
+    body = bytearray()
+    if int(request.headers.get("content-length", 0)) > LONGEST_REQUEST:
+        return None
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LONGEST_REQUEST:
+            return None
+    return bytes(body)
+
+
+def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> FastAPI:
+    """`model` has the one thread that runs it. Up to `queue` requests wait for that."""
+    app, places = (
+        FastAPI(title="edge-rec", version=__version__, redoc_url=None),
+        asyncio.Semaphore(1 + queue),
+    )
+    schema = {"application/json": {"schema": RecommendRequest.model_json_schema()}}
+    refusals = {400: "A bad request", 413: "The body is too long", 503: "The queue is full"}
+
+    @app.post(
+        "/recommend",
+        response_model=RecommendAnswer,
+        responses={
+            status: {"description": f"{text}: see `error`."} for status, text in refusals.items()
+        },
+        openapi_extra={"requestBody": {"required": True, "content": schema}},
+    )
+    async def recommend(request: Request) -> Response:
+        try:
+            body = await _body(request)
+        except ClientDisconnect:
+            return _json({"error": "The body was cut short."}, 400)
+        if body is None:
+            return _json(handler.reply(None, "The body"), 413)
+        if places.locked():
+            return _json({"error": "The queue is full. Try again."}, 503)
+        async with places:
+            answer = await asyncio.get_running_loop().run_in_executor(
+                model, handler.reply, body, "The body"
+            )
+        return _json(answer, 400 if "error" in answer else 200)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    return app
+
+
+def serve(handler: RequestHandler, host: str, port: int, queue: int) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests under way are still answered."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, TypeError) as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {error}. Pass another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listener, ThreadPoolExecutor(1) as model:
+        settings = uvicorn.Config(
+            new_app(handler, model, queue),
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SECONDS_TO_STOP,
+        )
+        server = uvicorn.Server(settings)
+        # uvicorn raises the signal again once it has stopped, which would count as being killed.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        log.info("Serving on %s. The API is described at %s/docs", address, address)
+        server.run([listener])
