@@ -52,9 +52,9 @@ def run_study(study: _Path, out: _Path, budgets: Budgets = Budgets()) -> Results
 
 
 def evaluate(
-    model: _Path, data: _Path, out: _Path, *, index: _Path | None = None, **options: object
+    model: _Path, /, data: _Path, out: _Path, *, index: _Path | None = None, **options: object
 ) -> Results:
-    """Evaluate a GGUF file or a baseline. `options` are the flags of `eval`, with _ for -."""
+    """Evaluate a GGUF file, a URL or a baseline. `options` are `eval`'s flags, with _ for -."""
     kinds = (EvalProtocol, ExecutionOptions, PromptOptions)
     if unknown := options.keys() - {name for kind in kinds for name in kind.model_fields}:
         raise UserError(f"`eval` has no option {min(unknown)!r}.")

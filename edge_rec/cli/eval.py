@@ -15,8 +15,11 @@ from edge_rec.prompts.options import PromptOptions
 
 
 def command(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A GGUF file, popularity, markov or buy-again.")
+    source: Annotated[
+        str,
+        Argument(
+            metavar="MODEL", help="A GGUF file, an endpoint's URL, popularity, markov or buy-again."
+        ),
     ],
     *,
     data: Data,
@@ -31,5 +34,5 @@ def command(
     from edge_rec.evaluate.evaluate import evaluate
 
     dataset = load_dataset(data, index)
-    summary = evaluate(model, dataset, out, protocol=protocol, prompt=prompt, execution=execution)
+    summary = evaluate(source, dataset, out, protocol=protocol, prompt=prompt, execution=execution)
     show(summary, json, partial(run_view, summary))

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from edge_rec.core import progress
+from edge_rec.core.errors import UserError
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Dataset
@@ -18,7 +19,13 @@ from edge_rec.evaluate.cases import cases_for
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.identity import identity_of, machine_of, versions_of
 from edge_rec.evaluate.journal import open_journal
-from edge_rec.evaluate.models import EvaluatedModel, check_fits, evaluated_model
+from edge_rec.evaluate.models import (
+    EvaluatedModel,
+    check_fits,
+    endpoint_model,
+    evaluated_model,
+    is_url,
+)
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.records import (
     RunSummary,
@@ -45,12 +52,20 @@ def evaluate(
     execution: ExecutionOptions,
     replace_unfinished: bool = False,
 ) -> RunSummary:
-    """Evaluate a GGUF file, `popularity` or `markov`, or carry on with that where it stopped.
+    """Evaluate a GGUF file, an endpoint or a baseline, or carry on with that where it stopped.
 
     Writes the run and returns its summary.
     """
     deadline = time.monotonic() + 60 * (execution.minutes or math.inf)
-    evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
+    if is_url(model):
+        protocol = (
+            protocol if "search" in protocol.model_fields_set else protocol.replace(search="list")
+        )
+        evaluated = endpoint_model(model, dataset, protocol, prompt, execution)
+    elif execution.model:
+        raise UserError(f"--model names a model at an endpoint, and {model} is no URL.")
+    else:
+        evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
     cases = cases_for(dataset, protocol)
     identity = identity_of(evaluated, dataset, protocol, execution)
     path = evaluated.path
@@ -95,7 +110,7 @@ def evaluate(
         conditions = monitor.report()
         conditions["drift"] = drift(totals.costs(), totals.seconds) if timed else None
         summary: RunSummary = {
-            **summarise(Path(model).name, dataset, stated, totals),
+            **summarise(path.name if path else evaluated.name, dataset, stated, totals),
             **evaluated.facts,
             **pool.description,
             "users_asked": len(cases),

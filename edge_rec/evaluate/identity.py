@@ -30,13 +30,13 @@ def identity_of(
     return {
         "model": facts.get("model_sha256", evaluated.name),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
-        "prompt": facts.get("prompt"),
+        "prompt": facts.get("prompt", evaluated.asked),
         **{
             key: value
             for key, value in (protocol.model_dump() | protocol.as_recorded()).items()
             if key != "users"
         },
-        **execution.model_dump(exclude={"scheduler", "minutes"}),
+        **execution.model_dump(exclude={"scheduler", "minutes", "model", "timeout"}),
         "threads": facts["threads"],
         "machine": machine_of(execution),
         "versions": versions_of(evaluated),
@@ -50,7 +50,7 @@ def differences(stored: Mapping[str, object], new: Identity) -> list[str]:
     Workers change no list, and neither do the threads that are shared out among them. A run of
     an earlier release lacks the newer parts: its options were then at their defaults.
     """
-    defaults = EvalProtocol().model_dump() | ExecutionOptions().model_dump()
+    defaults = EvalProtocol().model_dump() | ExecutionOptions().model_dump(exclude={"model"})
     old = defaults | {"revision": new["revision"]} | dict(stored)
     ignored = {"workers", "threads"} if old["workers"] != new["workers"] else set()
     return [key for key in new if key not in ignored and old.get(key) != new[key]]

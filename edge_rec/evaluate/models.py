@@ -2,31 +2,34 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.flag import flag_name
 from edge_rec.core.machine import default_threads, memory_bytes
 from edge_rec.core.provenance import (
     saw_other_sequences,
 )
-from edge_rec.core.reading import file_digest
+from edge_rec.core.reading import digest, file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
 from edge_rec.evaluate.records import (
     ModelFacts,
 )
+from edge_rec.prompts.items import answer_texts, history_texts
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.engines.footprint import least_memory
 from edge_rec.runtime.files.bundle import bundle_for, has_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.free_text import list_prompter
+from edge_rec.runtime.search.free_text import LIST_REQUEST, list_prompter
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,8 @@ class EvaluatedModel:
     path: Path | None = None
     memory: int = 0
     """The least that one process needs to serve it."""
+    asked: str | None = None
+    """For an endpoint, a digest of all that its prompts are made of."""
 
     @property
     def start(self) -> Callable[[], Ranker]:
@@ -63,7 +68,7 @@ def evaluated_model(
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(
-            f"{path} {fault}. MODEL is a GGUF file, or one of {', '.join(BASELINES)}."
+            f"{path} {fault}. MODEL is a GGUF file, a URL, or one of {', '.join(BASELINES)}."
             f"{did_you_mean(model.lower(), BASELINES)}"
         )
     return _language_model(path, dataset, protocol, prompt, serving)
@@ -125,3 +130,36 @@ def check_fits(evaluated: EvaluatedModel, processes: int) -> None:
         )
     if needed > free:
         log.warning("%s, and only %s is free. Close other programs.", needs, amount_of_bytes(free))
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
+def endpoint_model(
+    url: str,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    execution: ExecutionOptions,
+) -> EvaluatedModel:
+    from edge_rec.evaluate.endpoint import Endpoint, EndpointRanker  # requests is slow to import.
+
+    if protocol.search != "list":
+        raise UserError("An endpoint can only write a list in free text. Leave out --search.")
+    unused = execution.model_fields_set & {"engine", "threads", "batch", "gpu_layers"}
+    if unused := unused | (prompt.given.keys() - {"history", "descriptions", "separator"}):
+        raise UserError(
+            f"{flag_name(min(unused))} is not for an endpoint. Its prompt is --list-template."
+        )
+    template = protocol.list_template or LIST_REQUEST % protocol.list_length
+    spec = replace(PromptSpec("title", template, "\n", "\n"), **prompt.given)
+    titles, shown = answer_texts(dataset, "title"), history_texts(dataset, spec)
+    endpoint = Endpoint.at(url, execution.model, execution.timeout)
+    make = partial(
+        EndpointRanker, endpoint, spec, titles, shown, protocol.list_length, protocol.list_tokens
+    )
+    facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
+    return EvaluatedModel(
+        f"{endpoint.model} at {endpoint.url}", make, facts, asked=digest([spec.as_stored(), shown])
+    )

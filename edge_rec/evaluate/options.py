@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Self
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from edge_rec.core.errors import UserError
@@ -58,6 +58,7 @@ Threads = Annotated[
     Le(512),
     Flag("CPU threads.", shown_default="one for each core; recommend uses the idle ones"),
 ]
+_endpoint = partial(Flag, panel="An endpoint (its key comes from $OPENAI_API_KEY)")
 _throughput = partial(Flag, panel="Throughput (latencies are then not single-request figures)")
 
 
@@ -160,6 +161,12 @@ class ExecutionOptions(Parallelism):
         str | None, _throughput("Spread the users over a Dask cluster.", metavar="ADDRESS")
     ] = None
     minutes: Annotated[Minutes | None, Flag("Stop within this time, with a smaller sample.")] = None
+    model: Annotated[
+        str | None, _endpoint("The model's name there.", "NAME", shown_default="its only one")
+    ] = None
+    timeout: Annotated[
+        float, Gt(0), Le(86400), _endpoint("How long to wait for an answer.", "SECONDS")
+    ] = 120
 
     @model_validator(mode="after")
     def _one_pool(self) -> Self:

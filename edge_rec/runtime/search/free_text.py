@@ -21,7 +21,7 @@ from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.tasks import path_scores
 
 FIRST_NUMBER = "1. "
-_LIST_REQUEST = (
+LIST_REQUEST = (
     f"{BOUGHT}\nRecommend the %d items that they are most likely to buy next, best first. "
     "Answer with a numbered list of titles and nothing else."
 )
@@ -117,6 +117,6 @@ def list_prompter(
     with FileTokenizer(file) as tokenizer:
         if template is None:
             chat = None if "training" in bundle.provenance else tokenizer.chat
-            template = chat.wrap(_LIST_REQUEST % k) + FIRST_NUMBER if chat else spec.template
+            template = chat.wrap(LIST_REQUEST % k) + FIRST_NUMBER if chat else spec.template
         spec = replace(spec, template=template, terminator="\n")
         return build_prompter(spec, dataset, tokenizer, context - tokens)
