@@ -37,8 +37,8 @@ def llama() -> Any:
 
 @cache
 def llama_extras() -> Any:
-    llama()
-    return bound(library_files("libggml", "libllama"), DECLARATIONS)
+    # A wheel holds several copies of libllama, and this is the one that the bindings have loaded.
+    return bound([*library_files("libggml"), llama().llama_cpp._lib._name], DECLARATIONS)
 
 
 @contextmanager
