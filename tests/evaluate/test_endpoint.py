@@ -74,7 +74,9 @@ def test_a_real_server_writes_what_llama_cpp_writes(
         n_threads_batch=1,
         verbose=False,
     )
-    written = stock.create_chat_completion(messages, temperature=0, max_tokens=8)
+    written = stock.create_chat_completion(
+        messages, temperature=0, max_tokens=8, repeat_penalty=1.1
+    )
     assert line["text"] == written["choices"][0]["message"]["content"]
     assert not any(KEY in file.read_text() for file in tmp_path.iterdir())
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from edge_rec import Recommender, UserError
-from edge_rec.cli import requests
 from edge_rec.evaluate.runs import read_run
+from edge_rec.runtime import requests
 from tests.support.models import to_gguf
 from tests.support.oracles import assert_is_top_of, brute_force, load_with_transformers, prompter_of
 
@@ -108,7 +108,7 @@ def test_stdin_answers_every_line_and_survives_bad_ones(cli, titles_gguf, tmp_pa
         b" " * 5000 + b"[]",
     ]
     lines = [b"\xef\xbb\xbf" + good + b"\r", b"", *bad, b'["4"]', good]
-    monkeypatch.setattr(requests, "_LONGEST_LINE", 1000)
+    monkeypatch.setattr(requests, "LONGEST_REQUEST", 1000)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n".join(lines))))
     (tmp_path / "recalled").write_text("1")
     outcome = cli("recommend", titles_gguf, "--stdin", "-k", 3, "--exclude", tmp_path / "recalled")
