@@ -133,10 +133,15 @@ def as_dataset(name: str, log: Log, rows: Ints, later: Ints, hold_out: str) -> D
 
 
 def with_titles(
-    dataset: Dataset, texts: Mapping[str, tuple[str, str]], order: Iterable[str]
+    dataset: Dataset,
+    texts: Mapping[str, tuple[str, str]],
+    order: Iterable[str],
+    *,
+    keep_all: bool = False,
 ) -> Dataset:
     """`texts` are titles and descriptions. They are stored in the `order` of those ids."""
     kept = {id: texts.get(id, ("", "")) for id in order if id in dataset.occurring} if texts else {}
+    kept |= texts if keep_all else {}
     titles, descriptions = ({id: text[part] for id, text in kept.items()} for part in (0, 1))
     return replace(dataset, titles=titles, descriptions=descriptions)
 

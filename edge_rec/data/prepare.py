@@ -27,7 +27,14 @@ from edge_rec.data.raw.table import DroppedRows
 
 logger = logging.getLogger(__name__)
 
-_FILTERS = ("min_count", "min_user_count", "min_item_count", "drop_users", "hold_out")
+_FILTERS = (
+    "min_count",
+    "min_user_count",
+    "min_item_count",
+    "drop_users",
+    "hold_out",
+    "keep_listed",
+)
 
 
 @contextmanager
@@ -67,8 +74,11 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
                 "one, pass --time-column.",
                 source,
             )
+        if options.keep_listed and not reading.items:
+            raise UserError("--keep-listed needs the item file. Pass it as --items.")
         if reading.items:
-            listed = read_item_file(reading.items, set(log.item_ids), reading, item_drops)
+            wanted = None if options.keep_listed else set(log.item_ids)
+            listed = read_item_file(reading.items, wanted, reading, item_drops)
             _name_faults(reading.items, item_drops)
             _check_item_file(listed, log, reading.items)
         dropped = sum((drops.counts for drops in files.drops.values()), Counter[str]())
@@ -76,7 +86,7 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
         rows, later = select_rows(log, listed.texts if listed else None, options, dropped)
         texts = listed.texts if listed else {id: (title, "") for id, title in log.titles.items()}
         dataset = as_dataset(out.resolve().name, log, rows, later, options.hold_out)
-        dataset = with_titles(dataset, texts, log.item_ids)
+        dataset = with_titles(dataset, texts, log.item_ids, keep_all=options.keep_listed)
         if (dataset.tied_targets or 0) > len(dataset.sequences) / 2:
             logger.warning(
                 "Most test targets have the time of the item before. If they are one order, "
@@ -149,6 +159,17 @@ def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict
     return inspect(dataset) | account
 
 
+def read_all_items(path: Path, options: PrepareOptions) -> dict[str, tuple[str, str]]:
+    """The title and the description of every item in an item file."""
+    drops = DroppedRows()
+    with TemporaryDirectory() as unpacking:
+        listed = read_item_file(unpacked(path, Path(unpacking))[0], None, options, drops)
+    _name_faults(path, drops)
+    if not listed.texts:
+        raise UserError(f"{path} has no rows.")
+    return listed.texts
+
+
 def _recorded(options: PrepareOptions) -> dict[str, object]:
     return options.model_dump() | {"items": options.items and options.items.name}
 
@@ -204,7 +225,7 @@ def _name_faults(path: Path, drops: DroppedRows) -> None:
 def _check_item_file(listed: ItemFile, log: Log, path: Path) -> None:
     if listed.example is None:
         raise UserError(f"{path} has no rows.")
-    if not listed.texts:
+    if listed.texts.keys().isdisjoint(log.item_ids):
         raise UserError(
             f"No item of the log is in {path}. The log's ids look like {log.item_ids[0]!r}, and "
             f"that file's like {listed.example!r}. Pass --item-column or --id-column."

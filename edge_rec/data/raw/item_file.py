@@ -31,9 +31,9 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
 
 
 def read_item_file(
-    path: Path, wanted: set[str], options: PrepareOptions, drops: DroppedRows
+    path: Path, wanted: set[str] | None, options: PrepareOptions, drops: DroppedRows
 ) -> ItemFile:
-    """Only the `wanted` items' texts are kept, since a shop's whole file can be gigabytes."""
+    """None wants all. Otherwise only those texts are kept, since a file can be gigabytes."""
     roles = [
         Role("id", (*ITEM_NAMES, "id"), options.id_column, required=True),
         Role("title", TITLE_NAMES, options.title_column),
@@ -45,14 +45,14 @@ def read_item_file(
     texts: dict[str, tuple[str, str]] = {}
     example = None
     for line, (raw, title, description) in table.rows:
-        if (item := plain_id(raw, wanted)) is None:
+        if (item := plain_id(raw, wanted or ())) is None:
             drops.fault("no id", line)
             continue
         example = example or item
         if item in texts:
             drops.counts["repeated id"] += 1
         # Of an id's rows, the first that has a title counts.
-        if item in wanted and not texts.get(item, ("", ""))[0]:
+        if (wanted is None or item in wanted) and not texts.get(item, ("", ""))[0]:
             texts[item] = field_text(title), field_text(description)
     columns = {role.name: name for role, name in zip(roles, table.columns, strict=True)}
     return ItemFile(columns, texts, example)

@@ -49,6 +49,9 @@ class PrepareOptions(Options):
     min_count: Annotated[int, Ge(0), _flag("The fewest rows that a user or an item may have.")] = 5
     min_user_count: Annotated[int | None, Ge(0), _flag("The same, for users alone.")] = None
     min_item_count: Annotated[int | None, Ge(0), _flag("The same, for items alone.")] = None
+    keep_listed: Annotated[
+        bool, _flag("Keep every item of --items in the catalogue, however few rows it has.")
+    ] = False
     keep_repeats: Annotated[bool, _flag("Keep a user's later rows of an item.")] = False
     hold_out: Annotated[
         str,
