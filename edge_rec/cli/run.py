@@ -40,6 +40,9 @@ def command(
         float | None,
         Option(help="The time to train, and again to search. For a pack, each row's time."),
     ] = None,
+    all_data: Annotated[
+        bool, Option("--all-data", help="After the verdict, refit on the held-out items too.")
+    ] = False,
     prompt: PromptOptions,
     protocol: Annotated[
         EvalProtocol,
@@ -83,7 +86,7 @@ def command(
             raise UserError(f"Only the files of a log can be several, and {source} is not one.")
     source = sources[0].parent if sources[0].name == MANIFEST else sources[0]
 
-    builds = data or index or prompt.given or preparation != PrepareOptions()
+    builds = data or index or all_data or prompt.given or preparation != PrepareOptions()
     budgets = limits.as_budgets()
     if pack and budgets != Budgets():
         raise UserError("Budgets are for the device. Pass them there, to `run PACK`.")
@@ -96,7 +99,9 @@ def command(
         )
     else:
         if source.suffix.lower() != ".toml":
-            study, name = usual_study(sources, data, index, minutes, preparation, prompt, protocol)
+            study, name = usual_study(
+                sources, data, index, minutes, all_data, preparation, prompt, protocol
+            )
         elif builds or minutes or protocol != EvalProtocol() or execution.threads:
             raise UserError(
                 f"Those flags are not for a TOML file. A study sets them in its file, {source}."

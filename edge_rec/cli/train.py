@@ -34,8 +34,12 @@ def command(
     result = train(plan_training(dataset, prompt, options, recipe), out, started)
     text = (
         f"Wrote {out}: {result['parameters']:,} parameters, trained on {dataset.label} for "
-        f"{result['epochs']:g} epochs. Kept epoch {result['chosen_epoch']:g}, where the "
-        f"validation target's log-probability was {-result['validation_loss']:.3f}."
+        f"{result['epochs']:g} epochs. "
+    ) + (
+        "It has learned the held-out items too, so it is for shipping, and `eval` refuses them."
+        if options.all_data
+        else f"Kept epoch {result['chosen_epoch']:g}, where the validation target's "
+        f"log-probability was {-result['validation_loss']:.3f}."
     )
     if first := result["ranker"]:
         text += f" Its ranker had {first['epochs']:g} epochs before that."

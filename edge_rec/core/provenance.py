@@ -47,6 +47,9 @@ class Provenance(TypedDict, total=False):
     """The digest of the sequences that it was last trained on."""
     seen_sequences: list[str]
     """The digests of all that it was trained, distilled or calibrated on."""
+    all_data: bool
+    trained_targets: list[str]
+    """With --all-data: a sample of the held-out targets that it learned, each as a short hash."""
     training: TrainingRecord
     compression: CompressionRecord
     quant: str

@@ -84,6 +84,7 @@ class Verdict(TypedDict):
     """Whether something fits on every device. None without budgets."""
     evidence: Literal["measured", "expected"]
     """Whether the choice rests on hits alone, or on expected retention."""
+    all_data_files: NotRequired[list[str]]
 
 
 class FailedRow(TypedDict):

@@ -145,3 +145,15 @@ def _dense_checkpoint(study: Study, dataset: Dataset, cache: StepCache) -> str:
     key = train_key(plan)
     adopt_released_model(cache, DENSE, key, study, plan)
     return str(cache.make(DENSE, key, partial(train, plan)))
+
+
+def build_on_all_data(
+    study: Study, dataset: Dataset, variants: list[Variant], out: Path
+) -> list[Path]:
+    """Those variants again, of the study's model refitted on the held-out items too."""
+    training = study.training.replace(all_data=True, epochs_from=str(out / DENSE), teacher=None)
+    (folder := out / "all-data").mkdir(exist_ok=True)
+    builder = Builder(
+        replace(study, training=training), dataset, StepCache(folder, lambda _: None), TensorCache()
+    )
+    return [builder.file_of(variant) for variant in variants]

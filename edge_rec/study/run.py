@@ -23,7 +23,7 @@ from edge_rec.study.progress import Tracker, Watcher
 from edge_rec.study.results import add_spread, write_results
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
-from edge_rec.study.variants import as_toml
+from edge_rec.study.variants import Variant, as_toml
 
 if TYPE_CHECKING:  # It imports torch, which a device lacks.
     from edge_rec.study.choose.search import SearchResult
@@ -56,7 +56,12 @@ def run_study(
                 dataset=plan.dataset if seeded is study else None,
                 preferred=searched.preferred if searched else (),
             )
-            results.append(_with_search(comparison, searched, out) if searched else comparison)
+            if searched:
+                comparison = _with_search(comparison, searched, out)
+            if seeded is study and study.settings.model.all_data:
+                variants = searched.variants if searched else study.variants
+                comparison = _with_all_data(comparison, study, plan.dataset, variants, out)
+            results.append(comparison)
         if study.other_seeds:
             add_spread(results[0], results[1:])
         write_results(results[0], out)
@@ -95,6 +100,28 @@ def run_pack(
         comparison = compare(runs, budgets, plan.failures.causes, dataset=plan.dataset)
         write_results(comparison, out)
         return comparison
+
+
+def _with_all_data(
+    comparison: Comparison, study: Study, dataset: Dataset, variants: list[Variant], out: Path
+) -> Comparison:
+    """It refits the file to ship or, without budgets, every variant."""
+    from edge_rec.study.build import build_on_all_data
+
+    verdict = comparison.verdict
+    names = (
+        [e.name for e in comparison.entries]
+        if verdict["fits"] is None
+        else [c["run"] for c in verdict["ship"]]
+    )
+    if not (chosen := [v for v in variants if v.name in names or f"{v.name}-llama" in names]):
+        return comparison
+    files = build_on_all_data(study, dataset, chosen, out)
+    where = files[0] if len(files) == 1 else files[0].parent
+    text = f"{verdict['text']} Refitted on all the data, to ship: {where}".strip()
+    return replace(
+        comparison, verdict={**verdict, "text": text, "all_data_files": [*map(str, files)]}
+    )
 
 
 def _with_search(comparison: Comparison, searched: "SearchResult", out: Path) -> Comparison:

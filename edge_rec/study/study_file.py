@@ -27,7 +27,9 @@ class ModelTable(TrainOptions):
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
-        if self.checkpoint and (self.recipe or self.minutes or self.base):
+        if self.epochs_from:
+            raise ValueError("a study takes the epochs from its own model")
+        if self.checkpoint and (self.recipe or self.minutes or self.base or self.all_data):
             raise ValueError("a checkpoint is used as it is. To fine-tune it, name it as `base`")
         return self
 
@@ -141,7 +143,7 @@ def _with_seed(settings: StudyFile, path: Path, seed: int) -> Study:
         "base": model.base and checkpoint_source(folder, model.base),
         "teacher": model.teacher and checkpoint_source(folder, model.teacher),
     }
-    given = model.model_dump(exclude={"checkpoint"}, exclude_unset=True)
+    given = model.model_dump(exclude={"checkpoint", "all_data", "epochs_from"}, exclude_unset=True)
     training = TrainOptions.model_validate({"seed": seed} | given | resolved)
     recipe = read_recipe(training)
     if isinstance(recipe, Recipe) and (named := settings.prompt.asked_format or recipe.item_format):

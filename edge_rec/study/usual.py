@@ -16,6 +16,7 @@ def usual_study(
     data: str | None,
     index: Path | None,
     minutes: float | None,
+    all_data: bool,
     preparation: PrepareOptions,
     prompt: PromptOptions,
     protocol: EvalProtocol,
@@ -25,7 +26,7 @@ def usual_study(
     is_model = is_gguf(source) or any(
         (source / f"{kind}config.json").exists() for kind in ("", "adapter_")
     )
-    model = ModelTable.from_flags({"minutes": minutes})
+    model = ModelTable.from_flags({"minutes": minutes, "all_data": all_data})
     if source.is_file() and not is_model:
         if data:
             raise UserError(f"With --data, name a model. {source} is not a GGUF file.")
@@ -40,6 +41,8 @@ def usual_study(
     elif preparation != PrepareOptions():
         raise UserError(f"Those flags are for a raw log, and {source} is not a file of one.")
     elif data:
+        if all_data:
+            raise UserError("A MODEL is used as it is. --all-data is for one that `run` trains.")
         settings = StudyFile(
             data=data, model=ModelTable(checkpoint=str(source)), rounds=FEWEST_ROUNDS
         )

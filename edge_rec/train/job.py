@@ -8,6 +8,7 @@ from functools import cached_property
 
 from edge_rec.checkpoint.resume import Resume
 from edge_rec.core.errors import UserError
+from edge_rec.data.all_data import ALL
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out, training_examples
 from edge_rec.prompts.prompter import Prompter
@@ -28,6 +29,11 @@ class TrainingJob:
     resume: Resume
     share: float = 1.0
     """Of the users, those to learn from. Setting up more than there is time for would use it up."""
+
+    @property
+    def validation_is_learned(self) -> bool:
+        """Then it cannot choose an epoch, and the last one is kept."""
+        return bool(self.dataset.held_out and self.dataset.held_out.by == ALL)
 
     @cached_property
     def sequences(self) -> list[list[int]]:

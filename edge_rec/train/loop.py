@@ -100,7 +100,7 @@ class Trainer:
     ) -> TrainingState:
         """Train until the epochs end or the deadline nears, and keep the best epoch.
 
-        `epoch` and `validation` take the place of the lesson's own.
+        `epoch` and `validation` take the place of the job's own.
 
         The schedule follows the clock once the epochs fall behind it, so a run that is short of
         time still ends at a low learning rate. One that is not gives the same weights every time.
@@ -142,6 +142,8 @@ class Trainer:
                         100 * min(max(at.done, clock), 1),
                         f"epoch {at.epochs:.2f}, loss {loss:.2f}{best}",
                     )
+                if job.validation_is_learned:
+                    at.validation_loss = math.inf
                 self._keep_if_best(checks)
                 at.epoch, at.step = at.epoch + 1, 0
                 if time.monotonic() - start >= allowed:

@@ -31,11 +31,24 @@ class TrainOptions(Options):
         int | None, Ge(1), Flag("The rank of LoRA, in place of the recipe's.", metavar="RANK")
     ] = None
     minutes: Annotated[Minutes | None, Flag("Stop training within this time.")] = None
+    all_data: Annotated[
+        bool, Flag("Learn from the held-out items too, for a file to ship. eval then refuses them.")
+    ] = False
+    epochs_from: Annotated[
+        str | None,
+        Flag(
+            "With --all-data: the same model trained without it, whose epochs are taken.",
+            metavar="CHECKPOINT",
+            shown_default="one that is trained first",
+        ),
+    ] = None
     device: Annotated[Literal["cpu", "mps", "cuda"], Flag("Where to train.")] = "cpu"
     seed: Seed = 0
 
     @model_validator(mode="after")
     def _has_a_base(self) -> Self:
+        if self.epochs_from and not self.all_data:
+            raise UserError("--epochs-from is for --all-data. Pass both, or neither.")
         if (self.lora or self.teacher) and not self.base:
             flag = "--lora" if self.lora else "--teacher"
             raise UserError(f"{flag} is for a pretrained model. Name one with --base.")

@@ -1,5 +1,7 @@
 """What `train` is to do, with every default resolved."""
 
+import logging
+import math
 from dataclasses import dataclass, replace
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
@@ -8,6 +10,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions, default_item_format
 from edge_rec.prompts.spec import PromptSpec
+from edge_rec.train.neighbours import neighbours_in, unused_codes
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.recipe import (
     FineTuneRecipe,
@@ -16,6 +19,10 @@ from edge_rec.train.recipe import (
     built_in_fine_tuning,
     read_recipe,
 )
+
+log = logging.getLogger(__name__)
+
+FROM_SCRATCH = "trained from scratch"
 
 
 @dataclass(frozen=True)
@@ -48,16 +55,18 @@ def plan_training(
     recipe = recipe or read_recipe(options)
     base = open_checkpoint(options.base) if options.base else None
     if base:
-        dataset = base.with_own_codes(dataset)
         if spec := base.metadata.spec:
             prompt.check(spec, base.name)
+            if spec.item_format == "semantic":
+                dataset, spec = _with_codes_for_new_items(dataset, base, spec)
         else:  # Without the chat template: a plain prompt lets every item be an example.
             spec = prompt.completed(default_item_format(dataset, base.tokenizer.vocabulary))
             unknown = "<a_0>" not in base.tokenizer.vocabulary
             spec = replace(
                 spec, own_codes=spec.item_format == "semantic" and not dataset.codes and unknown
             )
-        recipe = recipe or built_in_fine_tuning()
+        is_small = base.provenance["source"] == FROM_SCRATCH and not options.teacher
+        recipe = recipe or built_in_fine_tuning("catch-up" if is_small else "fine-tune")
     else:
         assert not isinstance(recipe, FineTuneRecipe)
         spec = prompt.completed(
@@ -74,10 +83,50 @@ def plan_training(
     return replace(plan, teacher=open_checkpoint(options.teacher)) if options.teacher else plan
 
 
+def _with_codes_for_new_items(
+    dataset: Dataset, base: Checkpoint, spec: PromptSpec
+) -> tuple[Dataset, PromptSpec]:
+    """Old items keep their codes. If any item lacks one, the codes become the model's own."""
+    codes = dict(base.metadata.codes or dataset.codes)
+    new = [item for item in dataset.items if item not in codes]
+    if not codes or (not spec.own_codes and dataset.occurring.isdisjoint(new)):
+        return dataset, spec
+    if len(new) == len(dataset.items):
+        raise UserError(f"{base.name} knows no item of {dataset.label}. Train a new model.")
+    if new:
+        old = [item for item in dataset.items if item in codes]
+        nearest = ([old[n] for n in row] for row in neighbours_in(dataset, old, new))
+        made = unused_codes([*codes.values()], ([codes[item] for item in row] for row in nearest))
+        codes |= dict(zip(new, made, strict=True))
+    return replace(dataset, codes={item: codes[item] for item in dataset.items}), replace(
+        spec, own_codes=True
+    )
+
+
+def refit_plan(plan: TrainingPlan, chosen: Checkpoint) -> TrainingPlan:
+    """For --all-data: with as many epochs as validation chose for the `chosen` model."""
+    if not (record := chosen.provenance.get("training")) or chosen.provenance.get("all_data"):
+        raise UserError(
+            f"--epochs-from needs a model that `train` made without --all-data: {chosen.name}."
+        )
+    changes: dict[str, object] = {"epochs": math.ceil(record["chosen_epoch"]) or 1}
+    if isinstance(plan.recipe, Recipe) and plan.recipe.ranker and record["ranker"]:
+        epochs = math.ceil(record["ranker"]["chosen_epoch"]) or 1
+        changes["ranker"] = plan.recipe.ranker.model_copy(update={"epochs": epochs})
+    if plan.teacher and not plan.teacher.provenance.get("all_data"):
+        log.warning(
+            "%s was trained without --all-data, so it cannot teach the newest items.",
+            plan.teacher.name,
+        )
+    return replace(plan, recipe=plan.recipe.model_copy(update=changes))
+
+
 def plan_small_model(
     dataset: Dataset, history: int | None, options: TrainOptions, minutes: float | None = None
 ) -> TrainingPlan:
     """The built-in model with one token an item: a teacher, and a baseline."""
     prompt = PromptOptions().replace(item_format="atomic", history=history)
-    own = TrainOptions(minutes=minutes, seed=options.seed, device=options.device)
+    own = TrainOptions(
+        minutes=minutes, seed=options.seed, device=options.device, all_data=options.all_data
+    )
     return plan_training(dataset, prompt, own)

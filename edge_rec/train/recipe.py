@@ -97,8 +97,8 @@ def built_in(name: str) -> Recipe:
     return Recipe.read(BUILT_IN / f"{name}.toml")
 
 
-def built_in_fine_tuning() -> FineTuneRecipe:
-    return FineTuneRecipe.read(BUILT_IN / "fine-tune.toml")
+def built_in_fine_tuning(name: str = "fine-tune") -> FineTuneRecipe:
+    return FineTuneRecipe.read(BUILT_IN / f"{name}.toml")
 
 
 def read_recipe(options: TrainOptions) -> Recipe | FineTuneRecipe | None:

@@ -25,6 +25,7 @@ from edge_rec.core.provenance import (
     seen_sequences,
 )
 from edge_rec.core.reading import digest
+from edge_rec.data.all_data import sampled_targets, with_everything
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, fingerprint
@@ -32,7 +33,7 @@ from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState
 from edge_rec.train.objectives import NextToken
 from edge_rec.train.options import TrainOptions
-from edge_rec.train.plan import TrainingPlan, plan_small_model
+from edge_rec.train.plan import FROM_SCRATCH, TrainingPlan, plan_small_model, refit_plan
 from edge_rec.train.pretrained import load_for_tuning, tune_from_teacher, tune_on_next_token
 from edge_rec.train.recipe import FineTuneRecipe, Recipe, built_in
 from edge_rec.train.scratch import new_config, new_tokenizer
@@ -46,13 +47,15 @@ _MOST_ITEMS_A_SECOND = 5000
 """On one thread. With more items than that in its time, no stage could finish an epoch."""
 _TEACHER_SHARE = 0.3
 """The most of the time that a teacher may take, if it has to be trained first."""
+_FIRST_PASS_SHARE = 0.4
+"""The most that choosing the epochs may take, for --all-data."""
 
 
 def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
     """A run that resumes may be given more time or less, so its key leaves the minutes out."""
     dataset, spec = plan.dataset, plan.spec
     options = plan.options.model_dump(
-        exclude={"recipe", "base", "teacher", "lora", "minutes", "device"}
+        exclude={"recipe", "base", "teacher", "lora", "minutes", "device", "epochs_from"}
     )
     options["recipe"] = plan.recipe.model_dump(exclude=set() if with_minutes else {"minutes"})
     inputs = [dataset.sequences_digest, fingerprint(dataset, spec), plan.base and plan.base.digest]
@@ -62,6 +65,8 @@ def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
         inputs.append(plan.teacher.digest)
     elif plan.needs_teacher:
         inputs.append(train_key(plan_small_model(dataset, spec.history, plan.options)))
+    if plan.options.epochs_from:
+        inputs.append(open_checkpoint(plan.options.epochs_from).digest)
     if plan.makes_codes:
         inputs.append(digest([dict(dataset.titles), dict(dataset.descriptions)]))
     return cache_key(__name__, [options, spec.as_stored()], inputs)
@@ -72,12 +77,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
 
     The minutes count from `started`, a `time.monotonic()`.
     """
-    started, spec, recipe, seed = (
-        started or time.monotonic(),
-        plan.spec,
-        plan.recipe,
-        plan.options.seed,
-    )
+    started, spec, seed = started or time.monotonic(), plan.spec, plan.options.seed
     if any(
         given and out.resolve() == given.folder.resolve() for given in (plan.base, plan.teacher)
     ):
@@ -85,6 +85,12 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     _set_up_torch(plan.options)
     resume = Resume(out, train_key(plan, with_minutes=False))
     dataset = _with_new_codes(plan.dataset, seed) if plan.makes_codes else plan.dataset
+    if plan.options.all_data:
+        plan, dataset = (
+            refit_plan(plan, _chosen_on_validation(plan, resume)),
+            with_everything(dataset),
+        )
+    recipe = plan.recipe
     model, tokenizer, new_tokens = _initial_model(plan, dataset)
     model.to(plan.options.device)
     prompter = build_prompter(spec, dataset, tokenizer, model.config.max_position_embeddings)
@@ -116,7 +122,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         }
         model.save_pretrained(folder)
         tokenizer.inner.save_pretrained(folder)
-        provenance = _provenance(plan, teacher, training)
+        provenance = _provenance(plan, dataset, teacher, training)
         codes = dataset.codes if spec.own_codes else {}
         CheckpointMetadata(spec, fingerprint(dataset, spec), {}, provenance, codes).write(folder)
     resume.clear()
@@ -126,7 +132,12 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
             "mean little. Raise --minutes.",
             *(out, 100 * training["epochs"]),
         )
-    return {"checkpoint": str(out), "dataset": dataset.label, **training}
+    return {
+        "checkpoint": str(out),
+        "dataset": dataset.label,
+        "all_data": plan.options.all_data,
+        **training,
+    }
 
 
 def _share_in_reach(plan: TrainingPlan) -> float:
@@ -168,27 +179,49 @@ def _initial_model(
 
 
 def _trained_teacher(plan: TrainingPlan, resume: Resume) -> Checkpoint:
-    """It is kept with the unfinished work, so that a run that resumes has the same one."""
     minutes = _TEACHER_SHARE * plan.recipe.minutes
-    small = plan_small_model(plan.dataset, plan.spec.history, plan.options, minutes)
-    folder = resume.place_for(f"teacher-{train_key(small, with_minutes=False)[:12]}")
+    return _trained_first(
+        plan_small_model(plan.dataset, plan.spec.history, plan.options, minutes), "teacher", resume
+    )
+
+
+def _chosen_on_validation(plan: TrainingPlan, resume: Resume) -> Checkpoint:
+    if plan.options.epochs_from:
+        return open_checkpoint(plan.options.epochs_from)
+    recipe = plan.recipe.model_copy(update={"minutes": _FIRST_PASS_SHARE * plan.recipe.minutes})
+    return _trained_first(
+        replace(plan, recipe=recipe, options=plan.options.replace(all_data=False)),
+        "held-out",
+        resume,
+    )
+
+
+def _trained_first(plan: TrainingPlan, name: str, resume: Resume) -> Checkpoint:
+    """It is kept with the unfinished work, so that a run that resumes has the same one."""
+    folder = resume.place_for(f"{name}-{train_key(plan, with_minutes=False)[:12]}")
     if not folder.exists():
-        train(small, folder)
+        train(plan, folder)
     torch.manual_seed(plan.options.seed)
     return open_checkpoint(str(folder))
 
 
 def _provenance(
-    plan: TrainingPlan, teacher: Checkpoint | None, training: TrainingRecord
+    plan: TrainingPlan, learned: Dataset, teacher: Checkpoint | None, training: TrainingRecord
 ) -> Provenance:
-    sequences, sources = plan.dataset.sequences_digest, filter(None, [plan.base, teacher])
-    inherited = (seen for source in sources for seen in seen_sequences(source.provenance))
-    return {
-        "source": plan.base.provenance["source"] if plan.base else "trained from scratch",
+    sequences, sources = learned.sequences_digest, [s.provenance for s in (plan.base, teacher) if s]
+    provenance: Provenance = {
+        "source": plan.base.provenance["source"] if plan.base else FROM_SCRATCH,
         "sequences": sequences,
-        "seen_sequences": sorted({sequences, *inherited}),
+        "seen_sequences": sorted({sequences}.union(*map(seen_sequences, sources))),
         "training": training,
     }
+    own = sampled_targets(plan.dataset) if plan.options.all_data else []
+    if targets := set(own).union(*(source.get("trained_targets", ()) for source in sources)):
+        provenance["all_data"], provenance["trained_targets"] = (
+            plan.options.all_data,
+            sorted(targets),
+        )
+    return provenance
 
 
 def _epochs(end: TrainingState, share: float) -> Epochs:

@@ -65,3 +65,21 @@ def real_file(name):
     if not os.environ.get("EDGE_REC_DATA") or not path.exists():
         pytest.skip(f"needs {name} under EDGE_REC_DATA")
     return path
+
+
+def without_items(dataset, hidden):
+    """As an export from before those items came."""
+
+    def kept(by_item):
+        return {item: value for item, value in by_item.items() if item not in hidden}
+
+    sequences = {
+        u: tuple(i for i in items if i not in hidden) for u, items in dataset.sequences.items()
+    }
+    return Dataset(
+        dataset.name,
+        sequences,
+        kept(dataset.titles),
+        kept(dataset.descriptions),
+        kept(dataset.codes),
+    )

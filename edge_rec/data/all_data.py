@@ -1,0 +1,45 @@
+"""`--all-data`: a dataset whose training part also holds what was held out."""
+
+from dataclasses import replace
+from itertools import chain
+
+from edge_rec.core.reading import digest
+from edge_rec.data.dataset import Case, Dataset, HeldOut, Split
+from edge_rec.data.split import held_out
+
+ALL = "all"
+_SAMPLED_TARGETS: dict[Split, int] = {"valid": 64, "test": 192}
+
+
+def with_everything(dataset: Dataset) -> Dataset:
+    """The catalogue stays. Its validation cases, now learned too, only show that the loss falls."""
+    sequences = dict(dataset.sequences)
+    cases = (
+        chain(*(held_out(dataset, split) for split in _SAMPLED_TARGETS)) if dataset.held_out else ()
+    )
+    for case in cases:
+        whole = tuple(item for item in (*case.history, *case.targets) if item in dataset.occurring)
+        own = sequences.get(case.user, ())
+        if whole[: len(own)] == own:
+            sequences[case.user] = whole
+        elif own[: len(whole)] != whole:  # A given split's case need not go on from the sequence.
+            sequences[f"{case.user}#{len(sequences)}"] = whole
+    cases_kept: dict[Split, tuple[Case, ...]] = {
+        "valid": tuple(held_out(dataset, "valid")),
+        "test": (),
+    }
+    return replace(dataset, sequences=sequences, held_out=HeldOut(ALL, cases_kept))
+
+
+def target_digest(case: Case) -> str:
+    """It stays the same in a later export, and differs if the same item is bought again."""
+    return digest([case.user, case.history[-1], case.target])[:12]
+
+
+def sampled_targets(dataset: Dataset) -> list[str]:
+    """Enough to notice an evaluation in which a few percent of the targets were learned."""
+    return [
+        target_digest(case)
+        for split, count in _SAMPLED_TARGETS.items()
+        for case in held_out(dataset, split, count)
+    ]
