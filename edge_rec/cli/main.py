@@ -25,6 +25,7 @@ from edge_rec.cli import (
     serve,
     time,
     train,
+    update,
 )
 from edge_rec.cli.options import with_flags
 from edge_rec.cli.terminal import BACKDROP, Messages, display, error_console, exit_at_once, plain
@@ -34,7 +35,7 @@ from edge_rec.core.inputs import inputs_protected
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
-for module in (*_BUILDING, eval, score, time, compare, recommend, serve, prompt, doctor):
+for module in (*_BUILDING, eval, score, time, compare, recommend, serve, update, prompt, doctor):
     app.command(module.__name__.rpartition(".")[2])(with_flags(module.command))
 
 

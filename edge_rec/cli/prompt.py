@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Index, Json, Only
 from edge_rec.cli.terminal import plain, show
+from edge_rec.core.errors import UserError
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import case_of
 from edge_rec.evaluate.options import EvalProtocol
@@ -35,7 +36,9 @@ def command(
     file, dataset = read_gguf(model), load_dataset(data, index)
     prompter = bundle_for(file, dataset, request).prompter
     case, catalog = case_of(dataset, user, protocol.split), prompter.catalog
-    prompt = prompter.prompt(catalog.numbers(case.history))
+    if not (history := catalog.known_numbers(case.history)):
+        raise UserError(f"{model} knows no item of that user's history, so there is no prompt.")
+    prompt = prompter.prompt(history)
     if prompt.dropped:
         log.warning("The %d oldest items did not fit the prompt.", prompt.dropped)
     path = catalog.paths[catalog.number_of[case.target]] if case.target in catalog else []

@@ -47,12 +47,15 @@ def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
             return path_scores(engine, trie, prompt, [paths[items[-1]]])[0]
 
         for user in users:
-            items = prompter.catalog.numbers(sequences[user])
+            if len(items := prompter.catalog.known_numbers(sequences[user])) < 2:
+                continue
             leads.append(score(items) - score(rng.permutation(len(paths))[items].tolist()))
             update(len(leads), "")
             enough = len(leads) >= _FEWEST_USERS
             if enough and fmean(leads) > _STANDARD_ERRORS * stdev(leads) / math.sqrt(len(leads)):
                 return
+    if not leads:
+        return
     log.warning(
         "On %d training histories, the true codes score no better than shuffled ones (%+.2f in "
         "log-probability). The model was probably trained on other codes with the same token "

@@ -22,7 +22,7 @@ from edge_rec.convert.writer import write_gguf
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.files.bundle import bundle_for
+from edge_rec.runtime.files.bundle import Bundle, bundle_for
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf, stored_keys
 
@@ -49,21 +49,25 @@ def requantize(
     file = read_gguf(source)
     check_weights(file)
     bundle = bundle_for(file, dataset.with_texts(needed=False), prompt)
-    head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
-    tensors = [
-        _plan(file, name, is_head=name == head, as_is=options.quant == "same")
-        for name in file.tensors
-    ]
+    contents = contents_of_file(file, bundle, as_is=options.quant == "same")
+    tensors = contents.tensors
     if rounded := quantized_among({file.tensors[t.name].type for t in tensors if t.as_is is None}):
         log.warning(
             "%s is already quantized (%s), and that loss stays in the new file. For a fair row, "
             "start from a 16- or 32-bit one.",
             *(source, rounded),
         )
-    architecture = file.get("general.architecture", str)
-    contents = Contents(architecture, partial(_copy_settings, file), tensors, bundle)
+
     stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
     return write_gguf(contents, dataset, out, options, stated if options.quant == "same" else None)
+
+
+def contents_of_file(file: GgufFile, bundle: Bundle, *, as_is: bool) -> Contents:
+    head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
+    tensors = [_plan(file, name, is_head=name == head, as_is=as_is) for name in file.tensors]
+    return Contents(
+        file.get("general.architecture", str), partial(_copy_settings, file), tensors, bundle
+    )
 
 
 def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:

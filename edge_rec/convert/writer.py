@@ -17,7 +17,7 @@ from edge_rec.convert.contents import Contents, LazyTensor
 from edge_rec.convert.ggml_types import GgmlType, block_length, stored_bytes, type_name
 from edge_rec.convert.merge import merged
 from edge_rec.convert.mixes import file_type, name_of, stored_types, wanted_types
-from edge_rec.convert.options import ConvertOptions, Rounding
+from edge_rec.convert.options import ConvertOptions
 from edge_rec.convert.padding import padded
 from edge_rec.convert.quantize import gptq, quantize
 from edge_rec.convert.trim import trimmed, without_tokenizer
@@ -69,15 +69,9 @@ def write_gguf(
         provenance["table_quant"] = options.table_quant
     bundle = replace(contents.bundle, provenance=provenance)
     with new_file(out) as draft:
-        with closing(GGUFWriter(draft, contents.architecture)) as writer:
-            writer.add_name(f"edge-rec recommender for {dataset.label}")
-            writer.add_file_type(stored_type)
-            writer.add_quantization_version(GGML_QUANT_VERSION)
-            contents.write_settings(writer)
-            writer.add_string(checksum.KEY, checksum.UNSET)
-            _write_bundle(writer, bundle)
-            _write_tensors(writer, tensors, kinds, options.rounding, f"Writing {out.name}")
-        checksum.store_checksum(draft)
+        write_file(
+            replace(contents, bundle=bundle), kinds, stored_type, draft, f"Writing {out.name}"
+        )
         file_bytes = draft.stat().st_size
         if bundle.prompter.spec.item_format != "title" and "training" not in bundle.provenance:
             check_codes(draft, bundle.prompter, dataset)
@@ -96,6 +90,20 @@ def write_gguf(
         "bits_per_weight": 8 * sum(sizes.values()) / sum(math.prod(t.shape) for t in tensors),
         "tensor_types": dict(Counter(map(type_name, kinds.values()))),
     }
+
+
+def write_file(contents: Contents, kinds: Kinds, stored_type: int, path: Path, title: str) -> None:
+    provenance = contents.bundle.provenance
+    label = provenance.get("dataset", "") + " (synthetic)" * provenance.get("synthetic", False)
+    with closing(GGUFWriter(path, contents.architecture)) as writer:
+        writer.add_name(f"edge-rec recommender for {label}")
+        writer.add_file_type(stored_type)
+        writer.add_quantization_version(GGML_QUANT_VERSION)
+        contents.write_settings(writer)
+        writer.add_string(checksum.KEY, checksum.UNSET)
+        _write_bundle(writer, contents.bundle)
+        _write_tensors(writer, contents.tensors, kinds, provenance.get("rounding", ""), title)
+    checksum.store_checksum(path)
 
 
 def metadata_bytes(contents: Contents) -> int:
@@ -132,7 +140,7 @@ def _write_bundle(writer: GGUFWriter, bundle: Bundle) -> None:
 
 
 def _write_tensors(
-    writer: GGUFWriter, tensors: list[LazyTensor], kinds: Kinds, rounding: Rounding, title: str
+    writer: GGUFWriter, tensors: list[LazyTensor], kinds: Kinds, rounding: str, title: str
 ) -> None:
     for tensor in tensors:
         kind = kinds[tensor.name]

@@ -6,7 +6,7 @@ import os
 import platform
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import digest
 from edge_rec.core.writing import replace_json
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.dataset import Case, Dataset
 from edge_rec.evaluate.cases import cases_for
 from edge_rec.evaluate.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluate.identity import identity_of, machine_of, versions_of
@@ -29,6 +29,7 @@ from edge_rec.evaluate.models import (
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.records import (
     RunSummary,
+    UnknownItems,
 )
 from edge_rec.evaluate.runs import SUMMARY, LineAnnotator, summarise
 from edge_rec.evaluate.totals import RunTotals
@@ -125,6 +126,8 @@ def evaluate(
             "request": prompt.model_dump(),
             "identity": identity,
         }
+        if evaluated.known is not None:
+            summary["unknown_items"] = _unknown_items(cases[: totals.users], evaluated.known)
         journal.finish(summary)
     _warn(summary)
     return summary
@@ -159,6 +162,12 @@ def _replies(pool: WorkerPool, whole: Job, deadline: float) -> Iterator[Reply]:
         each = seconds / math.ceil(len(reply.lines) / whole.batch)
         batches = max(1, min(int(pool.job_seconds / max(each, 1e-6)), _LARGEST_JOB // whole.batch))
         room = pool.room()
+
+
+def _unknown_items(cases: list[Case], known: Container[str]) -> UnknownItems:
+    skipped = [item for case in cases for item in case.history if item not in known]
+    missed = [item for case in cases for item in case.targets if item not in known]
+    return {"items": len({*skipped, *missed}), "in_histories": len(skipped), "targets": len(missed)}
 
 
 def _warn(summary: RunSummary) -> None:

@@ -1,7 +1,7 @@
 """From what a user passes as MODEL to a ranker that a fresh process can start."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from edge_rec.core.provenance import (
 )
 from edge_rec.core.reading import digest, file_digest
 from edge_rec.core.text import amount_of_bytes
-from edge_rec.data.dataset import Dataset
+from edge_rec.data.all_data import target_digest
+from edge_rec.data.dataset import Dataset, Split
+from edge_rec.data.split import held_out
 from edge_rec.evaluate.baselines import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
@@ -46,6 +48,8 @@ class EvaluatedModel:
     """The least that one process needs to serve it."""
     asked: str | None = None
     """For an endpoint, a digest of all that its prompts are made of."""
+    known: Container[str] | None = None
+    """A file's items, if the dataset has others."""
 
     @property
     def start(self) -> Callable[[], Ranker]:
@@ -90,6 +94,8 @@ def _language_model(
     if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
         raise UserError("A list has a prompt of its own. Pass it as --list-template.")
     bundle = bundle_for(file, dataset, prompt)
+    if learned := bundle.provenance.get("trained_targets"):
+        _refuse_learned_targets(path, set(learned), dataset, protocol.split)
     if saw_other_sequences(bundle.provenance, dataset.sequences_digest):
         log.warning(
             "%s was trained or calibrated on other sequences. If they held these users' targets, "
@@ -104,6 +110,7 @@ def _language_model(
     else:
         prompter = bundle.prompter
         make = partial(SearchRanker, None if has_bundle(file) else prompter, serving)
+    known = frozenset(prompter.catalog.ids)
     facts: ModelFacts = {
         "file_bytes": path.stat().st_size,
         "weight_bytes": file.weight_bytes,
@@ -114,7 +121,23 @@ def _language_model(
         "prompt": prompter.spec.as_stored(),
         "provenance": bundle.provenance,
     }
-    return EvaluatedModel(str(path), make, facts, path, least_memory(file, serving))
+    return EvaluatedModel(
+        str(path),
+        make,
+        facts,
+        path,
+        least_memory(file, serving),
+        known=None if known >= dataset.occurring else known,
+    )
+
+
+def _refuse_learned_targets(path: Path, learned: set[str], dataset: Dataset, split: Split) -> None:
+    if case := next((c for c in held_out(dataset, split) if target_digest(c) in learned), None):
+        raise UserError(
+            f"{path} was trained with --all-data, on {split} targets of {dataset.label} such as "
+            f"user {case.user!r}'s, so its figures would be too high. Evaluate the model that was "
+            "trained without it, or prepare a later log with --hold-out DATE."
+        )
 
 
 def check_fits(evaluated: EvaluatedModel, processes: int) -> None:

@@ -47,7 +47,8 @@ def _start_no_gpu_unless_asked(serving: ServingOptions) -> None:
 
 
 class SearchRanker:
-    _latest: list[Ranking]
+    _latest: list[Ranking | None]
+    """None is a user with no known item in their history, who gets the most popular ones."""
 
     def __init__(self, prompter: Prompter | None, serving: ServingOptions, path: Path) -> None:
         """Without a `prompter`, the file brings its own."""
@@ -58,16 +59,27 @@ class SearchRanker:
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         searcher = self._searcher
         requests = [self._request(question, exclude_seen) for question in questions]
-        self._latest = searcher.search(requests, searcher.serving.k)
-        return [[item.id for item in ranking.items] for ranking in self._latest]
+        catalog, k = searcher.prompter.catalog, searcher.serving.k
+        usable = [request for request in requests if request.history]
+        found = iter(searcher.search(usable, k) if usable else ())
+        self._latest = [next(found) if request.history else None for request in requests]
+
+        def popular(request: Request) -> list[str]:
+            barred = np.isin(np.arange(len(catalog.ids)), request.excluded)
+            return [catalog.ids[number] for number, _ in catalog.most_popular(barred, k)]
+
+        return [
+            [item.id for item in ranking.items] if ranking else popular(request)
+            for ranking, request in zip(self._latest, requests, strict=True)
+        ]
 
     def _request(self, question: Question, exclude_seen: bool) -> Request:
         catalog = self._searcher.prompter.catalog
-        seen = catalog.numbers(question.history)
+        seen = catalog.known_numbers(question.history)
         if question.candidates is None:
             return Request(seen, seen if exclude_seen else ())
         barred = np.ones(len(catalog.ids), bool)
-        barred[catalog.numbers([item for item in question.candidates if item in catalog])] = False
+        barred[catalog.known_numbers(question.candidates)] = False
         barred[seen] |= exclude_seen
         return Request(seen, barred.nonzero()[0].tolist())
 
@@ -83,12 +95,16 @@ class SearchRanker:
                 "dropped_items": ranking.prompt.dropped,
                 "prompt_ms": round(1000 * ranking.prompt_seconds, 4),
             }
+            if ranking
+            else {"prompt_tokens": 0, "search_tokens": 0}
             for ranking in self._latest
         ]
-        known = [n for n, target in enumerate(targets) if target in catalog]
-        places = self._searcher.places_of(
-            [targets[n] for n in known], [self._latest[n] for n in known]
-        )
+        known = {
+            n: ranking
+            for n, ranking in enumerate(self._latest)
+            if ranking and targets[n] in catalog
+        }
+        places = self._searcher.places_of([targets[n] for n in known], [*known.values()])
         for n, place in zip(known, places, strict=True):
             details[n]["path_rank"], details[n]["target_score"] = place
         return details
@@ -107,6 +123,7 @@ class ListRanker:
         self._k = serving.k
         _start_no_gpu_unless_asked(serving)
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
+        self._withdrawn = {self._catalog.ids[number] for number in self._catalog.withdrawn}
         self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
@@ -120,7 +137,9 @@ class ListRanker:
             self._counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
         else:
             self._text = self._writer.write(self._prompt.tokens)
-            matched = self._matcher.match(self._text, self._k, history if exclude_seen else ())
+            matched = self._matcher.match(
+                self._text, self._k, self._withdrawn.union(history if exclude_seen else ())
+            )
             self._items, self._exact = matched.items, matched.exact_items
             self._counts = matched.counts
         return [self._items]

@@ -146,6 +146,14 @@ class EvalFacts(TypedDict, total=False):
     identity: dict[str, object]
 
 
+class UnknownItems(TypedDict):
+    """Of a later export: the items that the model lacks, and how often they stand where."""
+
+    items: int
+    in_histories: int
+    targets: int
+
+
 class RunSummary(Figures, ModelFacts, WorkerFacts, EvalFacts):
     format_version: int
     edge_rec: str
@@ -154,6 +162,7 @@ class RunSummary(Figures, ModelFacts, WorkerFacts, EvalFacts):
     protocol: ProtocolRecord
     users_sha256: NotRequired[str]
     users_without_list: NotRequired[int]
+    unknown_items: NotRequired[UnknownItems]
 
 
 _OF_A_FILE = {"gpu_layers", "model_sha256", "catalog", "prompt", "provenance", "cpu_features"}

@@ -65,7 +65,7 @@ class RunTotals:
         columns = self._columns
         if "search_tokens" not in columns:
             return columns["latency_ms"]
-        tokens = np.add(columns["prompt_tokens"], columns["search_tokens"])
+        tokens = np.add(columns["prompt_tokens"], columns["search_tokens"]).clip(1)
         return (np.asarray(columns["latency_ms"]) / tokens).tolist()
 
     def figures(self) -> Figures:

@@ -1,7 +1,7 @@
 """The catalogue: every item that can be recommended, with its tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.signedinteger]
+
+
+def _none() -> Ints:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +26,12 @@ class TokenLists:
     def of(cls, lists: Sequence[Sequence[int]]) -> "TokenLists":
         starts = np.cumsum([0, *map(len, lists)])
         return cls(np.fromiter(chain.from_iterable(lists), np.int64), starts)
+
+    def __add__(self, other: "TokenLists") -> "TokenLists":
+        return TokenLists(
+            np.append(self.tokens, other.tokens),
+            np.append(self.starts, self.starts[-1] + other.starts[1:]),
+        )
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -43,6 +53,12 @@ class Catalog:
     """What the model must write to answer with each item, terminator included."""
     popularity: Ints
     """How often each item occurs in the training part."""
+    withdrawn: Ints = field(default_factory=_none)
+    """The numbers of the items that a history may hold, but that are never recommended."""
+    added: Ints = field(default_factory=_none)
+    """The numbers of those that `update` added, which the model never saw."""
+    floors: Ints = field(default_factory=_none)
+    """For each of them, the least probability of its code's last token, in thousandths."""
 
     @cached_property
     def number_of(self) -> dict[str, int]:
@@ -54,3 +70,15 @@ class Catalog:
     def numbers(self, items: Iterable[str]) -> list[int]:
         """Each item's place in the catalogue."""
         return [self.number_of[item] for item in items]
+
+    def known_numbers(self, items: Iterable[str]) -> list[int]:
+        """The same, without the items that it lacks."""
+        return [self.number_of[item] for item in items if item in self.number_of]
+
+    def most_popular(self, barred: NDArray[np.bool_], k: int) -> list[tuple[int, float]]:
+        """For a history with no known item: each one's number, and the log of its share."""
+        counts, allowed = self.popularity + 1, ~barred
+        allowed[self.withdrawn] = False
+        order = (-counts).argsort(kind="stable")
+        best = order[allowed[order]][:k]
+        return list(zip(best.tolist(), np.log(counts[best] / counts.sum()).tolist(), strict=True))

@@ -87,19 +87,28 @@ def _code_prompter(
     if not spec.titles:
         return Prompter(spec, pieces, catalog, context)
 
-    def mentions(shown: PromptSpec) -> list[list[int]]:
-        texts = history_texts(dataset, shown)
-        words = _tokenized(
-            [texts.get(item, "") for item in codes], True, shown.item_tokens, tokenizer
-        )
-        return [
-            (code + text)[: spec.item_tokens and max(spec.item_tokens, len(code) + 1)]
-            for code, text in zip(answers, words, strict=True)
-        ]
-
+    coded = dict(zip(codes, answers, strict=True))
     if spec.descriptions:
-        _warn_if_no_room(spec, mentions(replace(spec, descriptions=False)))
-    return Prompter(spec, pieces, catalog, context, TokenLists.of(mentions(spec)))
+        _warn_if_no_room(
+            spec, coded_mentions(replace(spec, descriptions=False), dataset, coded, tokenizer)
+        )
+    return Prompter(
+        spec,
+        pieces,
+        catalog,
+        context,
+        TokenLists.of(coded_mentions(spec, dataset, coded, tokenizer)),
+    )
+
+
+def coded_mentions(
+    spec: PromptSpec, dataset: Dataset, codes: dict[str, list[int]], tokenizer: Tokenizer
+) -> list[list[int]]:
+    """Each item as a history shows it: its code's tokens, and then its text's."""
+    texts, budget = history_texts(dataset, spec), spec.item_tokens
+    words = _tokenized([texts.get(item, "") for item in codes], True, budget, tokenizer)
+    pairs = zip(codes.values(), words, strict=True)
+    return [(code + text)[: budget and max(budget, len(code) + 1)] for code, text in pairs]
 
 
 def _tokenized(

@@ -34,7 +34,7 @@ def answer_texts(dataset: Dataset, item_format: ItemFormat) -> dict[str, str]:
     if item_format != "title":
         return {item: "".join(code) for item, code in item_codes(dataset, item_format).items()}
     dataset = dataset.with_texts()
-    if not any(dataset.titles.get(item) for item in dataset.occurring):
+    if not any(dataset.titles.get(item) for item in dataset.occurring or dataset.items):
         raise UserError(
             f"{dataset.label} has no titles. Put {dataset.name}.item.json in its folder, "
             "or use a model with --item-format semantic."
@@ -63,18 +63,23 @@ def fingerprint(dataset: Dataset, spec: PromptSpec) -> str:
     return digest([codes, history_texts(dataset, spec)] if spec.titles else codes)
 
 
-def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:
-    """Refuse a dataset whose catalogue is not the one that a model was built for."""
+def fingerprint_for(dataset: Dataset, spec: PromptSpec, model: object) -> str:
+    """The same, with an error that names the model whose prompt the dataset cannot fill."""
     try:
-        found = fingerprint(dataset, spec)
+        return fingerprint(dataset, spec)
     except UserError as error:
         raise UserError(f"{model} writes items as {spec.item_format!r}, but {error}") from error
-    if found != expected:
+
+
+def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:
+    """Refuse a dataset whose catalogue is not the one that a checkpoint was built for."""
+    if fingerprint_for(dataset, spec, model) != expected:
         what = (
             "texts" if spec.item_format == "title" else "codes or texts" if spec.titles else "codes"
         )
         raise UserError(
             f"{dataset.label} does not match {model}: the model was built for another "
             f"catalogue, with other items or other {what}.\n"
-            "Pass the dataset (and the --index, if any) that it was built with."
+            "Pass the dataset (and the --index, if any) that it was built with. For a later "
+            "export, `train --base` it on that."
         )

@@ -101,7 +101,7 @@ class Prompter:
         fixed = [np.array(piece, np.int64) for piece in astuple(self.pieces)]
         return np.unique(np.concatenate([*fixed, *(held.tokens for held in lists if held)]))
 
-    def _mention(self, item: int, *, first: bool) -> list[int]:
+    def mention(self, item: int, *, first: bool) -> list[int]:
         if lists := (first and self.first_mentions) or self.mentions:
             return lists[item]
         path = self.catalog.paths[item]
@@ -110,9 +110,7 @@ class Prompter:
     def item_starts(self, items: Sequence[int]) -> list[int]:
         """Where each of a prompt's `items` begins among its tokens."""
         gap = len(self.pieces.separator)
-        lengths = [
-            len(self._mention(item, first=n == 0)) + gap for n, item in enumerate(items[:-1])
-        ]
+        lengths = [len(self.mention(item, first=n == 0)) + gap for n, item in enumerate(items[:-1])]
         return list(accumulate(lengths, initial=len(self.pieces.opening)))
 
     @property
@@ -133,16 +131,16 @@ class Prompter:
         room = self._room
         if limit is not None:
             room = min(room, max(limit - self._fixed, _LEAST_ROOM))
-        whole = self._mention(recent[0], first=True)
+        whole = self.mention(recent[0], first=True)
         for item in recent[1:]:
-            whole += self.pieces.separator + self._mention(item, first=False)
+            whole += self.pieces.separator + self.mention(item, first=False)
         if len(whole) <= room and not self.first_mentions:
             return Prompt(self.pieces.opening + whole + self.pieces.closing, recent, 0)
-        body, kept = self._mention(recent[-1], first=True)[:room], 1
+        body, kept = self.mention(recent[-1], first=True)[:room], 1
         later: list[int] = []
         for newer, older in pairwise(reversed(recent)):
-            later = self.pieces.separator + self._mention(newer, first=False) + later
-            longer = self._mention(older, first=True) + later
+            later = self.pieces.separator + self.mention(newer, first=False) + later
+            longer = self.mention(older, first=True) + later
             if len(longer) > room:
                 break
             body, kept = longer, kept + 1

@@ -12,26 +12,31 @@ ROOT = 0
 class Trie:
     """Nodes are numbered level by level, so that each node's children are a range of numbers."""
 
-    def __init__(self, paths: TokenLists) -> None:
+    def __init__(self, paths: TokenLists, withdrawn: Ints | None = None) -> None:
+        """A `withdrawn` item has its nodes, but is counted at none of them."""
+        listed = np.ones(len(paths), bool)
+        listed[[] if withdrawn is None else withdrawn] = False
         span = int(paths.tokens.max()) + 1
         self.leaf = np.zeros(len(paths), np.int64)
         """The node at which each item's path ends."""
-        root = np.array([[-1], [-1], [len(paths)]], np.int32)
+        root = np.array([[-1], [-1], [listed.sum()]], np.int32)
         levels, walking, size = [root], np.arange(len(paths)), 1
         for depth in range(int(paths.lengths.max())):
             walking = walking[paths.lengths[walking] > depth]
             steps = self.leaf[walking] * span + paths.tokens[paths.starts[walking] + depth]
-            edges, taken, count = np.unique(steps, return_inverse=True, return_counts=True)
+            edges, taken = np.unique(steps, return_inverse=True)
+            count = np.bincount(taken[listed[walking]], minlength=len(edges))
             self.leaf[walking] = size + taken
             size += len(edges)
             levels.append(np.array([edges // span, edges % span, count], np.int32))
         self.parent, self.token, self.below = np.concatenate(levels, axis=1)
         """`below` is how many items' paths pass through or end at each node."""
-        self.ending = np.bincount(self.leaf, minlength=size).astype(np.int32)
+        self.ending = np.bincount(self.leaf[listed], minlength=size).astype(np.int32)
         """How many end there. Items with the same code or title share a node."""
         children = np.bincount(self.parent[1:], minlength=size).astype(np.int32)
         self._first_child = np.concatenate([[1], children]).cumsum(dtype=np.int32)
-        self._by_leaf = np.argsort(self.leaf, kind="stable")
+        self._by_leaf = listed.nonzero()[0][np.argsort(self.leaf[listed], kind="stable")]
+        self.withdrawn = (~listed).nonzero()[0]
         self._first_item = np.cumsum(self.ending, dtype=np.int32) - self.ending
         self._forced = children == 1
         self._forced[self._forced] = children[self._first_child[:-1][self._forced]] > 0
@@ -71,6 +76,8 @@ class Allowed:
     def __init__(self, trie: Trie, excluded: Sequence[int] = ()) -> None:
         self._trie = trie
         self._excluded = set(excluded)
+        if self._excluded and len(trie.withdrawn):
+            self._excluded.difference_update(trie.withdrawn.tolist())
         if not self._excluded:
             return
         nodes = trie.leaf[list(self._excluded)]

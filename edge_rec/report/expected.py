@@ -56,6 +56,8 @@ def _unsuited(reference: Run) -> str:
         map(protocol.get, ("length_penalty", "prior_weight", "candidates"))
     ):
         return "under this protocol, the reference does not list its likeliest items"
+    if "unknown_items" in reference.summary:
+        return "the reference does not know all the items"
     if any("targets" in line for line in reference.lines.values()):
         return "the reference's probabilities are of one next item, and not of an order"
     return ""

@@ -53,6 +53,12 @@ def _caveats(rows: list[Row]) -> list[str]:
     notes = []
     if new := rows[0].get("new_target_share"):
         notes.append(f"{new:.1%} of the targets are new items, and count as misses.")
+    notes += [
+        "{name} does not know {items:,} items: {in_histories:,} were skipped in histories, and "
+        "{targets:,} targets count as misses.".format(name=row["name"], **row["unknown_items"])
+        for row in rows
+        if "unknown_items" in row
+    ]
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
         names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
         notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")

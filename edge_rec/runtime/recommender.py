@@ -215,10 +215,11 @@ class Recommender:
         return found
 
     def _most_popular(self, barred: np.ndarray, k: int) -> list[Recommendation]:
-        catalog, counts = self._catalog, self._catalog.popularity + 1
-        order, scores = (-counts).argsort(kind="stable"), np.log(counts / counts.sum())
-        best = order[~barred[order]][:k].tolist()
-        return [Recommendation(catalog.ids[i], catalog.titles[i], float(scores[i])) for i in best]
+        catalog = self._catalog
+        return [
+            Recommendation(catalog.ids[i], catalog.titles[i], s)
+            for i, s in catalog.most_popular(barred, k)
+        ]
 
 
 def _count(name: str, value: object) -> int:

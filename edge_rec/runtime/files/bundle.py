@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,10 +16,11 @@ from edge_rec.core.records import validated
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.encoding import build_prompter
-from edge_rec.prompts.items import check_catalog, fingerprint
+from edge_rec.prompts.exports import check_same_items
+from edge_rec.prompts.items import fingerprint, fingerprint_for
 from edge_rec.prompts.prompter import Pieces, Prompter
 from edge_rec.prompts.spec import read_spec
-from edge_rec.runtime.files.gguf_file import GgufFile
+from edge_rec.runtime.files.gguf_file import GgufFile, token_texts
 from edge_rec.runtime.files.packing import packed_numbers, packed_texts, read_numbers, read_texts
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:  # It loads pydantic, which would add to every serving process
 
 FORMAT_VERSION = 2
 _VERSION = "edge_rec.format_version"
+_CHANGES = ("withdrawn", "added", "floors")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Bundle:
             "edge_rec.catalog.titles": packed_texts(catalog.titles),
             "edge_rec.catalog.popularity": packed_numbers(catalog.popularity),
         }
+        for name in _CHANGES:
+            if len(numbers := getattr(catalog, name)):
+                metadata[f"edge_rec.catalog.{name}"] = packed_numbers(numbers)
         for name, held in lists.items():
             if held:
                 metadata[f"edge_rec.catalog.{name}_tokens"] = packed_numbers(held.tokens)
@@ -115,7 +121,16 @@ def read_prompter(file: GgufFile) -> Prompter:
         else None
         for name in ("mention", "first_mention")
     )
-    return Prompter(spec, pieces, Catalog(ids, titles, paths, popularity), context, *mentions)
+    changes = {
+        name: read_numbers(file, key, version)
+        for name in _CHANGES
+        if (key := f"edge_rec.catalog.{name}") in file.metadata
+    }
+    catalog = Catalog(ids, titles, paths, popularity, **changes)
+    numbers = np.append(catalog.withdrawn, catalog.added)
+    if len(catalog.floors) != len(catalog.added) or ((numbers < 0) | (numbers >= len(ids))).any():
+        raise file.damaged("its added or withdrawn items are not in its catalogue")
+    return Prompter(spec, pieces, catalog, context, *mentions)
 
 
 def _token_lists(
@@ -141,11 +156,12 @@ def _token_lists(
 
 
 def bundle_for(file: GgufFile, dataset: Dataset, prompt: "PromptOptions") -> Bundle:
-    """The file's own, which `prompt` and `dataset` must match, or else one made from them."""
+    """The file's own, which `prompt` and `dataset` must agree with, or else one made from them."""
     if has_bundle(file):
         bundle = read_bundle(file)
         prompt.check(bundle.prompter.spec, file.path)
-        check_catalog(dataset, bundle.prompter.spec, bundle.fingerprint, file.path)
+        if fingerprint_for(dataset, bundle.prompter.spec, file.path) != bundle.fingerprint:
+            check_same_items(bundle.prompter, dataset, partial(token_texts, file), file.path)
         return bundle
     context = file.get(f"{file.get('general.architecture', str)}.context_length", int)
     with FileTokenizer(file) as tokenizer:

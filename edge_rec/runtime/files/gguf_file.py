@@ -166,3 +166,9 @@ def stored_keys(file: GgufFile, wanted: Callable[[str], object]) -> dict[str, St
                     g.gguf_get_arr_type(header, index) if kind == _ARRAY else None,
                 )
     return keys
+
+
+def token_texts(file: GgufFile) -> list[str]:
+    """Empty if the file has no tokenizer."""
+    keys = stored_keys(file, "tokenizer.ggml.tokens".__eq__)
+    return [_text(token) for key in keys.values() for token in key.value]

@@ -95,7 +95,9 @@ class Search:
         allowed: Allowed,
         serving: ServingOptions,
         branches: int,
+        floors: Scores | None = None,
     ) -> None:
+        self._floors = floors
         self._trie, self._allowed, self._serving = trie, allowed, serving
         self._first = _Prefixes(
             prompted.nodes, prompted.scores, np.full(len(prompted.nodes), prompted.tip)
@@ -182,6 +184,8 @@ class Search:
             needed = [*needed, *parents]
             first, steps = yield self._step(needed, prefixes.nodes, parents, counts, children)
             added = np.arange(first, first + len(prefixes))
+        if self._floors is not None:
+            steps = np.maximum(steps, self._floors[children])
         return _Prefixes(children, prefixes.scores.repeat(counts) + steps, added.repeat(counts))
 
     def _read_in_runs(self, prefixes: _Prefixes, longest: int) -> SearchTask[tuple[Ints, Scores]]:

@@ -37,7 +37,7 @@ class ListWriter:
         self, file: GgufFile, prompter: Prompter, serving: ServingOptions, tokens: int
     ) -> None:
         self._prompter, self._k, self._budget = prompter, serving.k, tokens
-        self._trie = Trie(prompter.catalog.paths)
+        self._trie = Trie(prompter.catalog.paths, prompter.catalog.withdrawn)
         capacity = Capacity(prompter.longest_sequence + tokens, 1)
         self._tokenizer = FileTokenizer(file)
         self.engine = open_engine(file, capacity, serving)
@@ -119,4 +119,9 @@ def list_prompter(
             chat = None if "training" in bundle.provenance else tokenizer.chat
             template = chat.wrap(LIST_REQUEST % k) + FIRST_NUMBER if chat else spec.template
         spec = replace(spec, template=template, terminator="\n")
-        return build_prompter(spec, dataset, tokenizer, context - tokens)
+        prompter = build_prompter(spec, dataset, tokenizer, context - tokens)
+    own = bundle.prompter.catalog
+    withdrawn = prompter.catalog.known_numbers(own.ids[number] for number in own.withdrawn)
+    return replace(
+        prompter, catalog=replace(prompter.catalog, withdrawn=np.array(withdrawn, np.int64))
+    )

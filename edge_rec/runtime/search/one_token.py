@@ -31,10 +31,17 @@ def read_prompts(
     ]
 
 
-def top_items(state: PromptState, allowed: Allowed, k: int, excluded: int) -> SearchResult:
+def top_items(
+    trie: Trie, state: PromptState, allowed: Allowed, k: int, excluded: int
+) -> SearchResult:
     """Ties keep the trie's order, as in the beam."""
-    places = _at_least_the_best(state.scores, k + excluded)
-    if excluded:
+    scores = (
+        np.where(trie.ending[1:] > 0, state.scores, -np.inf)
+        if len(trie.withdrawn)
+        else state.scores
+    )
+    places = _at_least_the_best(scores, k + excluded)
+    if excluded or len(trie.withdrawn):
         places = places[allowed.counts(state.nodes[places])[0] > 0]
     places = places[(-state.scores[places]).argsort(kind="stable")[:k]]
     paths = zip(state.nodes[places].tolist(), state.scores[places].tolist(), strict=True)

@@ -11,7 +11,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.prompts.trie import Allowed, Trie
 from edge_rec.runtime.engines import open_engine
-from edge_rec.runtime.engines.base import START, Capacity
+from edge_rec.runtime.engines.base import START, Capacity, Scores
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.beam import Search, SearchResult, capacity_for
@@ -64,7 +64,8 @@ class Searcher:
         self.prompter, self.serving, self._remember = prompter, serving, remember
         if serving.prior_weight and not prompter.blank:
             raise UserError("--prior-weight needs a prompt that has tokens without a history.")
-        self._trie = Trie(prompter.catalog.paths)
+        self._trie = Trie(prompter.catalog.paths, prompter.catalog.withdrawn)
+        self._floors = _floors(self._trie, prompter)
         each = capacity_for(self._trie, prompter.longest_prompt, serving)
         copies = serving.batch * (2 if serving.prior_weight else 1)
         capacity = Capacity(each.tokens * copies, each.branches * copies)
@@ -98,7 +99,7 @@ class Searcher:
         masks = [Allowed(trie, request.excluded) for request in requests]
         if self._one_token:
             given = zip(read, masks, requests, strict=True)
-            results = [top_items(state, mask, k, len(r.excluded)) for state, mask, r in given]
+            results = [top_items(trie, state, mask, k, len(r.excluded)) for state, mask, r in given]
         else:
             results = self._search(read, masks, k)
         rankings = []
@@ -116,7 +117,7 @@ class Searcher:
             [blank] = run_batched(self.engine, [read_prompt(trie, self.prompter.blank)], tips)
             starts = [replace(state, scores=state.scores - weight * blank.scores) for state in read]
         tasks = [
-            Search(trie, start, allowed, serving, branches).run()
+            Search(trie, start, allowed, serving, branches, self._floors).run()
             for start, allowed in zip(starts, masks, strict=True)
         ]
         if weight:
@@ -167,3 +168,15 @@ class Searcher:
                 self._trie, ranking.prompted, self.prompter.catalog.paths[item]
             )
         return rank, score
+
+
+def _floors(trie: Trie, prompter: Prompter) -> Scores | None:
+    """By node, the least log-probability of its token. A code that `update` gave has one."""
+    catalog = prompter.catalog
+    if not catalog.floors.any():
+        return None
+    nodes, floors = trie.leaf[catalog.added], np.full(len(trie.token), -np.inf)
+    for _ in prompter.pieces.terminator:
+        nodes = trie.parent[nodes]
+    floors[nodes[catalog.floors > 0]] = np.log(catalog.floors[catalog.floors > 0] / 1000)
+    return floors

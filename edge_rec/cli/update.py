@@ -1,0 +1,30 @@
+"""edge-rec update"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edge_rec.cli.options import Json, Only
+from edge_rec.cli.serving import Model
+from edge_rec.cli.terminal import plain, show
+from edge_rec.convert.update_options import UpdateOptions
+from edge_rec.data.raw.options import PrepareOptions
+
+
+def command(
+    model: Model,
+    *,
+    out: Annotated[Path, Option(help="The GGUF file to write.")],
+    options: UpdateOptions,
+    reading: Annotated[
+        PrepareOptions, Only("id_column", "title_column", "description_column", "items_encoding")
+    ],
+    json: Json = False,
+) -> None:
+    """Add items to a GGUF file's catalogue, or withdraw some, without training."""
+    from edge_rec.convert.update import update
+
+    result = update(model, out, options, reading)
+    text = "Wrote {file}: {added:,} items added, {withdrawn:,} withdrawn, {items:,} to recommend."
+    show(result, json, lambda _: plain(text.format(**result)))

@@ -1,0 +1,36 @@
+"""The options of `update`."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from annotated_types import Ge, Le
+from pydantic import model_validator
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
+from edge_rec.core.settings import Options
+
+
+class UpdateOptions(Options):
+    items: Annotated[
+        Path | None, Flag("An item file. Its items that the model lacks are added.")
+    ] = None
+    withdraw: Annotated[
+        Path | None, Flag("Items never to recommend again: an id or a title on each line.")
+    ] = None
+    exposure: Annotated[
+        float,
+        Ge(0),
+        Le(1),
+        Flag("How strongly new atomic or semantic items are recommended, from 0 to 1."),
+    ] = 0.5
+    embedder: Annotated[
+        str | None,
+        Flag("A text encoder that finds each new item's nearest titles.", shown_default="TF-IDF"),
+    ] = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not (self.items or self.withdraw):
+            raise UserError("Nothing would change. Pass --items, --withdraw or both.")
+        return self

@@ -1,0 +1,189 @@
+"""`update`, and evaluating on a later export."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from edge_rec import Recommender
+from edge_rec.evaluate.runs import read_run
+from edge_rec.prompts.items import code_tokens
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.files.gguf_file import read_gguf
+from tests.support.datasets import tiny_dataset, without_items, write_dataset
+from tests.support.models import bpe_tokenizer, random_checkpoint, to_gguf
+from tests.support.oracles import ENGINES, prompter_of, read_by_ggml
+
+HIDDEN = ("5", "28")
+
+
+@pytest.fixture(scope="module")
+def earlier(dataset):
+    return without_items(dataset, HIDDEN)
+
+
+@pytest.fixture(scope="module")
+def base(dataset, earlier, tmp_path_factory):
+    tokenizer = bpe_tokenizer(dataset)
+    tokenizer.add_tokens(code_tokens(earlier, "atomic"))
+    return random_checkpoint(tmp_path_factory.mktemp("base"), dataset, tokenizer=tokenizer)
+
+
+@pytest.fixture
+def updated(cli, base, earlier, data, tmp_path):
+    def update(quant, *flags, **prompt):
+        old = to_gguf(base, earlier, tmp_path / "old.gguf", quant, PromptOptions(**prompt))
+        before = old.read_bytes()
+        arguments = (
+            "update",
+            old,
+            "--items",
+            data / "Tiny.item.json",
+            "--out",
+            tmp_path / "new.gguf",
+        )
+        result = cli(*arguments, *flags, "--json").json
+        assert (result["added"], result["already_known"], old.read_bytes()) == (2, 28, before)
+        return old, tmp_path / "new.gguf"
+
+    return update
+
+
+@pytest.mark.parametrize("prompt", [{}, {"descriptions": True}])
+def test_new_titles_score_as_in_a_file_made_with_them(updated, base, dataset, tmp_path, prompt):
+    _, new = updated("f32", item_format="title", **prompt)
+    whole = to_gguf(base, dataset, tmp_path / "whole.gguf", **prompt)
+    with Recommender(new, beams=30) as ours, Recommender(whole, beams=30) as theirs:
+        found, wanted = (
+            {i.id: i.score for i in r.recommend(["28", "3", "5"], 30)} for r in (ours, theirs)
+        )
+    assert found == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize("titles", [None, True])
+def test_a_new_row_is_its_neighbours_and_the_old_rows_stay(updated, titles):
+    old, new = updated("q8_0", "--exposure", 0, item_format="atomic", titles=titles)
+    catalog = prompter_of(new).catalog
+    for name in ("token_embd.weight", "output.weight"):
+        before, after = (
+            read_by_ggml(f.read(f.tensors[name]), 8).reshape(f.tensors[name].shape)
+            for f in map(read_gguf, (old, new))
+        )
+        assert np.array_equal(after[:-2], before)
+        nearest = np.linalg.norm(
+            before - after[catalog.paths[catalog.number_of["5"]][0]], axis=1
+        ).argmin()
+        assert [nearest] == catalog.paths[catalog.number_of["4"]]  # "Halo 2" is like "Halo".
+    for engine in ENGINES:
+        with Recommender(new, engine=engine) as recommender:
+            assert {i.id for i in recommender.recommend(["5"], allowed=HIDDEN)} == set(HIDDEN)
+
+
+def test_a_new_code_is_unused_and_exposure_raises_it(updated):
+    scores = []
+    for exposure in (0, 1):
+        _, new = updated("f32", "--exposure", exposure, item_format="semantic")
+        with Recommender(new, beams=30) as recommender:
+            scores.append({item.id: item.score for item in recommender.recommend(["3"], 30)})
+    catalog = prompter_of(new).catalog
+    paths = [catalog.paths[number] for number in range(30)]
+    assert all(paths.count(paths[catalog.number_of[item]]) == 1 for item in HIDDEN)
+    assert paths[catalog.number_of["5"]][:2] == paths[catalog.number_of["4"]][:2]
+    assert {item for item in scores[0] if scores[1][item] > scores[0][item] + 1e-3} == set(HIDDEN)
+
+
+@pytest.mark.parametrize("item_format", ["title", "semantic", "atomic"])
+def test_a_withdrawn_item_is_understood_and_never_recommended(
+    cli, base, earlier, tmp_path, item_format
+):
+    old = to_gguf(base, earlier, tmp_path / "old.gguf", item_format=item_format)
+    (tmp_path / "gone.txt").write_text("7\r\nhalo\r\n10\r\nnothing\r\n")
+    outcome = cli(
+        "update", old, "--withdraw", tmp_path / "gone.txt", "--out", tmp_path / "new.gguf"
+    )
+    assert "3 withdrawn" in " ".join(outcome.out.split()) and "'nothing'" in outcome.err
+    with (
+        Recommender(old, beams=30) as before,
+        Recommender(tmp_path / "new.gguf", beams=30) as after,
+    ):
+        for history in (["7", "4"], []):
+            wanted = before.recommend(history, 30, excluded=["7", "4", "10", "1"])
+            found = after.recommend(history, 30, excluded=["7", "1"])
+            assert [i.id for i in found] == [i.id for i in wanted] and not found.unknown
+
+
+def test_what_cannot_be_done_is_refused(cli, titles_gguf, data, tmp_path):
+    out, items = ("--out", tmp_path / "new.gguf"), tmp_path / "items.csv"
+    assert cli("update", titles_gguf, *out).refused("--items, --withdraw")
+    items.write_text("item_id,title\n99,\n")
+    assert cli("update", titles_gguf, "--items", items, *out).refused("no title", "'99'")
+    assert cli("update", titles_gguf, "--withdraw", items, *out).refused("No line")
+    assert cli("update", titles_gguf, "--items", items, "--out", titles_gguf).refused(
+        "would be lost"
+    )
+
+
+def test_on_a_later_export_unknown_items_are_skipped_missed_and_counted(
+    cli, base, earlier, dataset, tmp_path
+):
+    path = to_gguf(base, earlier, tmp_path / "old.gguf", item_format="atomic")
+    later = replace(
+        dataset, sequences={"a": ("1", "5", "2", "28"), "b": ("5", "28", "3"), "c": ("1", "2", "3")}
+    )
+    flags = (
+        "--data",
+        write_dataset(later, tmp_path / "later"),
+        "--out",
+        tmp_path / "run",
+        "--batch",
+        3,
+    )
+    assert "does not know 2 items" in " ".join(cli("eval", path, *flags).out.split())
+    run = read_run(tmp_path / "run")
+    assert run.summary["unknown_items"] == {"items": 2, "in_histories": 3, "targets": 1}
+    assert run.lines["a"]["items"] == run.lines["c"]["items"] and run.gains["a"] == 0
+    assert run.lines["b"]["items"] == [
+        i["id"] for i in cli("recommend", path, "--json").json["items"]
+    ]
+
+
+def test_ids_that_mean_other_items_are_refused_by_name(cli, base, earlier, dataset, tmp_path):
+    def evaluated(path, changed):
+        return cli(
+            "eval",
+            path,
+            "--data",
+            write_dataset(changed, tmp_path / changed.name),
+            "--users",
+            1,
+            "--out",
+            tmp_path / "run",
+        )
+
+    path = to_gguf(base, earlier, tmp_path / "old.gguf", item_format="atomic")
+    edited = evaluated(path, replace(dataset, titles=dataset.titles | {"4": "Halo: Remastered"}))
+    assert edited.status == 0 and "'Halo: Remastered'" in " ".join(edited.err.split())
+    swapped = dataset.titles | {"4": dataset.titles["9"], "9": "Halo"}
+    assert evaluated(path, replace(dataset, titles=swapped)).refused("does not match", "'4' is")
+
+    rng = np.random.default_rng(0)
+    plain = replace(
+        tiny_dataset(),
+        name="Plain",
+        titles={},
+        codes={},
+        sequences={f"u{n}": tuple(map(str, rng.zipf(1.3, 9) % 80)) for n in range(300)},
+    )
+    tokenizer = bpe_tokenizer(dataset)
+    tokenizer.add_tokens(code_tokens(plain, "atomic"))
+    folder = random_checkpoint(tmp_path / "c", dataset, tokenizer=tokenizer)
+    path = to_gguf(folder, plain, tmp_path / "plain.gguf", item_format="atomic")
+    grown = plain.sequences | {"new": ("1", "2", "81")}
+    assert evaluated(path, replace(plain, sequences=grown)).status == 0
+    shifted = {
+        user: tuple(
+            str(int(item) + 40) if item == "81" else str((int(item) + 40) % 80) for item in items
+        )
+        for user, items in grown.items()
+    }
+    assert evaluated(path, replace(plain, sequences=shifted)).refused("mean other items")
