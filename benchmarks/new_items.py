@@ -86,11 +86,11 @@ def main(
             "--out",
             new := folder / f"new-{value}.gguf",
         )
-        kept, added = quality(new)
+        left, added = quality(new)
         print(
-            f"Exposure {value}, in {seconds:.0f} s: old targets {kept:.4f} ({kept / before:.1%} of "
+            f"Exposure {value}, in {seconds:.0f} s: old targets {left:.4f} ({left / before:.1%} of "
             "before), "
-            f"new targets {added:.4f} ({added / kept:.0%} of the old ones')"
+            f"new targets {added:.4f} ({added / left:.0%} of the old ones')"
         )
 
 

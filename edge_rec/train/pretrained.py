@@ -110,7 +110,7 @@ def tune_from_teacher(
         trainer = Trainer(student, student, job.sized(recipe), title)
         return trainer, trainer.fit(stage, epoch)
 
-    job, seconds_before = job.shortened(_FINAL_VALIDATION_SHARE), 0.0
+    job, before = job.shortened(_FINAL_VALIDATION_SHARE), TrainingState()
     if prompter.spec.titles:
         allowed, untitled = job.deadline - time.monotonic(), replace(prompter, mentions=None)
         stage = replace(job.part("untitled", _UNTITLED_SHARE), prompter=untitled)
@@ -118,7 +118,7 @@ def tune_from_teacher(
         trainer.save(stage.resume)
         # That time counts, even if it was spent before a stop.
         job = replace(job, deadline=min(job.deadline, time.monotonic() + allowed - before.seconds))
-        seconds_before = before.seconds
+
     trainer, end = imitate(job, "Imitating the small model")
     if merge:
         merge()
@@ -126,6 +126,8 @@ def tune_from_teacher(
     sample = trainer.validation_batches[: -(-len(trainer.validation_batches) // 8)]
     return replace(
         end,
-        seconds=end.seconds + seconds_before,
+        epochs=end.epochs + before.epochs,
+        chosen_epoch=end.chosen_epoch + before.epochs,
+        seconds=end.seconds + before.seconds,
         validation_loss=mean_loss(NextToken(model.eval()), sample),
     )
