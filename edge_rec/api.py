@@ -41,7 +41,7 @@ class Results:
 
 def _results(comparison: Comparison) -> Results:
     runs = [entry.row for entry in comparison.entries]
-    return Results(runs, comparison.verdict, comparison.notes, comparison.failed)
+    return Results(runs, comparison.verdict, comparison.as_json()["notes"], comparison.failed)
 
 
 def run_study(study: _Path, out: _Path, budgets: Budgets = Budgets()) -> Results:

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _LARGE = 2 * 10**7
 """Parameters in the blocks."""
 TABLES = "tables"
-"""Among a card's ranks: that of the embedding and the head."""
+"""In the metadata's `ranks`, the key of the embedding and the head."""
 
 
 @dataclass(frozen=True, eq=False)

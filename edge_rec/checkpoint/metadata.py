@@ -47,7 +47,7 @@ class CheckpointMetadata:
 
     @classmethod
     def read(cls, folder: Path) -> "CheckpointMetadata":
-        """The folder's card, or a blank one for a checkpoint from elsewhere."""
+        """The folder's metadata, or blank metadata for a checkpoint from elsewhere."""
         path = folder / FILE
         if not path.exists():
             return cls()

@@ -27,7 +27,10 @@ class Resume:
         self._state = self.folder / "main.state"
         self._key = key
         if self.folder.exists() and not (self.folder / _MARKER).exists():
-            raise UserError(f"{self.folder} is in the way: unfinished work on {out} is kept there.")
+            raise UserError(
+                f"{self.folder} is in the way: edge-rec needs that name for unfinished work on "
+                f"{out}. Move it."
+            )
 
     def part(self, name: str) -> "Resume":
         """Another state of the same job, in the same folder."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from edge_rec.cli.options import Index, Json, Only
+from edge_rec.cli.options import Columns, Index, Json, Only
 from edge_rec.cli.tables import show_comparison
 from edge_rec.evaluate.options import EvalProtocol
 from edge_rec.report.budget_options import BudgetOptions
@@ -30,13 +30,17 @@ def command(
     index: Index = None,
     protocol: Annotated[EvalProtocol, Only("metric")],
     limits: BudgetOptions,
-    html: Annotated[Path | None, _file("one offline page, with pictures")] = None,
+    html: Annotated[Path | None, _file("a report with charts, as one HTML file")] = None,
     markdown: Annotated[Path | None, _file("the table as Markdown")] = None,
     csv: Annotated[Path | None, _file("the table as CSV")] = None,
     latex: Annotated[Path | None, _file("the table as LaTeX")] = None,
+    label: Annotated[
+        str, Option(help="The LaTeX table's label.", rich_help_panel="Reports")
+    ] = "tab:edge-rec",
+    columns: Columns = None,
     json: Json = False,
 ) -> None:
-    """Set runs side by side, and say which file to ship. Exits with 3 if none fits the budgets."""
+    """Compare runs, and say which file to ship. Exits with 3 if none fits the budgets."""
     from edge_rec.data.sources import load_dataset
     from edge_rec.report.exports import Form, export
     from edge_rec.study.results import compare_folders
@@ -55,5 +59,5 @@ def command(
     }
     for form, path in files.items():
         if path:
-            export(comparison, form, path)
-    show_comparison(comparison, json)
+            export(comparison, form, path, columns, label)
+    show_comparison(comparison, json, columns)

@@ -57,7 +57,7 @@ def command(
     types = ", ".join(f"{count} {kind}" for kind, count in result["tensor_types"].items())
     text = (
         f"Wrote {out} for {dataset.label}: {amount_of_bytes(result['file_bytes'])}, "
-        f"{result['bits_per_weight']:.2f} bits a weight (tensors: {types})."
+        f"{result['bits_per_weight']:.2f} bits per weight (tensors: {types})."
     )
     if options.merge:
         text += " Merged, it saves nothing: it is as large and as slow as the dense model."

@@ -13,10 +13,10 @@ from edge_rec.cli.terminal import plain, show
 
 
 def command(
-    out: Annotated[Path, Option(help="The folder for all that is built.")] = Path("out/demo"),
+    out: Annotated[Path, Option(help="The output folder.")] = Path("out/demo"),
     json: Json = False,
 ) -> None:
-    """Run a whole study, offline, on a small synthetic store."""
+    """Train, compress and compare on a small synthetic shop, offline."""
     from edge_rec.study.demonstration import STUDY, example_of
     from edge_rec.study.run import run_study
     from edge_rec.study.study_file import read_study
@@ -27,8 +27,8 @@ def command(
     story: list[RenderableType] = [
         plain(f"\nCustomer {example['user']} of the synthetic shop bought, oldest first:", "bold"),
         *bought,
-        plain(f"\n{example['file']} recommends:", "bold"),
+        plain(f"\n{example['file']} recommends, leaving out what they have:", "bold"),
         items_view(example["items"], example["target"]),
     ]
     result = {**comparison.as_json(), "example": example}
-    show(result, json, lambda width: Group(comparison_view(comparison, width), *story))
+    show(result, json, lambda width: Group(comparison_view(comparison, None, width), *story))

@@ -12,7 +12,7 @@ from edge_rec.core.text import amount_of_bytes
 
 
 def command(json: Json = False) -> None:
-    """Say what this machine can do, and test both engines. Exits with 2 if models cannot run."""
+    """Check this machine and both engines. Exits with 2 if models cannot run."""
     from edge_rec.doctor.examine import examine
 
     facts = examine()
@@ -45,4 +45,4 @@ def _view(facts: dict[str, Any]) -> RenderableType:
     for finding in facts["findings"]:
         style = "red" if finding["fatal"] else "yellow"
         shown += [plain(f"\n{finding['problem']}", style), plain(finding["remedy"])]
-    return Group(*shown, *([] if facts["findings"] else [plain("\nNothing to mend.", "green")]))
+    return Group(*shown, *([] if facts["findings"] else [plain("\nNo problems found.", "green")]))

@@ -21,7 +21,7 @@ def command(
     options: IndexOptions,
     json: Json = False,
 ) -> None:
-    """Give each item a semantic code of its own."""
+    """Make a unique semantic code for each item."""
     require_build_extra("`index`")
     dataset = load_dataset(data)
     from edge_rec.train.codes import embedder_for, make_codes

@@ -23,7 +23,7 @@ _CAUTIONS = (
 
 
 def command(data: DataArgument, index: Index = None, json: Json = False) -> None:
-    """Show a dataset's size, and what in it could make results mislead."""
+    """Show a dataset's size, and anything in it that could distort results."""
     result = inspect(load_dataset(data, index).with_texts(needed=False))
     show(result, json, lambda _: inspection_view(result))
 
@@ -39,7 +39,7 @@ def inspection_view(result: dict[str, Any]) -> Group:
             share = f"{count / max(result[whole], 1):.1%}"
             cautions.add_row(f"{count:,}", share, what, plain(f" {why}" if count else "", "dim"))
     size = "{users:,} users, {items:,} items, {interactions:,} interactions".format(**result)
-    lengths = "Items a user: {min} to {max:,}, median {median:g}, mean {mean:.1f}, p95 {p95:,}"
+    lengths = "Items per user: {min} to {max:,}, median {median:g}, mean {mean:.1f}, p95 {p95:,}"
     if result["held_out_by"] != "item":
         size += " to train on. {cases:,} test cases, held out by: {held_out_by}".format(**result)
     return Group(

@@ -34,9 +34,18 @@ from edge_rec.core.errors import UserError, on_abort
 from edge_rec.core.inputs import inputs_protected
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_BUILDING = (demo, run, prepare, inspect, index, train, compress, convert)
-for module in (*_BUILDING, eval, score, time, compare, recommend, serve, update, prompt, doctor):
-    app.command(module.__name__.rpartition(".")[2])(with_flags(module.command))
+_GROUPS = {
+    "All in one": (demo, run),
+    "Prepare data": (prepare, inspect, index),
+    "Build a model": (train, compress, convert),
+    "Measure and compare": (eval, score, time, compare),
+    "Ship": (recommend, serve, update),
+    "Check": (prompt, doctor),
+}
+for group, modules in _GROUPS.items():
+    for module in modules:
+        name = module.__name__.rpartition(".")[2]
+        app.command(name, rich_help_panel=group)(with_flags(module.command))
 
 
 def _show_version(asked: bool) -> None:

@@ -26,6 +26,14 @@ Teacher = Annotated[
         metavar="CHECKPOINT", help="The model that distillation imitates.", show_default="the input"
     ),
 ]
+Columns = Annotated[
+    str | None,
+    Option(
+        metavar="all|NAME,...",
+        help="The table's columns, by their headings.",
+        show_default="those that fit",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 

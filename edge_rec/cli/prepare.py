@@ -13,13 +13,13 @@ from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import UserError
 from edge_rec.data.raw.options import PrepareOptions
 
-_part = partial(Option, metavar="FILE", rich_help_panel="A split that somebody else made")
+_part = partial(Option, metavar="FILE", rich_help_panel="An existing train/test split")
 
 
 def command(
     logs: Annotated[
         list[Path] | None,
-        Argument(metavar="LOG...", help="Who took what when, in any usual format."),
+        Argument(metavar="LOG...", help="Rows of user, item and time: CSV, JSON Lines and more."),
     ] = None,
     *,
     out: Annotated[Path, Option(help="The dataset folder to write.")],
@@ -29,7 +29,7 @@ def command(
     preparation: PrepareOptions,
     json: Json = False,
 ) -> None:
-    """Turn a downloaded or exported log into a dataset, and say what was done to it."""
+    """Turn a log of purchases or ratings into a dataset."""
     from edge_rec.data.given_split import SplitFiles
     from edge_rec.data.prepare import account_of, prepare, prepare_split
 

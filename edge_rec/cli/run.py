@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edge_rec.cli.options import Index, Json, Only
+from edge_rec.cli.options import Columns, Index, Json, Only
 from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import show_comparison
 from edge_rec.cli.terminal import plain, show
@@ -24,15 +24,13 @@ def command(
         list[Path],
         Argument(
             metavar="STUDY.toml|MODEL|DATA|LOG...|PACK",
-            help="A study; a model, a dataset or a raw log for the usual study; or a pack.",
+            help="A study file, a model, a dataset, a raw log, or a pack to run on a device.",
         ),
     ],
     *,
     data: Annotated[str | None, Option(help="With a MODEL: its dataset.")] = None,
     index: Index = None,
-    out: Annotated[
-        Path | None, Option(help="The folder for all that is built.", show_default="out/NAME")
-    ] = None,
+    out: Annotated[Path | None, Option(help="The output folder.", show_default="out/NAME")] = None,
     pack: Annotated[
         Path | None, Option(help="Only build, and write this folder for a device to evaluate.")
     ] = None,
@@ -69,6 +67,7 @@ def command(
             rich_help_panel=PANEL,
         ),
     ] = None,
+    columns: Columns = None,
     json: Json = False,
 ) -> None:
     """Build and compare a model's variants, or under budgets search for the best one."""
@@ -119,7 +118,7 @@ def command(
             show(result, json, lambda _: plain(text))
             return
         comparison = run_study(study, out, watch, execution)
-    show_comparison(comparison, json)
+    show_comparison(comparison, json, columns)
 
 
 def _holds_inputs(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Comparisons and recommendations, laid out for a terminal."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from edge_rec.report.records import (
     Row,
     as_row,
 )
-from edge_rec.report.table import Columns, Table, table_of
+from edge_rec.report.table import Table, table_of
 
 if TYPE_CHECKING:
     from edge_rec.report.compare import Comparison
@@ -36,46 +37,57 @@ def _new_grid() -> Grid:
     return Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
-def grid(names: list[str], columns: Columns) -> Grid:
+def grid(table: Table) -> Grid:
     made = _new_grid()
     made.add_column("run", overflow="fold")
-    for heading in columns:
+    for heading in table.headings:
         made.add_column(heading, justify="right", no_wrap=True)
-    for name, *cells in zip(names, *columns.values(), strict=True):
+    for name, *cells in table.body:
         made.add_row(plain(name), *(plain(cell, _COLOURS.get(cell, "")) for cell in cells))
     return made
 
 
-def _packed(table: Table, width: int) -> list[Columns]:
-    """The groups of columns, side by side as far as they fit, and otherwise stacked."""
-    room = width - min(max(map(cell_len, table.names)), _WIDEST_NAME)
-    parts: list[Columns] = []
+def _fits(width: int, table: Table) -> bool:
+    names = min(max(map(cell_len, table.names)), _WIDEST_NAME)
+    return (
+        names + sum(_GAP + max(map(cell_len, [c.heading, *c.cells])) for c in table.columns)
+        <= width
+    )
 
-    def fits(columns: Columns) -> bool:
-        return sum(_GAP + max(map(cell_len, [h, *cells])) for h, cells in columns.items()) <= room
 
-    for group in table.groups:
-        if parts and fits(parts[-1] | group):
-            parts[-1] |= group
-            continue
-        parts.append({})
-        for heading, cells in group.items():  # One that is too wide by itself breaks too.
-            if parts[-1] and not fits(parts[-1] | {heading: cells}):
-                parts.append({})
-            parts[-1][heading] = cells
+def _stacked(table: Table, width: int) -> list[Table]:
+    """Columns that were asked for and do not fit go on in another table."""
+    parts = [replace(table, columns=[])]
+    for column in table.columns:
+        if parts[-1].columns and not _fits(
+            width, replace(table, columns=[*parts[-1].columns, column])
+        ):
+            parts.append(replace(table, columns=[]))
+        parts[-1].columns.append(column)
     return parts
 
 
-def _table_view(table: Table, width: int) -> list[RenderableType]:
+def _table_view(table: Table, verdict: str, columns: str | None, width: int) -> RenderableType:
+    if columns:
+        parts = _stacked(table := table.chosen(columns), width)
+    else:
+        parts = [table := table.widened(partial(_fits, width))]
     shown: list[RenderableType] = [plain(table.title, "bold"), ""]
-    for columns in _packed(table, width):
-        shown += [grid(table.names, columns), ""]
-    return [*shown, *(plain(note, "dim") for note in table.notes)]
+    for part in parts:
+        shown += [grid(part), ""]
+    shown += [plain(verdict, "bold"), ""] if verdict else []
+    return Group(
+        *shown,
+        *(plain(note, "dim") for note in (table.legend, *table.notes, *table.details) if note),
+    )
 
 
 def run_view(summary: RunSummary, width: int) -> RenderableType:
     row = as_row(summary, summary["model"])
-    return Group(*_table_view(table_of([row], leakage_notes([row]) + _measured(row)), width))
+    table = table_of([row], leakage_notes([row]) + _measured(row))
+    return _table_view(
+        replace(table, notes=table.notes + table.details, details=[]), "", None, width
+    )
 
 
 def _measured(summary: Row) -> list[str]:
@@ -102,10 +114,8 @@ def _measured(summary: Row) -> list[str]:
     ]
 
 
-def comparison_view(comparison: "Comparison", width: int) -> RenderableType:
-    table = comparison.table
-    verdict = [plain(f"\n{text}", "bold")] if (text := comparison.verdict["text"]) else []
-    return Group(*_table_view(table, width), *verdict)
+def comparison_view(comparison: "Comparison", columns: str | None, width: int) -> RenderableType:
+    return _table_view(comparison.table, comparison.verdict["text"], columns, width)
 
 
 def items_view(items: list[dict[str, Any]], target: str | None = None) -> Grid:
@@ -120,7 +130,7 @@ def items_view(items: list[dict[str, Any]], target: str | None = None) -> Grid:
     return made
 
 
-def show_comparison(comparison: "Comparison", as_json: bool) -> None:
-    show(comparison.as_json(), as_json, partial(comparison_view, comparison))
+def show_comparison(comparison: "Comparison", as_json: bool, columns: str | None) -> None:
+    show(comparison.as_json(), as_json, partial(comparison_view, comparison, columns))
     if comparison.verdict["fits"] is False:
         raise Exit(_NOTHING_FITS)

@@ -42,9 +42,9 @@ def applies(rounding: Rounding, quant: Quant) -> bool:
 
 
 class ConvertOptions(Options):
-    quant: Annotated[Quant, Flag("The weights' type. same leaves a GGUF file's as they are.")] = (
-        "f16"
-    )
+    quant: Annotated[
+        Quant, Flag("The weights' type. same keeps a GGUF file's weights as they are.")
+    ] = "f16"
     table_quant: Annotated[
         TableQuant | None,
         Flag(

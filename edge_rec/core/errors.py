@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and, where known, the remedy."""
+    """Something the user can fix. The message names the cause and, where known, the remedy."""
 
 
 _abort_handlers: list[Callable[[str], NoReturn]] = []

@@ -71,7 +71,7 @@ def _positive(value: float) -> float:
 
 
 Minutes = Annotated[float, AfterValidator(_positive)]
-Seed = Annotated[int, Ge(0), Lt(2**32), Flag("Seeds whatever is drawn at random.")]
+Seed = Annotated[int, Ge(0), Lt(2**32), Flag("The random seed.")]
 
 
 def _message(key: str, fault: ErrorDetails) -> str:

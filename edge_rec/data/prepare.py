@@ -190,7 +190,7 @@ def _unpacked(
 def account_of(result: dict[str, Any]) -> list[str]:
     """What `prepare` read and dropped, in words."""
     columns = ", ".join(f"{role}: {name}" for role, name in result["columns"].items() if name)
-    dropped = {"of the log": result["dropped"], "of the item file": result["item_file_dropped"]}
+    dropped = {"rows": result["dropped"], "rows of the item file": result["item_file_dropped"]}
     return [
         f"Read {result['rows']:,} rows of {result['source']} ({result['format']}).",
         f"Columns: {columns}.",

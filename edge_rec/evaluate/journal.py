@@ -201,7 +201,7 @@ class Journal:
         try:
             yield
         except OSError as error:
-            error.filename = f"{self._folder}. Once that is mended, the same command resumes"
+            error.filename = f"{self._folder}. Once that is fixed, the same command resumes"
             raise
 
 

@@ -59,7 +59,7 @@ Threads = Annotated[
     Flag("CPU threads.", shown_default="one for each core; recommend uses the idle ones"),
 ]
 _endpoint = partial(Flag, panel="An endpoint (its key comes from $OPENAI_API_KEY)")
-_throughput = partial(Flag, panel="Throughput (latencies are then not single-request figures)")
+_throughput = partial(Flag, panel="Throughput (latency is then not that of one request)")
 
 
 class EvalProtocol(Options):
@@ -68,7 +68,7 @@ class EvalProtocol(Options):
     split: Annotated[Split, Flag("The target: the last item, or the one before it.")] = "test"
     users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
     seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
-    exclude_seen: Annotated[bool, Flag("Lists hold no item of the user's history.")] = False
+    exclude_seen: Annotated[bool, Flag("Never recommend an item that is in the history.")] = False
     cutoffs: Annotated[
         str | list[int] | None,
         BeforeValidator(_cutoffs),
@@ -77,7 +77,7 @@ class EvalProtocol(Options):
     metric: Annotated[
         str | None,
         AfterValidator(_metric),
-        Flag("The one that differences and verdicts are in.", shown_default=str(PRIMARY)),
+        Flag("The metric that comparisons and verdicts use.", shown_default=str(PRIMARY)),
     ] = None
     candidates: Annotated[
         str | int | None,
@@ -85,22 +85,26 @@ class EvalProtocol(Options):
         Flag("Rank the target among N sampled items, or among those of a file.", metavar="N|FILE"),
     ] = None
     search: Annotated[
-        SearchName, Flag("Beam or exact search, a list in free text, or one held to the catalogue.")
+        SearchName,
+        Flag("beam or exact search; list writes free text; held-list writes valid titles only."),
     ] = "beam"
     beams: Annotated[int, Ge(1), Flag("How many prefixes the search keeps.")] = ServingOptions.beams
     exact_tokens: Annotated[
         int, Ge(1), Flag("The most tokens that exact search adds to its beam's.")
     ] = 2048
     length_penalty: Annotated[
-        float, Ge(0), Le(4), Flag("Divide a score by its tokens to this power. 1 gives their mean.")
+        float, Ge(0), Le(4), Flag("Divide each score by its number of tokens to this power.")
     ] = 0.0
     prior_weight: Annotated[
-        float, Ge(0), Le(1), Flag("Take off this share of an item's log p without a history.")
+        float,
+        Ge(0),
+        Le(1),
+        Flag("Subtract this share of an item's log-probability without a history."),
     ] = 0.0
     list_template: Annotated[
         str | None, Flag("The whole prompt that asks for a list.", multiline=True)
     ] = None
-    list_tokens: Annotated[int, Ge(1), Flag("The most tokens of a list.")] = 512
+    list_tokens: Annotated[int, Ge(1), Flag("The most tokens that a written list may have.")] = 512
 
     @model_validator(mode="after")
     def _can_be_searched(self) -> Self:
@@ -195,7 +199,7 @@ class ExecutionOptions(Parallelism):
 
 
 class TimeOptions(Options):
-    rounds: Annotated[int, Ge(FEWEST_ROUNDS), Le(1000), Flag("How many turns each model gets.")] = (
-        ROUNDS
-    )
+    rounds: Annotated[
+        int, Ge(FEWEST_ROUNDS), Le(1000), Flag("How many rounds of interleaved requests.")
+    ] = ROUNDS
     threads: Threads = None

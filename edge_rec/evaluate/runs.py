@@ -53,7 +53,7 @@ class Run:
     lines: dict[str, Line]
     """By case, which is by user unless one has several."""
     timing: Timing | None = None
-    """Its latency in turns with other runs, if `time` has taken that."""
+    """Its latency from interleaved runs, if `time` has measured that."""
 
     @cached_property
     def metric(self) -> Metric:

@@ -1,4 +1,4 @@
-"""`time`: the latency of several runs' models, taken in turns.
+"""`time`: the latency of several runs' models, from interleaved requests.
 
 Heat and noisy neighbours change a machine's speed over minutes. In each short round every model
 answers the same users, so such a change hits them all alike.
@@ -90,14 +90,14 @@ def time_runs(folders: Sequence[Path], dataset: Dataset, options: TimeOptions) -
             for model in models:
                 model.worker = running.enter_context(model.start(jobs[0]))
                 model.worker.freeze(True)
-        update = running.enter_context(progress.task("Timing in turns", rounds, "rounds"))
+        update = running.enter_context(progress.task("Timing, interleaved", rounds, "rounds"))
         for number, job in enumerate(jobs):
             for model in models[:: -1 if number % 2 else 1]:
                 model.take_turn(job)
             update(number + 1, "")
-        contest = uuid.uuid4().hex
+        session = uuid.uuid4().hex
         for model in models:
-            replace_json(model.folder / TIMING, _timing(model, contest))
+            replace_json(model.folder / TIMING, _timing(model, session))
 
 
 def _protocol_of(summary: RunSummary) -> EvalProtocol:
@@ -126,14 +126,14 @@ def _timed_model(
     return _TimedModel(folder, evaluated, protocol.exclude_seen, seconds)
 
 
-def _timing(model: _TimedModel, contest: str) -> Timing:
+def _timing(model: _TimedModel, session: str) -> Timing:
     times = [took for turn in model.rounds for took in turn]
     # The first requests are slower for building their graphs, which is not the machine's doing.
     conditions = model.monitor.report()
     conditions["drift"] = drift(times[len(times) // 4 :], sum(times) / 1000)
     return {
         "format_version": 1,
-        "contest": contest,
+        "contest": session,
         "round_ms": [sum(turn) for turn in model.rounds],
         "figures": {
             **model.description,

@@ -13,7 +13,7 @@ from edge_rec.core.records import damaged
 ItemFormat = Literal["title", "semantic", "atomic"]
 SLOT = "{history}"
 BOUGHT = f"Items a customer bought, oldest first:\n{SLOT}\n"
-PANEL = "Prompt (a model that has its own refuses another)"
+PANEL = "Prompt (for a model that does not have one yet)"
 
 _flag = partial(Flag, panel=PANEL)
 _text_flag = partial(_flag, multiline=True)
@@ -27,8 +27,8 @@ class PromptSpec:
     template: Annotated[
         str, _text_flag("The prompt, with {history} where the items go. \\n is a new line.")
     ]
-    separator: Annotated[str, _text_flag("What stands between the items of a history.")]
-    terminator: Annotated[str, _text_flag("What ends an answer.")]
+    separator: Annotated[str, _text_flag("The text between the items of a history.")]
+    terminator: Annotated[str, _text_flag("The text that ends an answer.")]
     history: Annotated[int, Ge(1), _flag("The most items that a prompt holds.")] = 20
     descriptions: Annotated[bool, _flag("Show descriptions in the history.")] = False
     item_tokens: Annotated[

@@ -35,6 +35,8 @@ class Comparison:
     failed: dict[str, str]
     """The rows of a study that have no run, each with its cause."""
     search: SearchRecord | None = None
+    details: Sequence[str] = ()
+    """Notes that a short table leaves out."""
 
     @property
     def rows(self) -> list[Row]:
@@ -47,14 +49,14 @@ class Comparison:
             "runs": runs,
             "failed": [{"name": name, "cause": cause} for name, cause in self.failed.items()],
             "margin": self.margin,
-            "notes": self.notes,
+            "notes": [*self.notes, *self.details],
             "verdict": self.verdict,
         }
         return {**record, "search": self.search} if self.search else record
 
     @property
     def table(self) -> Table:
-        return table_of(self.rows, self.notes, self.margin).with_failed(self.failed)
+        return table_of(self.rows, self.notes, self.margin, self.details).with_failed(self.failed)
 
 
 def compare(
@@ -88,7 +90,10 @@ def compare(
     entries = entries_of(runs, budgets.margin)
     notes = _add_expected(entries, folders, dataset) if dataset else []
     verdict = decide(entries, budgets, preferred)
-    return Comparison(entries, budgets.margin, _notes(entries) + notes, verdict, failed or {})
+    details = _undecided([entry.shown for entry in entries]) + notes
+    return Comparison(
+        entries, budgets.margin, _notes(entries), verdict, failed or {}, None, details
+    )
 
 
 def _add_expected(
@@ -134,8 +139,8 @@ def _undecided(rows: list[Row]) -> list[str]:
     undecided = [row for row in rows if row.get("judgement") == "too few users"]
     counts = [f"{row['name']} {n:,}" for row in undecided if (n := row.get("users_needed"))]
     if counts:
-        return [f"For hits to decide, about this many users are needed: {', '.join(counts)}."]
-    return [f"Hits cannot decide on fewer than {FEWEST_USERS} users."] * bool(undecided)
+        return [f"A clear judgement needs about this many users: {', '.join(counts)}."]
+    return [f"A judgement needs at least {FEWEST_USERS} users."] * bool(undecided)
 
 
 def _notes(entries: list[ComparedRun]) -> list[str]:
@@ -154,17 +159,17 @@ def _notes(entries: list[ComparedRun]) -> list[str]:
             f"difference over those it shares with the first row: {counts}."
         )
     notes += [_joining(entry) for entry in entries if entry.fullest is not entry.run]
-    notes += _undecided(rows)
+
     served = [row for row in rows if row.get("engine")]
     if len({row["engine"] for row in served}) > 1:
         notes.append(
-            f"* Not on the {served[0]['engine']} engine. Compare speeds within one engine."
+            f"* On another engine than {served[0]['engine']}. Compare latencies within one engine."
         )
     timed = [entry.run.timing for entry in entries if entry.is_file]
     if len(timed) > 1 and (None in timed or len({t["contest"] for t in timed if t}) > 1):
         notes.append(
             "The runs were timed one after another, so small differences in latency mean nothing. "
-            "`edge-rec time` times them in turns."
+            "`edge-rec time` interleaves them."
         )
     if len({(str(row.get("machine")), row.get("threads")) for row in served}) > 1:
         notes.append("The runs used different machines or threads, so their latencies differ too.")
@@ -174,7 +179,7 @@ def _notes(entries: list[ComparedRun]) -> list[str]:
             "The runs searched differently (--search, --beams, --length-penalty or --prior-weight)."
         )
     if len({str(row.get("prompt")) for row in served}) > 1:
-        notes.append("The runs have different prompts, so their log p are of different things.")
+        notes.append("The runs have different prompts, so their log p cannot be compared.")
     return notes
 
 

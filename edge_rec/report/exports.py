@@ -11,6 +11,7 @@ from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
 from edge_rec.evaluate.metrics import METRICS, metrics_of, primary_of
 from edge_rec.report.compare import Comparison
+from edge_rec.report.latex import latex
 from edge_rec.report.records import (
     Row,
 )
@@ -19,21 +20,6 @@ from edge_rec.report.table import Table
 Form = Literal["html", "markdown", "csv", "latex"]
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=//)")
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # After a row's closing \\, either would be read as part of that command.
-    "[": "{[}",
-    "*": "{*}",
-    "Δ": r"$\Delta$",
-    "×": r"$\times$",
-    "\n": " ",
-}
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _CSV_KEYS = (
     "judgement",
@@ -52,7 +38,10 @@ _CSV_KEYS = (
 )
 
 
-def export(comparison: Comparison, form: Form, path: Path) -> None:
+def export(
+    comparison: Comparison, form: Form, path: Path, columns: str | None = None, label: str = ""
+) -> None:
+    """`columns` are for Markdown and LaTeX."""
     table = comparison.table
     if form == "html":
         from edge_rec.report.page import page  # matplotlib takes a second to import.
@@ -60,9 +49,14 @@ def export(comparison: Comparison, form: Form, path: Path) -> None:
         text = page(comparison, table)
     elif form == "csv":
         text = _csv(comparison.rows)
+    elif form == "markdown":
+        text = _markdown(table.chosen(columns or "all"), printable(comparison.verdict["text"]))
     else:
-        write = _markdown if form == "markdown" else _latex
-        text = write(table, printable(comparison.verdict["text"]))
+        text = latex(
+            comparison,
+            table.chosen(columns) if columns else table.only([*table.main, "HR@5", "NDCG@5"]),
+            label,
+        )
     with new_file(path) as draft:
         # Excel reads a CSV file as UTF-8 only if it starts with a BOM.
         draft.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8"))
@@ -72,31 +66,17 @@ def _markdown(table: Table, verdict: str) -> str:
     def escaped(text: str) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", text.replace("\n", " "))
 
-    rule = ["---", *["---:"] * (len(table.columns) - 1)]
-    rows = [map(escaped, table.columns), rule, *(map(escaped, row) for row in table.body)]
-    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    after = [escaped(text) for text in [*table.notes, verdict] if text]
-    return "\n\n".join([f"**{escaped(table.title)}**", grid, *after]) + "\n"
-
-
-def _latex(table: Table, verdict: str) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in text)
-
-    heading, *body = (
-        " & ".join(map(escaped, row)) + r" \\" for row in [table.columns, *table.body]
-    )
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}.",
-        r"\begin{table*}",
-        rf"\caption{{{escaped(' '.join([table.title + '.', *table.notes, verdict]).strip())}}}",
-        r"\resizebox{\linewidth}{!}{%",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
-        *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}}",
-        r"\end{table*}",
+    rule = ["---", *["---:"] * len(table.columns)]
+    rows = [
+        map(escaped, ["run", *table.headings]),
+        rule,
+        *(map(escaped, row) for row in table.body),
     ]
-    return "\n".join(lines) + "\n"
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    after = [
+        escaped(text) for text in [verdict, table.legend, *table.notes, *table.details] if text
+    ]
+    return "\n\n".join([f"**{escaped(table.title)}**", grid, *after]) + "\n"
 
 
 def flat_record(row: Row) -> dict[str, object]:

@@ -13,13 +13,9 @@ from edge_rec.report.records import (
 
 _REQUESTS_FOR_A_TAIL = 100
 _FLAGS = {
-    "drifting": "drifting in speed",
+    "drifting": "changing in speed",
     "paging": "paging from disk",
     "under-voltage": "short of voltage",
-}
-_BY_PROVENANCE = {
-    "merged": "Merged back into dense layers, which saves nothing: {}.",
-    "trimmed_from": "Log p is over a trimmed vocabulary, and so a little higher: {}.",
 }
 
 
@@ -49,8 +45,8 @@ def _proven(row: Row) -> str:
     return f"{row['name']}: the top {length} is proven for {share:.1%} of users."
 
 
-def _caveats(rows: list[Row]) -> list[str]:
-    notes = []
+def warnings_on(rows: list[Row]) -> list[str]:
+    notes = [note for note in (*map(_parse_figures, rows), *map(_proven, rows)) if note]
     if new := rows[0].get("new_target_share"):
         notes.append(f"{new:.1%} of the targets are new items, and count as misses.")
     notes += [
@@ -62,17 +58,16 @@ def _caveats(rows: list[Row]) -> list[str]:
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
         names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
         notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
-    timed = [row["timed_requests"] for row in rows if "timed_requests" in row]
-    if timed and min(timed) < _REQUESTS_FOR_A_TAIL:
-        notes.append(f"p95 rests on only {min(timed)} requests. More rounds make it surer.")
     if any(map(shares_the_machine, rows)):
         notes.append(
-            "~ Not single-request figures: several users were served at once, or on a cluster."
+            "~ Several users were served at once, so this is not the latency of one request."
         )
-    for key, note in _BY_PROVENANCE.items():
-        if marked := [row["name"] for row in rows if row.get("provenance", {}).get(key)]:
-            notes.append(note.format(", ".join(marked)))
-    return notes
+    return notes + _about(rows, "merged", "Merged back into dense layers, which saves nothing")
+
+
+def _about(rows: list[Row], key: str, note: str) -> list[str]:
+    names = [row["name"] for row in rows if row.get("provenance", {}).get(key)]
+    return [f"{note}: {', '.join(names)}."] if names else []
 
 
 def _parse_figures(row: Row) -> str:
@@ -88,9 +83,16 @@ def _parse_figures(row: Row) -> str:
     )
 
 
-def notes_on(rows: list[Row]) -> list[str]:
-    notes = [_shared_paths(rows[0]), *map(_parse_figures, rows), *map(_proven, rows)]
-    return [note for note in notes if note] + _caveats(rows)
+def details_on(rows: list[Row]) -> list[str]:
+    notes = [note for note in [_shared_paths(rows[0])] if note]
+    timed = [row["timed_requests"] for row in rows if "timed_requests" in row]
+    if timed and min(timed) < _REQUESTS_FOR_A_TAIL:
+        notes.append(
+            f"The latencies come from only {min(timed)} requests. More --rounds make them surer."
+        )
+    return notes + _about(
+        rows, "trimmed_from", "Log p is over a trimmed vocabulary, and so a little higher"
+    )
 
 
 def leakage_notes(rows: list[Row]) -> list[str]:
@@ -101,7 +103,7 @@ def leakage_notes(rows: list[Row]) -> list[str]:
         and saw_other_sequences(row["provenance"], row["dataset"]["sequences"])
     ]
     note = (
-        f"Trained or calibrated on other sequences: {', '.join(names)}. If those held these "
+        f"Trained or calibrated on other sequences: {', '.join(names)}. If those included these "
         "users' targets, the figures are too high."
     )
     return [note] if names else []

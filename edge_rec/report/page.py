@@ -21,6 +21,7 @@ def page(comparison: Comparison, table: Table) -> str:
     return printable(
         template.render(
             table=table,
+            shipped=[printable(choice["run"]) for choice in comparison.verdict["ship"]],
             search=comparison.search,
             bytes=amount_of_bytes,
             ms=milliseconds,

@@ -52,7 +52,7 @@ class Difference:
 
 
 def z_for(comparisons: int) -> float:
-    """Bonferroni's: that all of so many intervals hold is 95% sure."""
+    """The z of a 95% confidence interval, Bonferroni-corrected for that many comparisons."""
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 

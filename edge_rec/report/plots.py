@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
+from edge_rec.report.labels import label_points
 from edge_rec.report.records import (
     Row,
 )
@@ -35,7 +36,7 @@ _STYLE: Any = {
 _LONGEST_LABEL = 48
 
 Legend = list[tuple[Any, str]]
-"""Each drawn thing and its label. A picture that draws nothing is left out."""
+"""Each drawn thing and its label. With None in its place, a picture is left out."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,17 @@ class Picture:
     title: str
     caption: str
     svg: str
+    leads: bool
+    """Whether it stands beside the verdict."""
 
 
 def _look(number: int) -> dict[str, Any]:
     """The same for a run in every picture."""
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def _label(name: str) -> str:
+    return printable(name)[:_LONGEST_LABEL]
 
 
 def _scale_x(axes: Axes, values: Sequence[float]) -> None:
@@ -60,36 +67,52 @@ def _scale_x(axes: Axes, values: Sequence[float]) -> None:
 
 def _against_cost(
     label: str, cost: Callable[[Row], float], timed: bool, entries: list[ComparedRun], axes: Axes
-) -> Legend:
-    legend: Legend = []
+) -> Legend | None:
     priced = [entry for entry in entries if (entry.is_timed if timed else entry.is_file)]
-    points = [(cost(entry.row), entry.quality) for entry in priced]
-    if not points:
-        return []
-    for number, entry in enumerate(entries):
-        row, look = entry.shown, _look(number)
-        if entry in priced:
-            delta, (low, high) = row.get("delta", 0), row.get("delta_ci", (0, 0))
-            reach = [[min(delta - low, entry.quality)], [high - delta]]
-            drawn: Any = axes.errorbar(
-                cost(row), entry.quality, reach, capsize=3, ls="none", **look
-            )
-        elif not entry.is_file and entry.quality > min(q for _, q in points) / 2:  # Or it flattens.
-            drawn = axes.axhline(entry.quality, color=look["color"], ls="--", lw=1)
-        else:
-            continue
-        legend.append((drawn, entry.name))
+    if not (points := [(cost(entry.row), entry.quality) for entry in priced]):
+        return None
     costs, qualities = zip(*pareto_front(points), strict=True)
-    [front] = axes.step([*costs, max(points)[0]], [*qualities, qualities[-1]], where="post")
-    front.set(color="#999999", linewidth=1, zorder=0)
+    axes.step(
+        [*costs, max(points)[0]],
+        [*qualities, qualities[-1]],
+        where="post",
+        color="#999999",
+        lw=1,
+        zorder=0,
+    )
+    for entry, point in zip(priced, points, strict=True):
+        delta, (low, high) = entry.shown.get("delta", 0), entry.shown.get("delta_ci", (0, 0))
+        reach = (
+            [[0], [0]]
+            if [low, high] == [-1, 1]
+            else [[min(delta - low, entry.quality)], [high - delta]]
+        )
+        axes.errorbar(
+            *point, reach, capsize=2, elinewidth=0.8, ls="none", **_look(entries.index(entry))
+        )
+    lowest, highest = axes.get_ylim()
+    for entry in entries:  # A baseline that is far below would flatten the rest.
+        if not entry.is_file and entry.quality > lowest - (highest - lowest) / 2:
+            axes.axhline(entry.quality, color="#666666", ls="--", lw=0.8)
+            axes.text(
+                0.01,
+                entry.quality,
+                _label(entry.name),
+                transform=axes.get_yaxis_transform(),
+                va="bottom",
+                color="#666666",
+            )
     _scale_x(axes, [cost for cost, _ in points])
+    axes.margins(0.12)
     axes.set(xlabel=label, ylabel=str(entries[0].run.metric))
-    return [*legend, (front, "Pareto front")]
+    colours = [_look(entries.index(entry))["color"] for entry in priced]
+    label_points(axes, points, [_label(entry.name) for entry in priced], colours)
+    return []
 
 
-def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend:
+def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend | None:
     if not (lines := sweeps(entries, swept)):
-        return []
+        return None
     legend: Legend = [(axes.axhline(entries[0].quality, color="#999999", ls="--"), entries[0].name)]
     for number, (name, points) in enumerate(lines.items()):
         legend.append((axes.plot(*zip(*points, strict=True), **_look(number))[0], name))
@@ -98,7 +121,7 @@ def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Le
     return legend
 
 
-def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend:
+def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend | None:
     legend: Legend = []
     shares, ends = np.linspace(0, 99.5, 200), []
     for number, entry in enumerate(entries):
@@ -111,12 +134,12 @@ def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend:
     if ends:
         _scale_x(axes, ends)
     axes.set(xlabel="latency (ms)", ylabel="requests at least this fast (%)")
-    return legend
+    return legend or None
 
 
 def _by_group(
     key: str, starts: list[int], label: str, entries: list[ComparedRun], axes: Axes
-) -> Legend:
+) -> Legend | None:
     legend: Legend = []
     users: dict[int, int] = {}
     for number, entry in enumerate(entries):
@@ -127,24 +150,37 @@ def _by_group(
     names = group_labels(starts)
     axes.set_xticks(list(users), [f"{names[group]}\n({count:,})" for group, count in users.items()])
     axes.set(xlabel=f"{label} (users)", ylabel=str(entries[0].run.metric), ylim=(0, None))
-    return legend
+    return legend or None
 
 
-_INTERVALS = "Bars are the 95% intervals of the difference from the first row."
-_PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend]]] = [
+_INTERVALS = (
+    "The grey line joins the files that no cheaper one beats. Bars are 95% confidence "
+    "intervals of the difference from the first row."
+)
+_PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend | None]]] = [
     (
         "Quality against size",
         _INTERVALS,
-        partial(_against_cost, "file (MB)", lambda row: (row["file_bytes"] or 0) / 1e6, False),
+        partial(_against_cost, "size (MB)", lambda row: (row["file_bytes"] or 0) / 1e6, False),
     ),
     (
         "Quality against latency",
         _INTERVALS,
-        partial(_against_cost, "p95 latency (ms)", lambda row: row["latency_ms"]["p95"], True),
+        partial(
+            _against_cost,
+            "latency, 95th percentile (ms)",
+            lambda row: row["latency_ms"]["p95"],
+            True,
+        ),
     ),
     ("Sweep of the share kept", "", partial(_sweep, "keep", "share of the layers kept")),
     ("Sweep of the calibration", "", partial(_sweep, "calibration", "calibration samples")),
-    ("Latency distributions", "Markers are at p50 and p95.", _latencies),
+    (
+        "Latency distributions",
+        "These are of each run's own pass over all its users. The tables have the interleaved "
+        "timing where there is one, so they can differ. Markers are at p50 and p95.",
+        _latencies,
+    ),
     (
         "Quality by history length",
         "Groups of under 20 users are left out.",
@@ -164,13 +200,24 @@ def pictures(entries: list[ComparedRun]) -> list[Picture]:
         # The salt keeps the ids of several pictures on one page apart.
         with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its fonts.
-            figure = Figure(figsize=(5, 3.6))
+            figure = Figure(figsize=(5.2, 3.8))
             axes = figure.subplots()
-            if legend := draw(entries, axes):
-                labels = [printable(label)[:_LONGEST_LABEL] for _, label in legend]
-                handles = [drawn for drawn, _ in legend]
-                axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-                made.append(Picture(title, caption, _svg(figure)))
+            if (legend := draw(entries, axes)) is None:
+                continue
+            if legend:
+                handles, labels = (
+                    [drawn for drawn, _ in legend],
+                    [_label(label) for _, label in legend],
+                )
+                axes.legend(
+                    handles,
+                    labels,
+                    loc="upper center",
+                    bbox_to_anchor=(0.5, -0.2),
+                    ncols=2,
+                    frameon=False,
+                )
+            made.append(Picture(title, caption, _svg(figure), leads=not legend))
     return made
 
 

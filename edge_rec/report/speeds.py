@@ -1,4 +1,4 @@
-"""Whether one run's model is faster than another's, from the rounds in which they took turns."""
+"""Whether one run's model is faster than another's, from their interleaved rounds."""
 
 import math
 from statistics import median
@@ -13,7 +13,7 @@ MARGIN = 1.1
 
 
 def speed_against(reference: Run, run: Run) -> LatencyRatio:
-    """Keys for a row. There are none unless `time` had both runs in one contest."""
+    """Keys for a row. There are none unless `time` timed both runs together."""
     if (
         not (reference.timing and run.timing)
         or reference.timing["contest"] != run.timing["contest"]

@@ -1,60 +1,123 @@
 """The comparison table as cells of plain text, for every renderer to lay out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
 from edge_rec.evaluate.metrics import PRIMARY, primary_of, shown_metrics
-from edge_rec.report.notes import notes_on, shares_the_machine
-from edge_rec.report.records import (
-    Row,
-)
+from edge_rec.report.notes import details_on, shares_the_machine, warnings_on
+from edge_rec.report.records import Row
 
-Columns = dict[str, list[str]]
-"""A heading, and the cell of each run under it."""
-
-
-_LEGEND = {
-    "Δ": "Δ: {metric} against the first row, paired by user, with Bonferroni intervals.",
-    "judgement": "No worse: shown to lose under {margin:g}% of it. The same: every list is equal.",
-    "expected": "Expected: the share of it retained, by the first row's own probabilities.",
-    "over seeds": "Over seeds: its mean and standard deviation. The rest is of the first seed.",
-    "overlap": f"Overlap: of the top {PRIMARY.k} with the first row's.",
-    "log p": "Log p: the held-out item's mean log-probability.",
-    "coverage": "Coverage: the catalogue's share that is ever listed.",
-    "time": "Time: against the first row's, in turns with it. Equal: shown to be within 10%.",
-    "memory": "Memory: the serving process's peak.",
+_MEANINGS = {
+    "retained": "{metric} as a share of the first row's, ± its 95% confidence interval",
+    "expected": "the share retained if the first row's probabilities are right",
+    "over seeds": "{metric}'s mean ± its standard deviation",
+    "Δ": "the difference in {metric} from the first row, paired by user",
+    "95% interval": "the confidence interval of Δ, Bonferroni-corrected",
+    "judgement": '"no worse" means shown to lose under {margin:g}%',
+    "overlap": f"the share of the top {PRIMARY.k} in common with the first row",
+    "log p": "the mean log-probability of the held-out item",
+    "Δ log p": "its difference from the first row",
+    "coverage": "the share of the catalogue that is ever recommended",
+    "memory": "the serving process's peak",
+    "latency": "the 95th percentile of one request",
+    "p50": "the median latency",
+    "time": "latency relative to the first row, from interleaved runs",
 }
+_AS_ROOM_ALLOWS = (("over seeds",), ("HR@5", "NDCG@5"), ("expected",), ("overlap",), ("time",))
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    merits: list[float | None] = field(default_factory=list)
+    """For a column that has a best cell: the higher the better."""
+    meaning: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     names: list[str]
-    groups: list[Columns]
-    """Quality, likeness and cost. A narrow page may break between them."""
+    columns: list[Column]
+    main: list[str]
+    """The headings that are always shown."""
     notes: list[str]
+    """What a reader must know."""
+    details: list[str]
+    """What is shown only with every column."""
 
     @property
-    def columns(self) -> Columns:
-        return {"run": self.names} | {h: cells for g in self.groups for h, cells in g.items()}
+    def headings(self) -> list[str]:
+        return [column.heading for column in self.columns]
 
     @property
     def body(self) -> list[tuple[str, ...]]:
-        return list(zip(*self.columns.values(), strict=True))
+        return list(zip(self.names, *(column.cells for column in self.columns), strict=True))
+
+    @property
+    def legend(self) -> str:
+        return " ".join(f"{c.heading}: {c.meaning}." for c in self.columns if c.meaning)
+
+    def only(self, headings: Sequence[str]) -> "Table":
+        return replace(
+            self, columns=[column for column in self.columns if column.heading in headings]
+        )
+
+    def chosen(self, asked: str) -> "Table":
+        """For `--columns`: all, or some headings between commas, in that order."""
+        if asked.strip().lower() == "all":
+            return self
+        known = {column.heading.lower(): column for column in self.columns}
+        names = [name.strip().lower() for name in asked.split(",")]
+        if unknown := [name for name in names if name not in known]:
+            raise UserError(
+                f"This table has no column {unknown[0]!r}.{did_you_mean(unknown[0], known)} "
+                f"It has {', '.join(self.headings)}."
+            )
+        return replace(self, columns=[known[name] for name in names], details=[])
+
+    def widened(self, fits: Callable[["Table"], bool]) -> "Table":
+        """The main columns, and as many others as fit."""
+        headings = list(self.main)
+        for more in (*_AS_ROOM_ALLOWS, *zip(self.headings)):
+            if not fits(self.only([*headings, *more])):
+                break
+            headings += more
+        return replace(self.only(headings), details=[])
 
     def with_failed(self, causes: dict[str, str]) -> "Table":
         """With a row for each variant that has no figures, and a note that says why."""
-        groups = [
-            {
-                heading: cells + ["failed" if place == 0 else ""] * len(causes)
-                for place, (heading, cells) in enumerate(group.items())
-            }
-            for group in self.groups
+        columns = [
+            replace(c, cells=c.cells + ["failed" * (c.heading == self.main[0])] * len(causes))
+            for c in self.columns
         ]
         notes = [printable(f"{name} failed: {cause}") for name, cause in causes.items()]
-        return Table(self.title, [*self.names, *map(printable, causes)], groups, self.notes + notes)
+        return replace(
+            self,
+            names=[*self.names, *map(printable, causes)],
+            columns=columns,
+            notes=self.notes + notes,
+        )
+
+
+def retained(row: Row) -> tuple[float, float | None] | None:
+    """The share of the first row's quality, and how far its interval reaches, if it has one."""
+    if not (whole := row.get("reference_mean")):
+        return None
+    delta, (low, high) = row["delta"], row["delta_ci"]
+    return 1 + delta / whole, None if [low, high] == [-1, 1] else max(
+        high - delta, delta - low
+    ) / whole
+
+
+def _retained(row: Row) -> str:
+    if not (found := retained(row)):
+        return ""
+    return f"{found[0]:.1%}" + (" ±?" if found[1] is None else f" ±{100 * found[1]:.1f}")
 
 
 def _interval(row: Row) -> str:
@@ -80,65 +143,104 @@ def _engine(row: Row) -> str:
     return printable(f"{row.get('engine') or ''}{on_gpu}")
 
 
-def table_of(rows: list[Row], notes: list[str], margin: float = 0) -> Table:
-    """`rows` are summaries, with or without what a comparison adds."""
-    engine = next((row["engine"] for row in rows if row.get("engine")), None)
+def _cells(rows: list[Row], key: str, form: str | Callable[[Any], str] = "{}") -> list[str]:
+    write = form.format if isinstance(form, str) else form
+    return ["" if row.get(key) is None else printable(write(row.get(key))) for row in rows]
 
-    def cells(key: str, form: str | Callable[[Any], str] = "{}") -> list[str]:
-        write = form.format if isinstance(form, str) else form
-        return ["" if row.get(key) is None else printable(write(row.get(key))) for row in rows]
 
-    def latencies(percentile: str) -> list[str]:
-        timed = cells("latency_ms", lambda took: milliseconds(took[percentile]))
-        marks = (
-            "*" * (row.get("engine") not in (None, engine)) + "~" * shares_the_machine(row)
-            for row in rows
-        )
-        return [mark + cell for mark, cell in zip(marks, timed, strict=True)]
-
-    quality = {
-        name: [f"{row['metrics'][name]:.4f}" if name in row["metrics"] else "" for row in rows]
-        for name in map(str, shown_metrics(rows[0]["protocol"]))
+def _quality(rows: list[Row], metric: str) -> list[Column]:
+    figures = {
+        str(m): [row["metrics"].get(str(m)) for row in rows]
+        for m in shown_metrics(rows[0]["protocol"])
     }
-    metric = str(primary_of(rows[0]["protocol"]))
-    quality["over seeds"] = cells(
-        "over_seeds", lambda of: "{mean:.4f} ±{sd:.4f}".format(**of[metric])
-    )
-    quality["Δ"] = cells("delta", "{:+.4f}")
-    quality["95% interval"] = [_interval(row) if "delta" in row else "" for row in rows]
-    list_agreement = {
-        "judgement": cells("judgement"),
-        "expected": [
-            _with_reach(row.get("expected_retained"), row.get("expected_retained_ci"), ".1%", ".1%")
-            for row in rows
-        ],
-        "overlap": cells("overlap", "{:.0%}"),
-        "log p": cells("mean_target_score", "{:.2f}"),
-        "Δ log p": [
-            _with_reach(
-                row.get("target_score_delta"), row.get("target_score_delta_ci"), "+.2f", ".2f"
-            )
-            for row in rows
-        ],
-        "coverage": cells("coverage", "{:.1%}"),
-    }
-    cost = {
-        "file": cells("file_bytes", amount_of_bytes),
-        "memory": cells("peak_rss_bytes", amount_of_bytes),
-        "p50 ms": latencies("p50"),
-        "p95 ms": latencies("p95"),
-        "time": [_time(row) if "latency_ratio" in row else "" for row in rows],
-        "engine": [_engine(row) for row in rows],
-    }
-    groups = [{h: c for h, c in g.items() if any(c)} for g in (quality, list_agreement, cost)]
-    legend = " ".join(text for h, text in _LEGEND.items() if any(h in group for group in groups))
-    notes = [
-        legend.format(margin=100 * margin, metric=metric),
-        *notes_on(rows),
-        *notes,
+    return [
+        *(
+            Column(name, ["" if v is None else f"{v:.4f}" for v in values], values)
+            for name, values in figures.items()
+        ),
+        Column("retained", ["100%" * any(map(retained, rows)), *map(_retained, rows[1:])]),
+        Column(
+            "over seeds",
+            _cells(rows, "over_seeds", lambda of: "{mean:.4f} ±{sd:.4f}".format(**of[metric])),
+        ),
+        Column(
+            "expected",
+            [
+                _with_reach(r.get("expected_retained"), r.get("expected_retained_ci"), ".1%", ".1%")
+                for r in rows
+            ],
+        ),
+        Column("Δ", _cells(rows, "delta", "{:+.4f}")),
+        Column("95% interval", [_interval(row) if "delta" in row else "" for row in rows]),
+        Column("judgement", _cells(rows, "judgement")),
+        Column("overlap", _cells(rows, "overlap", "{:.0%}")),
+        Column("log p", _cells(rows, "mean_target_score", "{:.2f}")),
+        Column(
+            "Δ log p",
+            [
+                _with_reach(
+                    r.get("target_score_delta"), r.get("target_score_delta_ci"), "+.2f", ".2f"
+                )
+                for r in rows
+            ],
+        ),
+        Column("coverage", _cells(rows, "coverage", "{:.1%}")),
     ]
+
+
+def _cost(rows: list[Row]) -> list[Column]:
+    engine = next((row["engine"] for row in rows if row.get("engine")), None)
+    marks = [
+        "*" * (r.get("engine") not in (None, engine)) + "~" * shares_the_machine(r) for r in rows
+    ]
+
+    def of_files(heading: str, key: str) -> Column:
+        sizes: list[Any] = [row.get(key) if row.get("file_bytes") else None for row in rows]
+        return Column(
+            heading, [amount_of_bytes(s) if s else "" for s in sizes], [s and -s for s in sizes]
+        )
+
+    def latency(heading: str, percentile: str) -> Column:
+        times: list[Any] = [row.get("latency_ms", {}).get(percentile) for row in rows]
+        cells = [
+            "" if t is None else f"{m}{milliseconds(t)} ms"
+            for m, t in zip(marks, times, strict=True)
+        ]
+        alike = (row.get("file_bytes") and not mark for row, mark in zip(rows, marks, strict=True))
+        return Column(
+            heading, cells, [-t if ok else None for t, ok in zip(times, alike, strict=True)]
+        )
+
+    return [
+        of_files("size", "file_bytes"),
+        of_files("memory", "peak_rss_bytes"),
+        latency("latency", "p95"),
+        latency("p50", "p50"),
+        Column("time", [_time(row) if "latency_ratio" in row else "" for row in rows]),
+        Column("engine", [*map(_engine, rows)]),
+    ]
+
+
+def table_of(
+    rows: list[Row], notes: Sequence[str] = (), margin: float = 0, details: Sequence[str] = ()
+) -> Table:
+    """`rows` are summaries, with or without what a comparison adds."""
+    metric = primary_of(rows[0]["protocol"])
+    columns = [
+        replace(
+            column,
+            meaning=_MEANINGS.get(column.heading, "").format(metric=metric, margin=100 * margin),
+        )
+        for column in _quality(rows, str(metric)) + _cost(rows)
+        if any(column.cells)
+    ]
+    main = [f"HR@{metric.k}", str(metric), "retained", "size", "memory", "latency"]
     names = [printable(row["name"]).replace("\n", " ") for row in rows]
-    return Table(_title(rows), names, [*filter(None, groups)], [printable(n) for n in notes if n])
+    shown = (
+        [*map(printable, texts)]
+        for texts in ([*warnings_on(rows), *notes], [*details_on(rows), *details])
+    )
+    return Table(_title(rows), names, columns, main, *shown)
 
 
 def _title(rows: list[Row]) -> str:

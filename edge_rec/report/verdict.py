@@ -12,6 +12,7 @@ from edge_rec.report.records import (
     Verdict,
 )
 from edge_rec.report.rows import ComparedRun
+from edge_rec.report.table import retained
 
 _UNROUNDED = ("f32", "f16", "bf16")
 
@@ -28,7 +29,12 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
         )
         rival = _rival_baseline(best, entries, budgets) if best else ""
         return {
-            "text": _joined(devices, sentences, rival),
+            "text": _joined(
+                devices,
+                sentences,
+                _smallest_good([e for e in files if e.source == files[0].source], budgets),
+                rival,
+            ),
             "ship": [],
             "fits": None,
             "evidence": "measured",
@@ -58,7 +64,7 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
     chosen = [choice for choice in choices if choice]
     timed = {entry.row["model_sha256"] for files in devices.values() for entry in files}
     untimed = ", ".join(e.name for e in entries if e.is_file and e.row["model_sha256"] not in timed)
-    left_out = f"Left out, for want of a run on a device: {untimed}." if untimed else ""
+    left_out = f"These have no run on a device, so they are left out: {untimed}." if untimed else ""
     rivals = dict.fromkeys(_rival_baseline(choice, entries, budgets) for choice in chosen)
     return {
         "text": _joined(devices, sentences, *rivals, left_out),
@@ -112,12 +118,17 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> dict[str, float]:
     for what, used, limit, unit in (
         ("file", entry.file_bytes, budgets.size, amount_of_bytes),
         ("memory", row["peak_rss_bytes"], budgets.memory, amount_of_bytes),
-        ("p95", row["latency_ms"]["p95"], budgets.latency, lambda ms: f"{milliseconds(ms)} ms"),
+        (
+            "p95 latency",
+            row["latency_ms"]["p95"],
+            budgets.latency,
+            lambda ms: f"{milliseconds(ms)} ms",
+        ),
     ):
         if limit is not None and used > limit:
             faults[f"its {what} of {unit(used)} is over {unit(limit)}"] = used / max(limit, 1e-9)
     if budgets.loss is not None and not within(row, budgets.loss):
-        doubt = "it is worse, and" if row["judgement"] == "worse" else "with so few users"
+        doubt = "it is worse, and" if row["judgement"] == "worse" else "with so few users,"
         if "expected_retained" in row and row["judgement"] != "worse":
             doubt = f"it is expected to retain {row['expected_retained']:.1%}, and"
         faults[f"{doubt} a loss of over {100 * budgets.loss:g}% cannot be ruled out"] = 1
@@ -136,43 +147,54 @@ def _choice(
     return max(fitting, key=_paired_delta, default=None)
 
 
-def _cost(entry: ComparedRun) -> str:
-    row = entry.row
-    if not entry.is_timed:
-        return f"{amount_of_bytes(entry.file_bytes)} file"
+def _figures(entry: ComparedRun) -> str:
+    """Such as "1.9 MB, 99.8% of NDCG@10 retained"."""
+    size, found = amount_of_bytes(entry.file_bytes), retained(entry.shown)
     return (
-        f"{amount_of_bytes(entry.file_bytes)} file, {amount_of_bytes(row['peak_rss_bytes'])} of "
-        f"memory, p95 {milliseconds(row['latency_ms']['p95'])} ms on {row['engine']}"
+        f"{size}, {found[0]:.1%} of {entry.run.metric} retained"
+        if found
+        else f"{size}, {entry.run.metric} {entry.quality:.4f}"
     )
 
 
-def _quality_and_cost(entry: ComparedRun) -> str:
-    return f"{entry.run.metric} {entry.quality:.4f}, {_cost(entry)}"
-
-
 def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, searched: bool) -> str:
-    near = f"within {100 * budgets.margin:g}% of the first row"
+    little = f"lose under {100 * budgets.margin:g}%"
     reasons = {
-        None: f"it is the reference, and no smaller file in budget is shown to be {near}",
-        "better": f"it beats the first row, and no smaller file in budget is shown to be {near}",
-        "no worse": f"it is the smallest file in budget that is shown to be {near}",
-        "the same": "its lists are the same as the first row's",
-        "worse": "it ranks best of the files in budget, though worse than the first row",
-        "too few users": f"it ranks best of those in budget, though not shown to be {near}",
+        None: f"No smaller file in budget is shown to {little}.",
+        "better": "It beats the first row.",
+        "no worse": f"It is the smallest file in budget that is shown to {little}.",
+        "the same": "It gives the same lists as the first row.",
+        "worse": "It is the best file in budget, though worse than the first row.",
+        "too few users": "It is the best file in budget, but there are too few users to "
+        f"tell if it would {little}.",
     }
     reason = reasons[choice.shown.get("judgement")]
     if within(choice.shown, budgets.margin) == "expected":
         reason = (
-            f"it is the smallest file in budget that is expected to be {near}. It is expected to "
-            f"retain {choice.row['expected_retained']:.1%}, which these users' hits cannot show"
+            f"It is the smallest file in budget that is expected to {little} "
+            f"({choice.row['expected_retained']:.1%} expected). There are too few hits to measure "
+            "that."
         )
     if searched:
-        reason = "the search found it best on the validation target"
+        reason = "The search chose it on the validation target."
     twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
-    return (
-        f"Ship {choice.row['model']}{f' as in {choice.name}' * twins} "
-        f"({_quality_and_cost(choice)}): {reason}."
+    engine = f" on the {choice.row['engine']} engine" * (
+        twins and (budgets.latency, budgets.memory) != (None, None)
     )
+    return f"Ship {choice.row['model']}{engine} ({_figures(choice)}). {reason}"
+
+
+def _smallest_good(files: list[ComparedRun], budgets: Budgets) -> str:
+    """Without budgets, what the default margin would choose."""
+    if (
+        len(files) < 2
+        or not (choice := _choice(files, budgets, ()))
+        or not (evidence := within(choice.shown, budgets.margin))
+    ):
+        return ""
+    shown = "shown" if evidence == "measured" else "expected"
+    named = f"{choice.row['model']} ({amount_of_bytes(choice.file_bytes)})"
+    return f"The smallest file {shown} to lose under {100 * budgets.margin:g}% is {named}."
 
 
 def _why_none(files: list[ComparedRun], budgets: Budgets) -> str:
@@ -193,7 +215,7 @@ def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Bu
     name, file = best.row["model"].removesuffix(".jsonl").removesuffix(".gguf"), chosen.row["model"]
     rival = f"The {name} baseline ({best.run.metric} {best.quality:.4f})"
     if judgement == "too few users":
-        return f"{rival} may be as good: these users do not tell it from {file}."
+        return f"{rival} may be as good: no measurable difference from {file}."
     return f"{rival} is {'better than' if judgement == 'better' else 'as good as'} {file}."
 
 
@@ -215,14 +237,13 @@ def _quantized_or_svd(
     )
     if (found := run_difference(svd.fullest, quantized.fullest, len(entries) - 1)) is None:
         return ""
-    relation = {
+    first, second = f"quantization alone ({quantized.name})", f"SVD alone ({svd.name})"
+    relations = {
         "the same": "gives the same lists as",
         "better": "ranks better than",
-        "no worse": f"ranks no more than {100 * budgets.margin:g}% worse than",
+        "no worse": f"is within {100 * budgets.margin:g}% of",
         "worse": "ranks worse than",
-        "too few users": "cannot be told on these users from",
-    }[found.judged(budgets.margin)]
-    return (
-        f"Quantization alone ({quantized.name}: {_quality_and_cost(quantized)}) "
-        f"{relation} SVD alone ({svd.name}: {_quality_and_cost(svd)})."
-    )
+    }
+    if relation := relations.get(found.judged(budgets.margin)):
+        return f"Q{first[1:]} {relation} {second}."
+    return f"No measurable difference between {first} and {second}."

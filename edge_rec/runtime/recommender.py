@@ -55,7 +55,7 @@ class Recommendations:
 
 
 @dataclass(frozen=True)
-class StandingNames:
+class CachedNames:
     """Names that come with every request to one recommender, which looks them up only once."""
 
     names: list[str]
@@ -189,7 +189,7 @@ class Recommender:
     def _named(self, what: str, names: Names, unknown: list[str]) -> NDArray[np.bool_]:
         """Whether each item of the catalogue is among the names."""
         named = np.zeros(len(self._catalog.ids), bool)
-        if isinstance(names, StandingNames):
+        if isinstance(names, CachedNames):
             if not names.resolved:
                 missing: list[str] = []
                 names.resolved.append((self._named(what, names.names, missing), missing))

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.reading import parse_json
-from edge_rec.runtime.recommender import Recommender, StandingNames
+from edge_rec.runtime.recommender import CachedNames, Recommender
 
 LONGEST_REQUEST = 16 * 2**20
 _KEYS = ("id", "history", "k", "exclude_seen", "allowed", "excluded")
@@ -35,8 +35,8 @@ class RequestHandler:
         self._defaults: dict[str, Any] = {
             "k": k,
             "exclude_seen": exclude_seen,
-            "allowed": None if allowed is None else StandingNames(allowed),
-            "excluded": StandingNames(excluded),
+            "allowed": None if allowed is None else CachedNames(allowed),
+            "excluded": CachedNames(excluded),
         }
         self._suggest = lru_cache(1024)(recommender.suggest)
 

@@ -1,24 +1,24 @@
-"""`demo`: the built-in study, and one customer's recommendations from its smallest file."""
+"""`demo`: the built-in study, and one customer's recommendations from the file to ship."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from edge_rec.report.compare import Comparison
+from edge_rec.runtime.recommender import Recommender
 
 STUDY = Path(__file__).parent / "demo" / "study.toml"
 
 
 def example_of(comparison: Comparison, out: Path) -> dict[str, Any]:
-    files = (entry for entry in comparison.entries if entry.is_file)
-    smallest = min(files, key=lambda entry: entry.file_bytes)
-    line = next(iter(smallest.run.lines.values()))
+    [choice] = comparison.verdict["ship"]
+    line, path = next(iter(comparison.entries[0].run.lines.values())), out / "gguf" / choice["file"]
+    with Recommender(path, engine="ggml") as recommender:
+        items = recommender.recommend(line["recent"], exclude_seen=True)
     return {
-        "file": str(out / "gguf" / smallest.row["model"]),
+        "file": str(path),
         "user": line["user"],
         "history": [{"id": item, "title": line["titles"][item]} for item in line["recent"]],
         "target": line["target"],
-        "items": [
-            {"id": item, "title": line["titles"][str(item)], "score": score}
-            for item, score in zip(line["items"], line["scores"], strict=True)
-        ],
+        "items": [*map(asdict, items)],
     }

@@ -1,4 +1,4 @@
-"""A study's device half: evaluate each row, and time them in turns."""
+"""A study's device half: evaluate each row, and then time them, interleaved."""
 
 import logging
 from collections.abc import Callable
@@ -52,11 +52,11 @@ def run_plan(
 ) -> list[Path]:
     """Returns the runs' folders, in the order of the rows."""
     runs, served = list[Path](), list[Path]()
-    for contestant in plan.rows:
-        row, model, engine = contestant
+    for planned in plan.rows:
+        row, model, engine = planned
         with plan.failures.of(row):
             folder = out / "runs" / row
-            if contestant.is_lists:
+            if planned.is_lists:
                 score(Path(model), plan.dataset, folder, plan.protocol)
             else:
                 evaluate(
@@ -84,4 +84,4 @@ def _time(runs: list[Path], plan: EvalPlan, threads: int | None) -> None:
         if len(timings) < len(runs) or [rounds for _, rounds in sessions] != [plan.rounds]:
             time_runs(runs, plan.dataset, TimeOptions(rounds=plan.rounds, threads=threads))
     except UserError as error:
-        log.warning("The rows could not be timed in turns. %s", error)
+        log.warning("The rows could not be timed together. %s", error)

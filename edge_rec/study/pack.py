@@ -41,8 +41,8 @@ class _Manifest(Settings):
 
 
 def write_pack(plan: EvalPlan, path: Path) -> dict[str, Any]:
-    models = {contestant.model for contestant in plan.rows if contestant.engine}
-    files = {Path(contestant.model) for contestant in plan.rows if contestant.is_file}
+    models = {planned.model for planned in plan.rows if planned.engine}
+    files = {Path(planned.model) for planned in plan.rows if planned.is_file}
     earlier = (
         read_json_object(path / MANIFEST).get("sha256", {}) if (path / MANIFEST).is_file() else {}
     )
@@ -80,7 +80,7 @@ def read_pack(folder: Path) -> EvalPlan:
     except ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Copy the pack again.") from error
     named = [PlannedRow(row.row, row.model, row.engine) for row in manifest.rows]
-    used = {contestant.model for contestant in named if contestant.is_file}
+    used = {planned.model for planned in named if planned.is_file}
     used |= {file.name for file in folder.iterdir() if is_dataset_file(file.name)}
     names, faults = sorted(used.union(manifest.sha256)), []
     with progress.task("Checking the pack", len(names), "files") as update:

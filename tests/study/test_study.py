@@ -129,10 +129,12 @@ def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatc
 
     monkeypatch.setattr("edge_rec.study.study_file.read_study", shortened)
     shown = cli("demo", "--out", tmp_path).out
-    assert shown.startswith("shop (synthetic): 20 users")
+    assert shown.startswith("shop (synthetic): 20 users") and "Ship " in shown
     example = cli("demo", "--out", tmp_path, "--json").json["example"]
     history = [item["id"] for item in example["history"]]
-    served = cli("recommend", example["file"], *history, "--engine", "ggml", "--json").json
+    served = cli(
+        "recommend", example["file"], *history, "--engine", "ggml", "--exclude-seen", "--json"
+    ).json
     assert (served["items"], served["synthetic"]) == (example["items"], True)
     assert "shop (synthetic)" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert all(item["title"] in shown for item in example["history"] + example["items"])

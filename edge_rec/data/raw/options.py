@@ -47,12 +47,12 @@ class PrepareOptions(Options):
         None
     )
     min_count: Annotated[int, Ge(0), _flag("The fewest rows that a user or an item may have.")] = 5
-    min_user_count: Annotated[int | None, Ge(0), _flag("The same, for users alone.")] = None
-    min_item_count: Annotated[int | None, Ge(0), _flag("The same, for items alone.")] = None
+    min_user_count: Annotated[int | None, Ge(0), _flag("--min-count for users only.")] = None
+    min_item_count: Annotated[int | None, Ge(0), _flag("--min-count for items only.")] = None
     keep_listed: Annotated[
         bool, _flag("Keep every item of --items in the catalogue, however few rows it has.")
     ] = False
-    keep_repeats: Annotated[bool, _flag("Keep a user's later rows of an item.")] = False
+    keep_repeats: Annotated[bool, _flag("Keep repeat purchases of the same item.")] = False
     hold_out: Annotated[
         str,
         BeforeValidator(_held_out),
@@ -76,11 +76,13 @@ class PrepareOptions(Options):
         None
     )
     encoding: Annotated[Encoding | None, _flag("The files' encoding, such as cp1250.")] = None
-    items_encoding: Annotated[Encoding | None, _flag("The item file's, if that differs.")] = None
-    drop_users: Annotated[Ids, _flag("Ids that are no customers, such as 0,guest.")] = None
+    items_encoding: Annotated[
+        Encoding | None, _flag("The item file's encoding, if it differs.")
+    ] = None
+    drop_users: Annotated[Ids, _flag("User ids to drop, such as 0,guest.")] = None
     keep_ids: Annotated[Ids, _flag("Ids that only look like a missing value, such as NA.")] = None
     quantity_column: Annotated[
-        Column, _column("Where it is negative, a row is a return. Or none.")
+        Column, _column("The column of quantities, or none. A negative one is a return.")
     ] = None
     id_column: Annotated[Column, _column("The item file's column of ids.")] = None
     title_column: Annotated[

@@ -1,0 +1,86 @@
+"""A comparison as a table for a paper."""
+
+import re
+
+from edge_rec.core.errors import UserError
+from edge_rec.report.compare import Comparison
+from edge_rec.report.records import Row
+from edge_rec.report.table import Column, Table
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's closing \\, either would be read as part of that command.
+    "[": "{[}",
+    "*": "{*}",
+    "Δ": r"$\Delta$",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "\n": " ",
+}
+_MARKS = {-1: r"$^\dagger$", 0: "", 1: r"$^\ddagger$"}
+
+
+def latex(comparison: Comparison, table: Table, label: str) -> str:
+    if not re.fullmatch(r"[\w:.-]+", label, re.ASCII):
+        raise UserError(f"--label takes letters, digits and : . - _, not {label!r}.")
+    metric = str(comparison.entries[0].run.metric)
+    marks = [_MARKS[_significance(row)] for row in comparison.rows] + [""] * len(comparison.failed)
+    marked = metric if metric in table.headings else "retained"
+    columns = [
+        [
+            cell + mark * (column.heading == marked)
+            for cell, mark in zip(_cells(column), marks, strict=True)
+        ]
+        for column in table.columns
+    ]
+    heading, *body = (
+        " & ".join(row) + r" \\"
+        for row in [
+            [*map(_escaped, ["Model", *table.headings])],
+            *zip(map(_escaped, table.names), *columns, strict=True),
+        ]
+    )
+    caption = f"{_escaped(table.title)}. The best is in bold."
+    if any(marks) and marked in table.headings:
+        caption += (
+            rf" $\dagger$ ($\ddagger$): {_escaped(metric)} is significantly lower (higher) "
+            r"than in the first row (paired, 95\%, Bonferroni-corrected)."
+        )
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}.",
+        *(f"% {_escaped(note)}" for note in (table.legend, *table.notes) if note),
+        *(r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{label}}}"),
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
+        *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
+        *(r"\end{tabular}}", r"\end{table*}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _significance(row: Row) -> int:
+    low, high = row.get("delta_ci", (0, 0))
+    return (low > 0) - (high < 0)
+
+
+def _cells(column: Column) -> list[str]:
+    """Cells that read the same as the best one are bold too."""
+    ranked = [
+        (merit, cell)
+        for merit, cell in zip(column.merits, column.cells, strict=False)
+        if merit is not None
+    ]
+    best = max(ranked)[1] if len(ranked) > 1 else None
+    return [
+        rf"\textbf{{{_escaped(cell)}}}" if cell == best else _escaped(cell) for cell in column.cells
+    ]
+
+
+def _escaped(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in text)
