@@ -15,7 +15,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare
 from edge_rec.report.exports import export
-from edge_rec.report.records import FailedRow, Spread
+from edge_rec.report.records import FailedRow, Spread, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,21 @@ def write_results(comparison: Comparison, out: Path) -> None:
     replace_json(out / _COMPARISON, comparison.as_json())
     export(comparison, "html", out / "report.html")
     log.info("Wrote %s", out / "report.html")
+
+
+def link_file_to_ship(verdict: Verdict, out: Path) -> None:
+    """OUT/ship.gguf, so that a script need not know which variant won."""
+    if (link := out / "ship.gguf").is_symlink():
+        link.unlink()
+    if verdict["ship"] and not link.exists():
+        refitted = [Path(file) for file in verdict.get("all_data_files", [])]
+        chosen = refitted[0] if refitted else out / "gguf" / verdict["ship"][0]["file"]
+        try:
+            link.symlink_to(chosen.relative_to(out))
+        except OSError as error:
+            log.warning("Could not link %s to %s: %s.", link, chosen, error.strerror)
+        else:
+            log.info("%s links to the file to ship.", link)
 
 
 def add_spread(first: Comparison, others: Sequence[Comparison]) -> None:

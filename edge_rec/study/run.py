@@ -20,7 +20,7 @@ from edge_rec.study.eval_plan import SASREC_LISTS, EvalPlan, PlannedRow, run_pla
 from edge_rec.study.failures import Failures
 from edge_rec.study.pack import read_pack, write_pack
 from edge_rec.study.progress import Tracker, Watcher
-from edge_rec.study.results import add_spread, write_results
+from edge_rec.study.results import add_spread, link_file_to_ship, write_results
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.study_file import Study
 from edge_rec.study.variants import Variant, as_toml
@@ -65,6 +65,7 @@ def run_study(
         if study.other_seeds:
             add_spread(results[0], results[1:])
         write_results(results[0], out)
+        link_file_to_ship(results[0].verdict, out)
         return results[0]
 
 
