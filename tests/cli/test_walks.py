@@ -1,0 +1,61 @@
+"""The manual's two walks, run as they are written."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def commands(page):
+    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def walked(blocks, folder):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script = "set -e; trap 'jobs -p | xargs kill 2>/dev/null || :' EXIT\n" + "".join(blocks)
+    done = subprocess.run(
+        ["bash", "-c", script],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_a_shops_log_becomes_a_served_file(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    shown = walked(commands("walk-shop.md"), tmp_path)
+    assert "3 items added, 2 withdrawn" in " ".join(shown.split())
+    answer = json.loads(shown.rpartition('{"status":"ok"}')[2])
+    assert len({item["id"] for item in answer["items"]} - {"P0", "P5", "P10", "P11"}) == 3
+    shipped = (tmp_path / "out/shop/ship.gguf").resolve()
+    assert "all-data" in shipped.parts and shipped.stat().st_size <= 250_000
+
+
+def test_an_llm_becomes_a_latex_table(dense, data, tmp_path):
+    """Only the first block, which names the model and the data, is replaced."""
+    walked([f"MODEL={dense} DATA={data} MINUTES=0.2\n", *commands("walk-llm.md")[1:]], tmp_path)
+    table = (tmp_path / "table.tex").read_text()
+    assert r"Model & HR@10 & NDCG@10 & retained & size & latency \\" in table
+    assert r"\label{tab:compression}" in table and r"od-llm-0.5-q4\_0 & " in table
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in ["", *anchors], (page.name, name, anchor)
