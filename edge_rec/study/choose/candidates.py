@@ -134,7 +134,9 @@ class CandidateSpace:
         if rank and (method == "narrow" or rank * share_of_a_rank(dense) > 0.9):
             raise UserError("The tables cannot have that rank.")
         if blocks < self._blocks:
-            steps.append(common.replace(method="shallow", keep=_rounded_up(blocks / self._blocks)))
+            steps.append(
+                common.replace(method="shallow", keep=-(-1000 * blocks // self._blocks) / 1000)
+            )
         source = (
             replace(dense, config=narrowed_config(dense, keep, _MULTIPLE))
             if method == "narrow"
@@ -152,7 +154,7 @@ class CandidateSpace:
             name = (
                 "od-llm" if method and parameters(linears, {}) > _MOST_FOR_ANCHORED else "anchored"
             )
-            tables = rank and _rounded_up(rank * share_of_a_rank(dense))
+            tables = rank and (math.floor(1000 * rank * share_of_a_rank(dense)) + 1) / 1000
             steps.append(common.replace(method=name, keep=keep, keep_tables=tables))
         for layer, r in (
             choose_ranks(linears, keep, _MULTIPLE).items() if method == "factors" else ()
@@ -193,7 +195,3 @@ class CandidateSpace:
             Work(in_blocks, times[gguf_name(head)] + rows * _EACH_LOGIT),
             losses,
         )
-
-
-def _rounded_up(share: float) -> float:
-    return math.ceil(1000 * share + 1e-6) / 1000
