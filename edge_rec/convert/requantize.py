@@ -89,5 +89,5 @@ def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTenso
         return dequantize(f"{file.path}: {name}", raw(), kind)
 
     if as_is or not _MATRIX.fullmatch(name):
-        return LazyTensor(name, shape, raw, as_is=kind)
+        return LazyTensor(name, shape, raw, is_head, as_is=kind)
     return LazyTensor(name, shape, values, is_head)

@@ -79,6 +79,22 @@ def test_a_new_row_is_its_neighbours_and_the_old_rows_stay(updated, titles):
             assert {i.id for i in recommender.recommend(["5"], allowed=HIDDEN)} == set(HIDDEN)
 
 
+def test_exposure_moves_only_the_heads_new_rows_away_from_the_mean(updated):
+    tables = []
+    for exposure in (0, 1):
+        file = read_gguf(new := updated("f32", "--exposure", exposure, item_format="atomic")[1])
+        tables.append(
+            [
+                file.read(t).view(np.float32).reshape(t.shape)
+                for t in map(file.tensors.get, ("token_embd.weight", "output.weight"))
+            ]
+        )
+    (embedding, plain), (same, stretched) = tables
+    mean = plain[prompter_of(new).catalog.paths.tokens[:-2]].mean(0)
+    np.testing.assert_allclose(stretched[-2:] - mean, 1.6 * (plain[-2:] - mean), atol=1e-6)
+    assert np.array_equal(embedding, same)
+
+
 def test_a_new_code_is_unused_and_exposure_raises_it(updated):
     scores = []
     for exposure in (0, 1):
