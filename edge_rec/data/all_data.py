@@ -1,5 +1,6 @@
 """`--all-data`: a dataset whose training part also holds what was held out."""
 
+import logging
 from dataclasses import replace
 from itertools import chain
 
@@ -7,12 +8,20 @@ from edge_rec.core.reading import digest
 from edge_rec.data.dataset import Case, Dataset, HeldOut, Split
 from edge_rec.data.split import held_out
 
+log = logging.getLogger(__name__)
+
 ALL = "all"
 _SAMPLED_TARGETS: dict[Split, int] = {"valid": 64, "test": 192}
 
 
 def with_everything(dataset: Dataset) -> Dataset:
     """The catalogue stays. Its validation cases, now learned too, only show that the loss falls."""
+    if dataset.held_out and dataset.held_out.by not in ("order", "given"):
+        log.warning(
+            "From %s on, %s has only each user's first order, and no new item. To learn from the "
+            "whole log, prepare it with --hold-out order.",
+            *(dataset.held_out.by, dataset.label),
+        )
     sequences = dict(dataset.sequences)
     cases = (
         chain(*(held_out(dataset, split) for split in _SAMPLED_TARGETS)) if dataset.held_out else ()
