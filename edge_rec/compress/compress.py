@@ -32,6 +32,7 @@ from edge_rec.core.machine import default_threads
 from edge_rec.core.provenance import (
     CompressionRecord,
     Provenance,
+    having_learned_from,
     having_seen,
 )
 from edge_rec.data.dataset import Dataset
@@ -107,6 +108,8 @@ def compress(
         provenance: Provenance = {**checkpoint.provenance, "compression": record}
         if samples:
             provenance = having_seen(provenance, dataset.sequences_digest)
+        if minutes:
+            provenance = having_learned_from(provenance, teacher.provenance)
         catalog = fingerprint(dataset, prompter.spec)
         metadata = CheckpointMetadata(
             prompter.spec, catalog, plan.ranks, provenance, checkpoint.metadata.codes

@@ -26,6 +26,7 @@ from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.core.provenance import (
+    having_learned_from,
     having_seen,
 )
 from edge_rec.data.dataset import Dataset
@@ -94,6 +95,8 @@ def convert(
     provenance, inputs = checkpoint.provenance, None
     if options.rounding != "nearest":
         provenance = having_seen(provenance, dataset.sequences_digest)
+    if options.training_minutes:
+        provenance = having_learned_from(provenance, teacher.provenance)
     if options.calibrates:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
         inputs = LayerInputs(checkpoint, samples, tensor_cache)

@@ -74,3 +74,11 @@ def having_seen(provenance: Provenance, sequences: str) -> Provenance:
 def saw_other_sequences(provenance: Provenance, evaluated: str) -> bool:
     """Whether it learned from another split, whose training part may hold this one's targets."""
     return any(sequences != evaluated for sequences in seen_sequences(provenance))
+
+
+def having_learned_from(provenance: Provenance, teacher: Provenance) -> Provenance:
+    """A student may know whatever its teacher has seen."""
+    for sequences in seen_sequences(teacher):
+        provenance = having_seen(provenance, sequences)
+    targets = {*provenance.get("trained_targets", ()), *teacher.get("trained_targets", ())}
+    return {**provenance, "trained_targets": sorted(targets)} if targets else provenance

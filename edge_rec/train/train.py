@@ -22,7 +22,7 @@ from edge_rec.core.provenance import (
     Epochs,
     Provenance,
     TrainingRecord,
-    seen_sequences,
+    having_learned_from,
 )
 from edge_rec.core.reading import digest
 from edge_rec.data.all_data import sampled_targets, with_everything
@@ -208,19 +208,17 @@ def _trained_first(plan: TrainingPlan, name: str, resume: Resume) -> Checkpoint:
 def _provenance(
     plan: TrainingPlan, learned: Dataset, teacher: Checkpoint | None, training: TrainingRecord
 ) -> Provenance:
-    sequences, sources = learned.sequences_digest, [s.provenance for s in (plan.base, teacher) if s]
+    sequences = learned.sequences_digest
     provenance: Provenance = {
         "source": plan.base.provenance["source"] if plan.base else FROM_SCRATCH,
         "sequences": sequences,
-        "seen_sequences": sorted({sequences}.union(*map(seen_sequences, sources))),
+        "seen_sequences": [sequences],
         "training": training,
     }
-    own = sampled_targets(plan.dataset) if plan.options.all_data else []
-    if targets := set(own).union(*(source.get("trained_targets", ()) for source in sources)):
-        provenance["all_data"], provenance["trained_targets"] = (
-            plan.options.all_data,
-            sorted(targets),
-        )
+    if plan.options.all_data:
+        provenance["all_data"], provenance["trained_targets"] = True, sampled_targets(plan.dataset)
+    for source in filter(None, [plan.base, teacher]):
+        provenance = having_learned_from(provenance, source.provenance)
     return provenance
 
 

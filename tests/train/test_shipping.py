@@ -66,6 +66,18 @@ def test_a_study_refits_on_the_newest_items_and_eval_refuses_them(cli, dataset, 
     assert evaluated("some", later | {"u7": sequences["u7"]}).refused("--all-data", "'u7'")
     assert evaluated("all", later).status == 0
 
+    flags = ("--data", data, "--quant", "q8_0", "--rounding", "learned", "--minutes", 0.01)
+    flags += (
+        "--teacher",
+        tmp_path / "all-data/checkpoints/dense",
+        "--out",
+        tmp_path / "taught.gguf",
+    )
+    assert cli("convert", tmp_path / "checkpoints/dense", *flags).status == 0
+    assert cli("eval", tmp_path / "taught.gguf", "--data", data, "--out", tmp_path / "t").refused(
+        "--all-data"
+    )
+
 
 @pytest.mark.parametrize("item_format", ["atomic", "semantic"])
 def test_last_weeks_model_catches_up_and_old_items_keep_their_codes(
