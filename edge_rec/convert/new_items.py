@@ -40,8 +40,9 @@ def with_items(
         )
     if spec.shows_text and "trimmed_from" in contents.bundle.provenance:
         raise UserError(
-            f"{file.path} has a trimmed vocabulary, which cannot spell new titles. Update the "
-            "untrimmed file, and then convert that with --trim-vocab."
+            f"{file.path} has a trimmed vocabulary, which cannot spell new titles. Build it "
+            "again without --trim-vocab (after a search, from recipe.toml), and update that. "
+            "`convert --quant same --trim-vocab` can then trim the result."
         )
     if spec.descriptions and not any(new.descriptions.values()):
         spec = replace(spec, descriptions=False)

@@ -86,10 +86,8 @@ class ConvertOptions(Options):
             raise UserError(
                 f"--rounding learned cannot merge. Its tables are f32, f16, {_NEEDS['learned']}."
             )
-        if self.quant == "same" and (self.merge or self.trim_vocab or self.table_quant):
-            raise UserError(
-                "--quant same leaves the weights alone, so it cannot merge, trim or round."
-            )
+        if self.quant == "same" and (self.merge or self.table_quant):
+            raise UserError("--quant same leaves the weights alone, so it cannot merge or round.")
         return self
 
     @property

@@ -54,6 +54,10 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
     bundle = bundle_for(file, dataset, prompt)
     if file.factored or "compression" in bundle.provenance or "trimmed_from" in bundle.provenance:
         raise UserError(f"{source} is compressed or trimmed already. Name its dense model.")
+    if len(bundle.prompter.catalog.added) or len(bundle.prompter.catalog.withdrawn):
+        raise UserError(
+            f"{source} was updated. Run the file from before that, and update the result."
+        )
     try:
         layout = read_layout(file)
     except UserError as error:

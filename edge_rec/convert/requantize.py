@@ -49,6 +49,12 @@ def requantize(
     file = read_gguf(source)
     check_weights(file)
     bundle = bundle_for(file, dataset.with_texts(needed=False), prompt)
+    if lacking := [item for item in dataset.occurring if item not in bundle.prompter.catalog]:
+        log.warning(
+            "%s keeps its own catalogue, which lacks %d items of %s, such as %r. `update` adds "
+            "them.",
+            *(source, len(lacking), dataset.label, min(lacking)),
+        )
     contents = contents_of_file(file, bundle, as_is=options.quant == "same")
     tensors = contents.tensors
     if rounded := quantized_among({file.tensors[t.name].type for t in tensors if t.as_is is None}):

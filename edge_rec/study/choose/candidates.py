@@ -80,7 +80,7 @@ class Candidate:
 class CandidateSpace:
     def __init__(self, dense: Checkpoint, prompter: Prompter, seed: int) -> None:
         self._dense, self._seed, self._blocks = dense, seed, dense.config.num_hidden_layers
-        # A file whose prompts hold text keeps its tokenizer, for titles that are added later.
+        # A file whose prompts hold text keeps its tokenizer, so that `prompt` can show them.
         self._common = ConvertOptions(
             trim_vocab=True, drop_tokenizer=not prompter.spec.shows_text, seed=seed
         )
