@@ -102,3 +102,12 @@ def test_a_study_with_variants_is_only_judged_by_its_budgets(tmp_path):
     )
     study = read_study(tmp_path / "s.toml")
     assert (study.budgets.loss, study.budgets.latency, study.searches) == (0.02, 30, False)
+
+
+def test_with_a_loss_alone_a_smaller_file_reaches_the_test_target(
+    cli, trained_on_codes, data, tmp_path
+):
+    flags = ("--data", data, "--max-loss", "10%", "--minutes", 0.1, "--out", tmp_path, "--json")
+    result = cli("run", trained_on_codes, *flags).json
+    assert result["runs"][1]["file_bytes"] < result["runs"][0]["file_bytes"]
+    assert (tmp_path / "ship.gguf").resolve().name == result["verdict"]["ship"][0]["file"]

@@ -48,6 +48,7 @@ _SIZE_STEP = 1.25
 class _State(TypedDict):
     key: str
     seconds: float
+    finished: bool
     screened: list[str]
     refined: dict[str, float] | None
     """The minutes of each, once they are settled."""
@@ -73,7 +74,9 @@ class BudgetSearch:
         users = min(max(int(affordable), _USERS[0]), _USERS[1])
         protocol = study.protocol.replace(split="valid", users=users, candidates=None)
         self._screening = Screening(builder, out / "search", protocol, threads)
-        space = CandidateSpace(dense, prompter_for(dense, dataset, builder.prompt), study.seed)
+        space = CandidateSpace(
+            dense, prompter := prompter_for(dense, dataset, builder.prompt), study.seed
+        )
         self._reference, self._candidates = space.reference, {c.variant.name: c for c in space}
         self._can_teach = 8 * self._reference.parameters < memory_bytes()[0]
         asked = [
@@ -81,6 +84,7 @@ class BudgetSearch:
             str(study.latency_from),
             self._seconds,
             protocol.as_stored(),
+            prompter.spec.as_stored(),
             threads,
             study.seed,
         ]
@@ -100,7 +104,7 @@ class BudgetSearch:
         screening.score()
         self._refine()
         finalists = self._finalists()
-        self._save()
+        self._save(finished=True)
         return SearchResult(
             [*dict.fromkeys(trial.variant for trial in [screening.trials[0], *finalists])],
             [trial.variant.name for trial in finalists],
@@ -222,6 +226,8 @@ class BudgetSearch:
             )
             best = (passing or fitting)[0]
             others = [trial for trial in passing if trial.retained > best.retained]
+            if best is trials[0]:  # No other is expected to pass, but the hits may clear one.
+                return [*[trial for trial in fitting if trial is not best][:1], best]
         else:
             best, timed = fitting[0], (self._budgets.latency, self._budgets.memory) != (None, None)
             limit = overrun(best.costs, self._budgets)
@@ -273,7 +279,7 @@ class BudgetSearch:
             "candidates": files,
             "measure": "expected" if expected else "overlap",
             "users": trials[0].summary["users"],
-            "seconds": round(self._spent, 1),
+            "seconds": round(self._state["seconds"], 1),
             "device_slowdown": slowdown,
             "recipe": None,
         }
@@ -289,10 +295,12 @@ class BudgetSearch:
             if stored.get("key") == key:
                 log.info("Carrying on with the search in %s.", self._out)
                 return validated(_State, stored, path)
-        return {"key": key, "seconds": 0.0, "screened": [], "refined": None}
+        return {"key": key, "seconds": 0.0, "finished": False, "screened": [], "refined": None}
 
-    def _save(self) -> None:
-        self._state["seconds"] = self._spent
+    def _save(self, *, finished: bool = False) -> None:
+        if self._state["finished"]:
+            return
+        self._state["seconds"], self._state["finished"] = self._spent, finished
         replace_json(self._out / "search.json", {"format_version": FORMAT_VERSION, **self._state})
 
 
