@@ -71,6 +71,16 @@ class CheckpointMetadata:
         write_json(folder / FILE, {"format_version": self.spec.format_version, **stored})
 
 
+def keep_supplied_codes(codes: Mapping[str, tuple[str, ...]], folder: Path) -> None:
+    """Beside a model that was trained on them. Only catching up reads them."""
+    write_index(codes, folder / _CODES)
+
+
+def trained_codes(folder: Path) -> Mapping[str, tuple[str, ...]]:
+    """Empty if the checkpoint does not say."""
+    return read_index(folder / _CODES) if (folder / _CODES).exists() else {}
+
+
 @contextmanager
 def new_checkpoint(path: Path) -> Iterator[Path]:
     """A folder to write a checkpoint into, which takes the name `path` once it is whole."""

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.metadata import trained_codes
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
@@ -86,10 +87,20 @@ def plan_training(
 def _with_codes_for_new_items(
     dataset: Dataset, base: Checkpoint, spec: PromptSpec
 ) -> tuple[Dataset, PromptSpec]:
-    """Old items keep their codes. If any item lacks one, the codes become the model's own."""
-    codes = dict(base.metadata.codes or dataset.codes)
+    """Old items keep their codes. Unless the dataset's agree, they become the model's own."""
+    codes = dict(trained_codes(base.folder))
+    changed = [item for item, code in dataset.codes.items() if codes.get(item, code) != code]
+    if changed and not spec.own_codes:
+        log.warning(
+            "%d items have other codes than %s learned, such as %r. They keep the old ones.",
+            len(changed),
+            base.name,
+            changed[0],
+        )
+    elif not spec.own_codes:
+        codes |= dataset.codes
     new = [item for item in dataset.items if item not in codes]
-    if not codes or (not spec.own_codes and dataset.occurring.isdisjoint(new)):
+    if not codes or not (spec.own_codes or changed or dataset.occurring.difference(dataset.codes)):
         return dataset, spec
     if len(new) == len(dataset.items):
         raise UserError(f"{base.name} knows no item of {dataset.label}. Train a new model.")

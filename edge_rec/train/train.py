@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
+from edge_rec.checkpoint.metadata import CheckpointMetadata, keep_supplied_codes, new_checkpoint
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
@@ -124,6 +124,8 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         tokenizer.inner.save_pretrained(folder)
         provenance = _provenance(plan, dataset, teacher, training)
         codes = dataset.codes if spec.own_codes else {}
+        if spec.item_format == "semantic" and not codes:
+            keep_supplied_codes(dataset.codes, folder)
         CheckpointMetadata(spec, fingerprint(dataset, spec), {}, provenance, codes).write(folder)
     resume.clear()
     if training["epochs"] < _FEWEST_EPOCHS:

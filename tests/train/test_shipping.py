@@ -10,6 +10,8 @@ from edge_rec.data.dataset import Dataset, HeldOut, numbered
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import training_part
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.train.options import TrainOptions
+from edge_rec.train.plan import plan_training
 from tests.support.datasets import without_items, write_dataset
 from tests.support.models import train_model
 
@@ -120,3 +122,17 @@ def test_listed_items_can_stay_in_the_catalogue(cli, tmp_path):
             tmp_path / "d",
         )
         assert len(load_dataset(str(tmp_path / "d")).items) == count
+
+
+def test_an_index_that_was_made_again_does_not_move_old_items(trained_on_codes, dataset):
+    remade = replace(
+        dataset, codes=dataset.codes | {"0": dataset.codes["1"], "1": dataset.codes["0"]}
+    )
+    plans = [
+        plan_training(d, PromptOptions(), TrainOptions(base=str(trained_on_codes)))
+        for d in (dataset, remade)
+    ]
+    assert [(plan.dataset.codes, plan.spec.own_codes) for plan in plans] == [
+        (dataset.codes, False),
+        (dataset.codes, True),
+    ]
