@@ -103,14 +103,22 @@ def _language_model(
             path,
         )
     make: Callable[[Path], Ranker]
+    known = frozenset(bundle.prompter.catalog.ids)
     if protocol.writes_lists:
         tokens = protocol.list_tokens
         prompter = list_prompter(file, bundle, dataset, protocol.list_template, serving.k, tokens)
-        make = partial(ListRanker, prompter, serving, tokens, protocol.search == "held-list")
+        make = partial(
+            ListRanker,
+            prompter,
+            frozenset(prompter.catalog.ids) - known,
+            serving,
+            tokens,
+            protocol.search == "held-list",
+        )
     else:
         prompter = bundle.prompter
         make = partial(SearchRanker, None if has_bundle(file) else prompter, serving)
-    known = frozenset(prompter.catalog.ids)
+
     facts: ModelFacts = {
         "file_bytes": path.stat().st_size,
         "weight_bytes": file.weight_bytes,

@@ -117,10 +117,16 @@ class ListRanker:
     """It takes one user at a time."""
 
     def __init__(
-        self, prompter: Prompter, serving: ServingOptions, tokens: int, held: bool, path: Path
+        self,
+        prompter: Prompter,
+        unknown: frozenset[str],
+        serving: ServingOptions,
+        tokens: int,
+        held: bool,
+        path: Path,
     ) -> None:
         self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
-        self._k = serving.k
+        self._k, self._unknown = serving.k, unknown
         _start_no_gpu_unless_asked(serving)
         self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
         self._withdrawn = {self._catalog.ids[number] for number in self._catalog.withdrawn}
@@ -128,7 +134,8 @@ class ListRanker:
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         [(history, _)] = questions
-        seen = self._catalog.numbers(history)
+        # A prompt needs an item, so a history of unknown ones keeps its last.
+        seen = self._catalog.numbers([i for i in history if i not in self._unknown] or history[-1:])
         self._prompt = self._prompter.prompt(seen)
         if self._held:
             excluded = seen if exclude_seen else ()

@@ -121,7 +121,8 @@ def list_prompter(
         spec = replace(spec, template=template, terminator="\n")
         prompter = build_prompter(spec, dataset, tokenizer, context - tokens)
     own = bundle.prompter.catalog
-    withdrawn = prompter.catalog.known_numbers(own.ids[number] for number in own.withdrawn)
+    offered = set(own.ids).difference(own.ids[number] for number in own.withdrawn)
+    withdrawn = [number for number, item in enumerate(prompter.catalog.ids) if item not in offered]
     return replace(
         prompter, catalog=replace(prompter.catalog, withdrawn=np.array(withdrawn, np.int64))
     )
