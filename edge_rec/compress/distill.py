@@ -27,7 +27,7 @@ from edge_rec.train.teacher.stages import shuffled_epoch
 _MOST_EPOCHS = 12
 _CHECKS = 256
 _LOGITS_AT_ONCE = 2**16
-_RATE, _RATE_IF_LARGE = 0.03, 0.004
+_RATE, _RATE_IF_LARGE = 0.03, 0.01
 """The peak learning rate, as a share of each tensor's size."""
 _STATE_WEIGHT, _STATES_UNTIL = 4.0, 0.4
 """Chosen on a small recommender. An LLM's states are left out of the loss."""

@@ -38,7 +38,8 @@ _USERS = (40, 1000)
 _MOST_SCREENED, _MOST_REFINED = 7, 2
 _MOST_TRAINED = 6 * 10**7
 """Parameters. A larger model gets too few steps on a CPU, so GPTQ rounds it instead."""
-_FEWEST_MINUTES = 0.1
+_FEWEST_MINUTES, _MINUTES_FOR_AN_LLM = 0.1, 8
+"""With less than that for each, fewer candidates are trained."""
 _NOT_WORTH_TRAINING = 0.998
 _RECOVERED = 0.7
 """The share of a closed form's loss that training may win back."""
@@ -78,6 +79,7 @@ class BudgetSearch:
             dense, prompter := prompter_for(dense, dataset, builder.prompt), study.seed
         )
         self._reference, self._candidates = space.reference, {c.variant.name: c for c in space}
+        self._minutes_for_each = _MINUTES_FOR_AN_LLM if dense.is_large else _FEWEST_MINUTES
         self._can_teach = 8 * self._reference.parameters < memory_bytes()[0]
         asked = [
             asdict(study.budgets),
@@ -162,7 +164,8 @@ class BudgetSearch:
             chosen, trials = self._worth_refining(), self._screening.trials
             # Each is screened once more, and then the reference scores all the lists.
             left = 0.95 * self._seconds - self._spent - 2 * self._spent / len(trials)
-            chosen = chosen[: max(0, int(left / 60 / _FEWEST_MINUTES))]
+            affordable = max(left / 60 > _FEWEST_MINUTES, int(left / 60 / self._minutes_for_each))
+            chosen = chosen[:affordable]
             plan = {
                 trial.variant.name: math.floor(10 * left / 60 / len(chosen)) / 10
                 for trial in chosen
