@@ -118,6 +118,10 @@ def _with_all_data(
     if not (chosen := [v for v in variants if v.name in names or f"{v.name}-llama" in names]):
         return comparison
     files = build_on_all_data(study, dataset, chosen, out)
+    if (size := study.budgets.size) and files[0].stat().st_size > size:
+        log.warning(
+            "Refitted, %s is slightly over --max-size: it records what it learned.", files[0]
+        )
     where = files[0] if len(files) == 1 else files[0].parent
     text = f"{verdict['text']} Refitted on all the data, to ship: {where}".strip()
     return replace(

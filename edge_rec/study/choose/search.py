@@ -44,6 +44,8 @@ _NOT_WORTH_TRAINING = 0.998
 _RECOVERED = 0.7
 """The share of a closed form's loss that training may win back."""
 _SIZE_STEP = 1.25
+_BYTES_FOR_ALL_DATA = 5000
+"""A file that is refitted on all the data also holds hashes of its targets."""
 
 
 class _State(TypedDict):
@@ -71,6 +73,8 @@ class BudgetSearch:
         self._began, self._study, self._out = time.monotonic(), study, out
         dense, dataset = builder.dense, builder.dataset
         self._seconds, self._budgets = 60 * search_minutes(study, dense), study.budgets
+        if study.budgets.size and study.settings.model.all_data:
+            self._budgets = replace(study.budgets, size=study.budgets.size - _BYTES_FOR_ALL_DATA)
         affordable = _REFERENCE_SHARE * self._seconds / seconds_a_user(study, dense, dataset)
         users = min(max(int(affordable), _USERS[0]), _USERS[1])
         protocol = study.protocol.replace(split="valid", users=users, candidates=None)
@@ -110,7 +114,7 @@ class BudgetSearch:
         return SearchResult(
             [*dict.fromkeys(trial.variant for trial in [screening.trials[0], *finalists])],
             [trial.variant.name for trial in finalists],
-            self._budgets,
+            replace(self._budgets, size=self._study.budgets.size),
             self._record(finalists, slowdown),
         )
 
