@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _NOTHING_FITS = 3
 """The exit status."""
-_GAP = 2
+_GAP, _USUAL_WIDTH = 2, 80
 _WIDEST_NAME = 30
 _COLOURS = {"better": "green", "no worse": "green", "worse": "red", "too few users": "yellow"}
 _COLOURS |= {"the same": "green", "failed": "red"}
@@ -71,7 +71,9 @@ def _table_view(table: Table, verdict: str, columns: str | None, width: int) -> 
     if columns:
         parts = _stacked(table := table.chosen(columns), width)
     else:
-        parts = [table := table.widened(partial(_fits, width))]
+        # On a terminal of the usual width, a comparison has only the main columns.
+        room = width if width > _USUAL_WIDTH or len(table.names) == 1 else 0
+        parts = [table := table.widened(partial(_fits, room))]
     shown: list[RenderableType] = [plain(table.title, "bold"), ""]
     for part in parts:
         shown += [grid(part), ""]

@@ -58,6 +58,8 @@ def warnings_on(rows: list[Row]) -> list[str]:
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
         names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
         notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
+    if on_gpu := [row["name"] for row in rows if row.get("gpu_layers")]:
+        notes.append(f"These ran on a GPU: {', '.join(on_gpu)}.")
     if any(map(shares_the_machine, rows)):
         notes.append(
             "~ Several users were served at once, so this is not the latency of one request."

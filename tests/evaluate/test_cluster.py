@@ -57,7 +57,7 @@ def test_two_workers_of_which_one_is_killed_give_the_local_lists(long_run, dask,
     assert not (run / "summary.json").exists()
     shown, said = process.communicate(timeout=300)
     assert process.returncode == 0, said
-    assert lists_of(run) == long_run[1] and "Not single-request" in shown
+    assert lists_of(run) == long_run[1] and "served at once" in shown
     assert not list(tmp_path.glob("home-2/**/model.gguf"))
 
 

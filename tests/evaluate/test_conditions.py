@@ -103,7 +103,7 @@ def test_a_run_whose_cpu_slows_down_half_way_is_flagged(
 
     monkeypatch.setattr(pool, "Worker", Slowing)
     arguments = ("eval", codes_gguf, "--data", data, "--out", tmp_path)
-    assert "was drifting" in " ".join(cli(*arguments).out.split())
+    assert "was changing in speed" in " ".join(cli(*arguments).out.split())
     assert cli(*arguments, "--json").json["conditions"]["drift"] == pytest.approx(10, rel=0.4)
 
 

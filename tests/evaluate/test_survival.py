@@ -69,7 +69,7 @@ def test_ctrl_c_stops_several_workers_and_the_run_resumes(cli, long_run, tmp_pat
     arguments = (*long_run[0], "--workers", 2)
     run = break_off(arguments, tmp_path / "run", signal.SIGINT)
     outcome = cli(*arguments, "--out", run)
-    assert "Not single-request" in outcome.out
+    assert "served at once" in outcome.out
     assert lists_of(run) == long_run[1]
 
 

@@ -107,7 +107,7 @@ def test_latencies_of_another_engine_are_marked(cli, run):
         run("b", [1], file_facts("b", 9, 34, engine="llama")),
     )
     shown = cli("compare", *folders).out
-    assert "*34.0" in shown and "*12.0" not in shown and "* Not on the ggml engine" in shown
+    assert "*34.0" in shown and "*12.0" not in shown and "* On another engine than ggml" in shown
 
 
 def test_runs_that_measure_different_things_are_refused(cli, run, tmp_path):

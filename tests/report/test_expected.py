@@ -68,7 +68,7 @@ def test_a_verdict_rests_on_it_where_hits_cannot_decide(cli, runs, data):
     assert cli(*command).status == 3
     verdict = cli(*command, "--data", data, "--json").json["verdict"]
     assert (verdict["ship"][0]["file"], verdict["evidence"]) == ("q4.gguf", "expected")
-    assert "is expected to retain" in verdict["text"]
+    assert "is expected to lose under 2%" in verdict["text"]
 
 
 def test_hits_overrule_it():

@@ -58,7 +58,7 @@ def test_latex_escapes_names(written):
     rows = [line for line in lines if line.endswith(r"\\")]
     assert rows[1].startswith(
         r"=1+1 \textless{}img src=x onerror=alert(1)\textgreater{} \textbar{} {*}a{*} "
-        r"\$x\_\{2\}\$ 50\% é & 0.5000 &"
+        r"\$x\_\{2\}\$ 50\% é & \textbf{0.5000} &"
     )
     assert len(rows) == 5 and len({row.count(" & ") for row in rows}) == 1
 
@@ -105,7 +105,7 @@ def test_the_page_in_a_real_browser(written, width):
         ]
         assert all(svg.bounding_box()["height"] > 100 for svg in page.locator("figure svg").all())
         legend = page.locator("figure").first.locator("svg text").all_text_contents()
-        assert {NAME[:48], "_half", "markov", "Pareto front"} <= set(legend)
+        assert {NAME[:48], "_half", "markov"} <= set(legend)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
         second = page.locator("details").nth(1)

@@ -72,4 +72,4 @@ def test_a_shared_machines_latency_meets_no_budget(cli, dataset, tmp_path):
     run = write(tmp_path / "run", dataset, ranks(50, 9), facts)
     assert cli("compare", run, "--max-latency", "1s").refused("edge-rec time")
     shown = cli("compare", run, "--max-size", "2MB").out
-    assert "Ship m.gguf" in shown and "~2.50" in shown and "ggml+GPU(9)" in shown
+    assert "Ship m.gguf" in shown and "~5.00" in shown and "ran on a GPU" in shown

@@ -59,8 +59,8 @@ def test_when_none_fits_the_exit_status_is_3(cli, study, tmp_path, budgets, caus
 def test_without_budgets_it_sets_quantization_against_svd(cli, study):
     verdict = cli("compare", *study, "--json").json["verdict"]
     assert verdict["fits"] is None
-    assert verdict["text"].startswith("Quantization alone (q4: NDCG@10 0.4975, 3.0 MB file")
-    assert "ranks better than SVD alone (svd: NDCG@10 0.4500, 5.0 MB file" in verdict["text"]
+    assert verdict["text"].startswith("Quantization alone (q4) ranks better than SVD alone (svd).")
+    assert verdict["text"].endswith("under 2% is q4.gguf (3.0 MB).")
 
 
 def test_too_few_users_never_prove_a_small_loss(cli, run):
@@ -80,8 +80,8 @@ def test_each_device_is_judged_by_its_own_costs_and_the_workstations_quality(cli
         ("Pi", "Pi-both"),
         ("Mac", "Mac-q4"),
     ]
-    assert "Pi: Ship both.gguf (NDCG@10 0.4000" in verdict["text"]
-    assert verdict["text"].endswith("for want of a run on a device: f16, svd.")
+    assert "Pi: Ship both.gguf (2.0 MB, 80.0% of NDCG@10 retained)" in verdict["text"]
+    assert verdict["text"].endswith("so they are left out: f16, svd.")
     assert cli("compare", *study, *on_devices, "--max-latency", 100).status == 3
     assert "Ship f16.gguf" in cli("compare", *study, *on_devices, "--max-loss", 0).out
 
@@ -98,3 +98,21 @@ def test_a_device_with_the_larger_sample_is_still_a_device(cli, run):
 )
 def test_a_budget_that_makes_no_sense_is_refused(cli, run, flag):
     assert cli("compare", run("a", [1]), *flag.split()).refused(flag.split()[0])
+
+
+def test_latex_has_the_best_in_bold_and_marks_a_significant_loss(cli, study, tmp_path):
+    cli(
+        "compare",
+        *study,
+        "--columns",
+        "size,ndcg@10",
+        "--latex",
+        tmp_path / "t.tex",
+        "--label",
+        "tab:a",
+    )
+    lines = (tmp_path / "t.tex").read_text().splitlines()
+    assert {r"\label{tab:a}", r"Model & size & NDCG@10 \\", r"q4 & 3.0 MB & 0.4975 \\"} <= set(
+        lines
+    )
+    assert r"both & \textbf{2.0 MB} & 0.4000$^\dagger$ \\" in lines
