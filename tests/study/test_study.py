@@ -60,12 +60,13 @@ def test_a_study_goes_to_a_table_and_redoes_only_what_changed(cli, study, tmp_pa
     assert steps_run(again) == []
     assert max(map(len, again.out.splitlines())) <= 80 and "…" not in again.out
     headings = ["run", "HR@10", "NDCG@10", "retained", "size", "memory", "latency"]
-    assert [line.split() for line in again.out.splitlines() if line.startswith("run ")] == [headings]
+    assert [line.split() for line in again.out.splitlines() if line.startswith("run ")] == [
+        headings
+    ]
     second = result["runs"][2]
     assert f"{1 + second['delta'] / second['reference_mean']:.1%} ±" in again.out
     assert f"{second['delta']:+.4f}" in cli("compare", out, "--columns", "all").out
-    assert cli("compare", out, "--columns", "sise").refused("no column 'sise'", "'size'") for heading in headings)
-    assert f"{result['runs'][2]['delta']:+.4f}" in again.out
+    assert cli("compare", out, "--columns", "sise").refused("no column 'sise'", "'size'")
 
     (out / "gguf" / "dense-q4_0.gguf").write_bytes(b"damaged")
     changed = cli("run", study(variants=VARIANTS + "keep = 0.75"), "--out", out)
