@@ -28,7 +28,7 @@ def check_same_items(
     catalog = prompter.catalog
     shared = [item for item in dataset.items if item in catalog]
     conflict = (
-        _too_few(catalog, dataset, shared)
+        _too_few(catalog, dataset, shared, min(len(catalog.ids), len(dataset.items)))
         or _other_codes(prompter, dataset, shared, tokens)
         or _other_titles(catalog, dataset, shared)
     )
@@ -43,8 +43,8 @@ def _some(descriptions: Sequence[str]) -> str:
     return "; ".join(descriptions[:_NAMED])
 
 
-def _too_few(catalog: Catalog, dataset: Dataset, shared: list[str]) -> str:
-    if len(shared) >= _LEAST_SHARED * min(len(catalog.ids), len(dataset.items)):
+def _too_few(catalog: Catalog, dataset: Dataset, shared: list[str], among: int) -> str:
+    if len(shared) >= _LEAST_SHARED * among:
         return ""
     lacking = [repr(item) for item in dataset.items if item not in catalog]
     share = f"{len(shared):,} of its {len(dataset.items):,}"
@@ -93,7 +93,8 @@ def _other_popularity(catalog: Catalog, dataset: Dataset, shared: list[str]) -> 
     )
     beyond_chance = all(side.var() > 3 * side.mean() for side in (new, old))
     if len(shared) < _FEWEST_TO_CORRELATE or not beyond_chance:
-        return ""
+        # Nothing confirms the ids, and 0, 1, 2 and so on are in any larger catalogue too.
+        return _too_few(catalog, dataset, shared, len(dataset.items))
     if np.corrcoef(np.log1p(new), np.log1p(old))[0, 1] >= _LEAST_CORRELATION:
         return ""
     furthest = (-abs(np.log1p(new) - np.log1p(old))).argsort()[:_NAMED]
