@@ -55,6 +55,8 @@ def warnings_on(rows: list[Row]) -> list[str]:
         for row in rows
         if "unknown_items" in row
     ]
+    if "over_seeds" in rows[0]:
+        notes.append('Only the column "over seeds" covers every seed. The rest is of the first.')
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
         names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
         notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
