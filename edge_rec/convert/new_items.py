@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from edge_rec.convert.contents import Contents, LazyTensor, settings_of
 from edge_rec.convert.ggml_types import GgmlType, type_name
 from edge_rec.convert.mixes import TABLES
+from edge_rec.convert.new_rows import head_rows
 from edge_rec.convert.quantize import dequantize, quantize
 from edge_rec.convert.update_options import UpdateOptions
 from edge_rec.core.errors import UserError, require_build_extra
@@ -22,9 +23,8 @@ from edge_rec.runtime.files.gguf_file import GgufFile, token_texts
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 from edge_rec.train.neighbours import Neighbours, by_text, unused_codes
 
-_MOST_STRETCH, _MOST_FLOOR = 0.6, 500
-"""At an exposure of 1: how much further from the mean a new row lies than its neighbours' mean,
-and the least probability of a new code's last token, in thousandths."""
+_MOST_FLOOR = 500
+"""At an exposure of 1, the least probability of a new code's last token, in thousandths."""
 
 
 def with_items(
@@ -117,10 +117,7 @@ def _joined(contents: Contents, new: Prompter, floor: int) -> Contents:
 def _with_rows(
     contents: Contents, file: GgufFile, new: Dataset, neighbours: Neighbours, exposure: float
 ) -> tuple[Contents, list[int]]:
-    """With a token for each new item, and those tokens. The old rows stay byte for byte.
-
-    A mean of rows is shorter than they are, and would never score highest. So it is stretched.
-    """
+    """With a token for each new item, and those tokens. The old rows stay byte for byte."""
     paths, size = contents.bundle.prompter.catalog.paths, file.tensors[TABLES[0]].shape[0]
     item_tokens: Ints = paths.tokens[paths.starts[:-1]]
 
@@ -134,13 +131,10 @@ def _with_rows(
         def load() -> NDArray[Any]:
             stored = table.load()
             rows = dequantize(table.name, stored[item_tokens], kind)
-            middle = rows.mean(0)
-            mean = np.einsum("nk,nkd->nd", neighbours.weights, rows[neighbours.numbers])
-            stretch = 1 + _MOST_STRETCH * exposure * table.is_head
-            made = quantize(
-                table.name, (middle + stretch * (mean - middle)).astype(np.float32), kind
-            )
-            return np.vstack([stored, made.view(np.uint8).reshape(len(mean), -1)])
+            means = np.einsum("nk,nkd->nd", neighbours.weights, rows[neighbours.numbers])
+            values = head_rows(file, rows, means, exposure) if table.is_head else means
+            made = quantize(table.name, values.astype(np.float32), kind)
+            return np.vstack([stored, made.view(np.uint8).reshape(len(means), -1)])
 
         return replace(table, shape=(size + len(new.items), table.shape[1]), load=load)
 

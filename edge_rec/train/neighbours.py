@@ -15,7 +15,7 @@ from edge_rec.prompts.catalog import Ints
 Token = TypeVar("Token", int, str)
 
 _NEIGHBOURS, _AT_ONCE = 10, 256
-_SHARPNESS = 20.0
+_SHARPNESS = 10.0
 """A neighbour's weight is the softmax of its cosine times this."""
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from edge_rec import Recommender
 from edge_rec.evaluate.runs import read_run
@@ -90,8 +91,11 @@ def test_exposure_moves_only_the_heads_new_rows_away_from_the_mean(updated):
             ]
         )
     (embedding, plain), (same, stretched) = tables
-    mean = plain[prompter_of(new).catalog.paths.tokens[:-2]].mean(0)
-    np.testing.assert_allclose(stretched[-2:] - mean, 1.6 * (plain[-2:] - mean), atol=1e-6)
+    old = plain[prompter_of(new).catalog.paths.tokens[:-2]]
+    mean = old.mean(0)
+    np.testing.assert_allclose(stretched[-2:] - mean, 1.35 * (plain[-2:] - mean), atol=1e-6)
+    lengths = [np.linalg.norm(rows - mean, axis=1) for rows in (plain[-2:], old)]
+    assert lengths[0] == pytest.approx(lengths[1].mean(), rel=1e-4)
     assert np.array_equal(embedding, same)
 
 
@@ -203,3 +207,23 @@ def test_ids_that_mean_other_items_are_refused_by_name(cli, base, earlier, datas
         for user, items in grown.items()
     }
     assert evaluated(path, replace(plain, sequences=shifted)).refused("mean other items")
+
+
+def test_a_new_item_takes_no_marks_from_its_neighbours(cli, dataset, earlier, data, tmp_path):
+    tokenizer = bpe_tokenizer(dataset)
+    tokenizer.add_tokens(code_tokens(earlier, "atomic"))
+    tied = random_checkpoint(
+        tmp_path / "tied", dataset, tokenizer=tokenizer, tie_word_embeddings=True
+    )
+    weights = load_file(tied / "model.safetensors")
+    weights["model.norm.weight"][:] = 1
+    weights["model.norm.weight"][(half := len(weights["model.norm.weight"]) // 2) :] = -1
+    save_file(weights, tied / "model.safetensors", {"format": "pt"})
+    old = to_gguf(tied, earlier, tmp_path / "old.gguf", "f32", PromptOptions(item_format="atomic"))
+    cli("update", old, "--items", data / "Tiny.item.json", "--out", new := tmp_path / "new.gguf")
+    file, catalog = read_gguf(new), prompter_of(new).catalog
+    table = file.tensors["token_embd.weight"]
+    rows = file.read(table).view(np.float32).reshape(table.shape)
+    halo, halo_2 = (rows[catalog.paths[catalog.number_of[item]][0]] for item in "45")
+    assert np.corrcoef(halo[:half], halo_2[:half])[0, 1] > 0.8
+    assert abs(np.corrcoef(halo[half:], halo_2[half:])[0, 1]) < 0.5
