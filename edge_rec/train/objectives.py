@@ -1,5 +1,6 @@
 """What training lowers."""
 
+import copy
 from typing import Protocol
 
 import torch
@@ -43,6 +44,30 @@ class NextToken:
         model = self._model
         with torch.autocast(model.device.type, torch.bfloat16, enabled=self._bfloat16):
             return model.lm_head(_states(model, tokens, labels)).float()
+
+
+class NextTokenNearBase(NextToken):
+    """Each target is mostly the probabilities that the model gave before this training.
+
+    A model that learned from a teacher ranks much worse after even a little of the log's tokens
+    alone. A token that it did not have is a whole target, since it has no probability to keep.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, weight: float, new_tokens: list[int], *, bfloat16: bool
+    ) -> None:
+        super().__init__(model, bfloat16=bfloat16)
+        self._base, self._weight = NextToken(copy.deepcopy(model).eval(), bfloat16=bfloat16), weight
+        self._new = torch.tensor(new_tokens, dtype=torch.long, device=model.device)
+
+    def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
+        tokens, labels = as_tensors(batch, self._model.device)
+        answers = labels[labels != IGNORED, None]
+        with torch.no_grad():
+            before = self._base._logits(tokens, labels).index_fill_(1, self._new, -torch.inf)
+            kept = self._weight * ~torch.isin(answers, self._new)
+            targets = before.softmax(1).mul_(kept).scatter_add_(1, answers, 1 - kept)
+        return functional.cross_entropy(self._logits(tokens, labels), targets)
 
 
 def ndcg_error(logits: Tensor, labels: Tensor) -> Tensor:

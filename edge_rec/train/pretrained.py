@@ -16,7 +16,7 @@ from edge_rec.core.machine import cpu_flags
 from edge_rec.train.examples import sequence_examples
 from edge_rec.train.job import TrainingJob
 from edge_rec.train.loop import Trainer, TrainingState, mean_loss
-from edge_rec.train.objectives import NextToken
+from edge_rec.train.objectives import NextToken, NextTokenNearBase
 from edge_rec.train.recipe import FineTuneRecipe
 from edge_rec.train.teacher.llm_student import LlmStudent
 from edge_rec.train.teacher.small_model import SmallModel
@@ -73,14 +73,19 @@ def add_lora(model: PreTrainedModel, rank: int, *, bfloat16: bool) -> Callable[[
 
 
 def tune_on_next_token(
-    model: PreTrainedModel, job: TrainingJob, recipe: FineTuneRecipe
+    model: PreTrainedModel, new_tokens: list[int], job: TrainingJob, recipe: FineTuneRecipe
 ) -> TrainingState:
     bfloat16 = bool(recipe.lora_rank) and uses_bfloat16(recipe, model.device.type)
     merge = add_lora(model, recipe.lora_rank, bfloat16=bfloat16) if recipe.lora_rank else None
     if job.prompter.spec.item_format != "title":  # A code means nothing until its rows are trained.
         model.get_input_embeddings().requires_grad_()
         model.get_output_embeddings().requires_grad_()
-    end = Trainer(model, NextToken(model, bfloat16=bfloat16), recipe).fit(job)
+    objective = (
+        NextTokenNearBase(model, recipe.base_weight, new_tokens, bfloat16=bfloat16)
+        if recipe.base_weight
+        else NextToken(model, bfloat16=bfloat16)
+    )
+    end = Trainer(model, objective, recipe).fit(job)
     if merge:
         merge()
     return end

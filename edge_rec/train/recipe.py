@@ -90,6 +90,8 @@ class FineTuneRecipe(Schedule):
     """Of the blocks' matmuls, and of the weights that LoRA leaves frozen."""
     teacher: bool = False
     """Whether to imitate the small model. Otherwise the target is the log's next token."""
+    base_weight: float = Field(default=0, ge=0, lt=1)
+    """Without a teacher, the share of each target that is the base model's own probabilities."""
 
 
 def built_in(name: str) -> Recipe:

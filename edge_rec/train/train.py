@@ -105,7 +105,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
             end = (
                 tune_from_teacher(model, new_tokens, teacher, job, recipe)
                 if teacher
-                else tune_on_next_token(model, job, recipe)
+                else tune_on_next_token(model, new_tokens, job, recipe)
             )
         elif recipe.ranker:
             first, end = train_in_stages(model, job, recipe.ranker, recipe)

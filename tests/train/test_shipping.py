@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.all_data import with_everything
@@ -10,10 +11,12 @@ from edge_rec.data.dataset import Dataset, HeldOut, numbered
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import training_part
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.train.examples import IGNORED, Example
+from edge_rec.train.objectives import NextTokenNearBase
 from edge_rec.train.options import TrainOptions
 from edge_rec.train.plan import plan_training
 from tests.support.datasets import without_items, write_dataset
-from tests.support.models import train_model
+from tests.support.models import random_model, train_model
 
 RECIPE = "width = 64\nfeed_forward = 64\nlayers = 1\nepochs = 12\nbatch_tokens = 128\ndropout = 0"
 
@@ -136,3 +139,15 @@ def test_an_index_that_was_made_again_does_not_move_old_items(trained_on_codes, 
         (dataset.codes, False),
         (dataset.codes, True),
     ]
+
+
+def test_catching_up_aims_at_the_base_models_probabilities_and_at_new_tokens():
+    model, old, new = random_model(12).eval(), 4, 11
+    objective = NextTokenNearBase(model, 0.8, [new], bfloat16=False)
+    with torch.no_grad():
+        before = model(torch.tensor([[1]])).logits[0, 0, :new].softmax(0)
+        model.lm_head.weight.mul_(3)
+        now = model(torch.tensor([[1]])).logits[0, 0].log_softmax(0)
+        found = [objective.loss([Example([1, t], [IGNORED, t])], None, 0) for t in (old, new)]
+    wanted = [-0.2 * now[old] - 0.8 * before @ now[:new], -now[new]]
+    torch.testing.assert_close(found, wanted)
