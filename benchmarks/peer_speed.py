@@ -6,6 +6,7 @@
 The checkpoint is a trained Llama over codes. Every row has its vocabulary trimmed alike.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,7 @@ def main(
     dataset, dense, threads = load_dataset(data), open_checkpoint(source), default_threads()
     histories = [case.history for case in held_out(dataset, "valid", 1 + users)]
     torch.set_num_threads(threads)
+    logging.disable(logging.INFO)  # ONNX Runtime's quantizer turns every library's log on.
     if not (folder / "half").exists():
         compress(dense, dataset, folder / "half", prompt=PromptOptions(), options=CompressOptions())
 
@@ -92,6 +94,7 @@ def main(
         "CTranslate2 int8": CTranslate2Peer(
             trimmed_model(dense, rows), prompter, folder / "ct2", threads
         ),
+        "ONNX Runtime f32": onnx("f32"),
         "ONNX Runtime int8": onnx("int8"),
         "ONNX Runtime 4-bit": onnx("int4"),
         "dense bf16, ggml": ours(file_of("dense", "bf16"), "ggml"),
