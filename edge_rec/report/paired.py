@@ -31,6 +31,8 @@ class Difference:
     differing: int
     reference: float
     """The reference's own mean, over the same users."""
+    retained_reach: float | None
+    """Half the width of the interval of the ratio of the two means, if there is one."""
     same_lists: bool = False
 
     def judged(self, margin: float) -> Judgement:
@@ -85,10 +87,16 @@ def difference(
     count, differing, mean = len(steps), int(np.count_nonzero(steps)), float(steps.mean())
     unseen = of_lists * max(0, 1 - differing / FEWEST_DIFFERING) / count
     reach = z_for(comparisons) * math.sqrt(variance_of_mean(steps, users) + unseen)
+    own, of_ratio = float(np.mean(np.asarray(reference))), None
     if (len(set(users)) if users else count) < FEWEST_USERS:
         reach = 2
-    own = float(np.mean(np.asarray(reference)))
-    return Difference(mean, max(mean - reach, -1.0), min(mean + reach, 1.0), count, differing, own)
+    elif own:  # By the delta method, since the reference's mean is uncertain too.
+        residuals = steps - mean / own * np.asarray(reference)
+        of_ratio = z_for(comparisons) * math.sqrt(variance_of_mean(residuals, users) + unseen) / own
+        if np.count_nonzero(other) < FEWEST_DIFFERING:  # Or no hits at all would look certain.
+            of_ratio = max(of_ratio, reach / own)
+    low, high = max(mean - reach, -1.0), min(mean + reach, 1.0)
+    return Difference(mean, low, high, count, differing, own, of_ratio)
 
 
 def variance_of_lists(pairs: Pairs, metric: Metric) -> float:
@@ -131,5 +139,6 @@ def run_difference(reference: Run, run: Run, comparisons: int) -> Difference | N
     of_lists = variance_of_lists(pairs, reference.metric) if few else 0.0
     found = difference(before, after, comparisons, users_of(pairs), of_lists)
     if not found.differing and all([*a["items"][:k]] == [*b["items"][:k]] for a, b in pairs):
-        return replace(found, low=0.0, high=0.0, same_lists=True)
+        reach = 0.0 if found.reference else None
+        return replace(found, low=0.0, high=0.0, retained_reach=reach, same_lists=True)
     return found

@@ -26,6 +26,7 @@ class PairedFigures(ListAgreement, total=False):
     differing_users: int
     too_few_users: bool
     reference_mean: float
+    retained_ci: list[float] | None
     users_needed: int | None
 
 

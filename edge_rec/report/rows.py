@@ -96,6 +96,9 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Paire
         raise UserError(
             f"{reference.name} and {run.name} have no user in common. Use the same --seed."
         )
+    interval = None
+    if (reach := found.retained_reach) is not None:
+        interval = [1 + found.mean / found.reference + side * reach for side in (-1, 1)]
     return {
         "delta": found.mean,
         "delta_ci": [found.low, found.high],
@@ -104,6 +107,7 @@ def _against(reference: Run, run: Run, comparisons: int, margin: float) -> Paire
         "differing_users": found.differing,
         "too_few_users": found.differing < FEWEST_DIFFERING,
         "reference_mean": found.reference,
+        "retained_ci": interval,
         "users_needed": found.users_needed(margin)
         if found.judged(margin) == "too few users"
         else None,

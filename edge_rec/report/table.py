@@ -108,10 +108,8 @@ def retained(row: Row) -> tuple[float, float | None] | None:
     """The share of the first row's quality, and how far its interval reaches, if it has one."""
     if not (whole := row.get("reference_mean")):
         return None
-    delta, (low, high) = row["delta"], row["delta_ci"]
-    return 1 + delta / whole, None if [low, high] == [-1, 1] else max(
-        high - delta, delta - low
-    ) / whole
+    share, interval = 1 + row["delta"] / whole, row["retained_ci"]
+    return share, interval[1] - share if interval else None
 
 
 def _retained(row: Row) -> str:

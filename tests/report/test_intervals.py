@@ -86,3 +86,12 @@ def test_the_change_in_log_p_has_an_interval(cli, run):
     assert found == pytest.approx(
         list(stats.ttest_rel(*scores[::-1]).confidence_interval()), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("truth", [0.2, 1, 4])
+def test_the_interval_of_retention_holds_far_from_100_percent_too(truth):
+    rng, held = np.random.default_rng(0), 0
+    for _ in range(500):
+        found = difference(*(1.0 * (rng.random(3000) < 0.06 * share) for share in (1, truth)))
+        held += abs(1 + found.mean / found.reference - truth) <= found.retained_reach
+    assert 0.92 < held / 500 < 0.98
