@@ -18,7 +18,3 @@ class Budgets:
     @property
     def margin(self) -> float:
         return DEFAULT_MARGIN if self.loss is None else self.loss
-
-    @property
-    def limits_cost(self) -> bool:
-        return (self.size, self.memory, self.latency) != (None, None, None)

@@ -56,7 +56,7 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
         )
     choices = [_choice(files, budgets, preferred) for files in devices.values()]
     sentences = [
-        _why(choice, files, budgets, choice.name in preferred)
+        _why(choice, files, budgets, preferred)
         if choice
         else _why_none(files, budgets)
         for choice, files in zip(choices, devices.values(), strict=True)
@@ -157,7 +157,7 @@ def _figures(entry: ComparedRun) -> str:
     )
 
 
-def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, searched: bool) -> str:
+def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str]) -> str:
     little = f"lose under {100 * budgets.margin:g}%"
     reasons = {
         None: f"No smaller file in budget is shown to {little}.",
@@ -169,19 +169,32 @@ def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, search
         f"tell if it would {little}.",
     }
     reason = reasons[choice.shown.get("judgement")]
-    if within(choice.shown, budgets.margin) == "expected":
+    if (evidence := within(choice.shown, budgets.margin)) == "expected":
         reason = (
             f"It is the smallest file in budget that is expected to {little} "
             f"({choice.row['expected_retained']:.1%} expected). There are too few hits to measure "
             "that."
         )
-    if searched:
+    if choice.name in preferred[1:]:
+        reason = "The search's first choice broke a budget on the test target."
+    elif choice.name in preferred and budgets.loss is None:
         reason = "The search chose it on the validation target."
-    twins = sum(entry.row["model"] == choice.row["model"] for entry in files) > 1
-    engine = f" on the {choice.row['engine']} engine" * (
-        twins and (budgets.latency, budgets.memory) != (None, None)
-    )
-    return f"Ship {choice.row['model']}{engine} ({_figures(choice)}). {reason}"
+    elif choice.name in preferred:
+        shown = "shown" if evidence == "measured" else "expected"
+        reason = f"The search proposed it, and on the test target it is {shown} to {little}."
+    return f"Ship {_named(choice, files, budgets)} ({_figures(choice)}). {reason}"
+
+
+def _named(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets) -> str:
+    """The file, and what tells its run from others that have a file of that name."""
+    name = choice.row["model"]
+    twins = [entry.row for entry in files if entry.row["model"] == name]
+    if len({row["engine"] for row in twins}) < len(twins) or any(
+        row["model_sha256"] != choice.row["model_sha256"] for row in twins
+    ):
+        return f"{name} as in {choice.name}"
+    timed = len(twins) > 1 and (budgets.latency, budgets.memory) != (None, None)
+    return f"{name} on the {choice.row['engine']} engine" if timed else name
 
 
 def _smallest_good(files: list[ComparedRun], budgets: Budgets) -> str:
@@ -241,7 +254,7 @@ def _quantized_or_svd(
     relations = {
         "the same": "gives the same lists as",
         "better": "ranks better than",
-        "no worse": f"is within {100 * budgets.margin:g}% of",
+        "no worse": f"ranks at most {100 * budgets.margin:g}% worse than",
         "worse": "ranks worse than",
     }
     if relation := relations.get(found.judged(budgets.margin)):

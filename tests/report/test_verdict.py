@@ -116,3 +116,11 @@ def test_latex_has_the_best_in_bold_and_marks_a_significant_loss(cli, study, tmp
         lines
     )
     assert r"both & \textbf{2.0 MB} & 0.4000$^\dagger$ \\" in lines
+
+
+@pytest.mark.parametrize(("engine", "told"), [("ggml", "as in quick"), ("llama", "on the llama")])
+def test_two_runs_of_one_file_are_told_apart(cli, run, engine, told):
+    slow = run("slow", ranks(99, 50), file_facts("m", 2, 9))
+    quick = run("quick", ranks(99, 50), file_facts("m", 2, 3, engine=engine))
+    verdict = cli("compare", slow, quick, "--max-latency", 5, "--json").json["verdict"]
+    assert verdict["text"].startswith(f"Ship m.gguf {told}")
