@@ -56,7 +56,7 @@ def _fits(width: int, table: Table) -> bool:
 
 
 def _stacked(table: Table, width: int) -> list[Table]:
-    """Columns that were asked for and do not fit go on in another table."""
+    """Columns that do not fit go on in another table."""
     parts = [replace(table, columns=[])]
     for column in table.columns:
         if parts[-1].columns and not _fits(
@@ -69,11 +69,12 @@ def _stacked(table: Table, width: int) -> list[Table]:
 
 def _table_view(table: Table, verdict: str, columns: str | None, width: int) -> RenderableType:
     if columns:
-        parts = _stacked(table := table.chosen(columns), width)
+        table = table.chosen(columns)
     else:
         # On a terminal of the usual width, a comparison has only the main columns.
         room = width if width > _USUAL_WIDTH or len(table.names) == 1 else 0
-        parts = [table := table.widened(partial(_fits, room))]
+        table = table.widened(partial(_fits, room))
+    parts = _stacked(table, width) if columns or width < _USUAL_WIDTH else [table]
     shown: list[RenderableType] = [plain(table.title, "bold"), ""]
     for part in parts:
         shown += [grid(part), ""]

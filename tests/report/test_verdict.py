@@ -124,3 +124,9 @@ def test_two_runs_of_one_file_are_told_apart(cli, run, engine, told):
     quick = run("quick", ranks(99, 50), file_facts("m", 2, 3, engine=engine))
     verdict = cli("compare", slow, quick, "--max-latency", 5, "--json").json["verdict"]
     assert verdict["text"].startswith(f"Ship m.gguf {told}")
+
+
+def test_a_narrow_terminal_cuts_no_figure(cli, study, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    shown = cli("compare", *study).out
+    assert "…" not in shown and shown.count("\nboth ") > 1 and "0.4975" in shown
