@@ -78,6 +78,8 @@ class Endpoint:
     @cached_property
     def _session(self) -> requests.Session:
         session = requests.Session()
+        session.trust_env = False  # A proxy would see the key, and .netrc would replace it.
+        session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
         session.mount(self.url, HTTPAdapter(max_retries=_RETRIES))
         return session
 

@@ -114,6 +114,8 @@ def test_it_retries_gives_up_without_showing_the_key_and_resumes(
 ):
     url, script = scripted
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    (netrc := tmp_path.parent / "netrc").write_text("default login someone password other")
+    monkeypatch.setenv("NETRC", str(netrc))
     arguments = (
         "eval",
         url,
