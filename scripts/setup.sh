@@ -84,7 +84,8 @@ if ! grep -qsxF -e "$wanted $extra" -e "$wanted dev" .venv/installed; then
     [ "$extra" = serve ] || has torch || install_cpu_torch
     echo "Installing edge-rec[$extra] into .venv."
     install --editable ".[$extra]"
-    echo "$wanted $extra" >>.venv/installed
+    same_versions=$(grep -sF "$wanted " .venv/installed || :)
+    printf '%s\n' "$same_versions" "$wanted $extra" >.venv/installed
 fi
 
 # A build is tuned to the CPU it was made on, so a copied .venv or a cached wheel may not run.
