@@ -23,7 +23,7 @@ from edge_rec.evaluate.rankers import ListRanker, Ranker, SearchRanker
 from edge_rec.evaluate.records import (
     ModelFacts,
 )
-from edge_rec.prompts.items import answer_texts, history_texts
+from edge_rec.prompts.items import answer_texts, fingerprint, history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.engines.footprint import least_memory
@@ -125,7 +125,10 @@ def _language_model(
         "threads": serving.threads or default_threads(),
         "gpu_layers": serving.gpu_layers,
         "model_sha256": file_digest(path),
-        "catalog": bundle.fingerprint,
+        # A list's prompts and matching use the dataset's texts, which may be newer than the file's.
+        "catalog": fingerprint(dataset, prompter.spec)
+        if protocol.writes_lists
+        else bundle.fingerprint,
         "prompt": prompter.spec.as_stored(),
         "provenance": bundle.provenance,
     }

@@ -84,7 +84,7 @@ class RunTotals:
             if key in columns:
                 figures[f"mean_{key}"] = fsum(columns[key]) / len(columns[key])
         if "proven" in columns:
-            figures["proven"] = fsum(columns["proven"]) / self.users
+            figures["proven"] = fsum(columns["proven"]) / len(columns["proven"])
         if "dropped_items" in columns:
             figures["shortened_histories"] = int(np.count_nonzero(columns["dropped_items"]))
         if len(self._path_hits) == self.users:

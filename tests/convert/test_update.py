@@ -227,3 +227,19 @@ def test_a_new_item_takes_no_marks_from_its_neighbours(cli, dataset, earlier, da
     halo, halo_2 = (rows[catalog.paths[catalog.number_of[item]][0]] for item in "45")
     assert np.corrcoef(halo[:half], halo_2[:half])[0, 1] > 0.8
     assert abs(np.corrcoef(halo[half:], halo_2[half:])[0, 1]) < 0.5
+
+
+def test_new_items_need_no_codes_to_be_missed(cli, base, earlier, dataset, tmp_path):
+    path = to_gguf(base, earlier, tmp_path / "old.gguf", item_format="semantic")
+    later = write_dataset(replace(dataset, codes=earlier.codes), tmp_path / "later")
+    summary = cli("eval", path, "--data", later, "--users", 2, "--out", tmp_path / "r", "--json")
+    assert summary.json["unknown_items"]["items"] == 2
+
+
+def test_a_list_is_not_reused_once_a_title_has_changed(cli, titles_gguf, dataset, tmp_path):
+    flags = ("--search", "list", "--list-tokens", 2, "--users", 1, "--out", tmp_path / "run")
+    renamed = replace(dataset, titles=dataset.titles | {"0": "Another name"})
+    for n, each in enumerate((dataset, renamed)):
+        done = cli("eval", titles_gguf, "--data", write_dataset(each, tmp_path / str(n)), *flags)
+        assert done.status == 0, done.err
+    assert (tmp_path / "run/previous").is_dir()

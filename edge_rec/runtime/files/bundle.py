@@ -160,7 +160,11 @@ def bundle_for(file: GgufFile, dataset: Dataset, prompt: "PromptOptions") -> Bun
     if has_bundle(file):
         bundle = read_bundle(file)
         prompt.check(bundle.prompter.spec, file.path)
-        if fingerprint_for(dataset, bundle.prompter.spec, file.path) != bundle.fingerprint:
+        spec = bundle.prompter.spec
+        # The new items of a later export may have no codes yet.
+        coded = spec.item_format == "semantic" and dataset.codes.keys()
+        lacks_codes = coded and not dataset.occurring <= coded
+        if lacks_codes or fingerprint_for(dataset, spec, file.path) != bundle.fingerprint:
             check_same_items(bundle.prompter, dataset, partial(token_texts, file), file.path)
         return bundle
     context = file.get(f"{file.get('general.architecture', str)}.context_length", int)
