@@ -11,6 +11,10 @@ class UserError(Exception):
     """Something the user can fix. The message names the cause and, where known, the remedy."""
 
 
+class ModelError(UserError):
+    """A fault of a loaded model, and not of the request that met it."""
+
+
 _abort_handlers: list[Callable[[str], NoReturn]] = []
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import IO, Any
 
-from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.errors import ModelError, UserError, did_you_mean
 from edge_rec.core.reading import parse_json
 from edge_rec.runtime.recommender import CachedNames, Recommender
 
@@ -39,6 +39,8 @@ class RequestHandler:
             "excluded": CachedNames(excluded),
         }
         self._suggest = lru_cache(1024)(recommender.suggest)
+        self.fault: str | None = None
+        """The model's error, until it has ranked again."""
 
     def reply(self, raw: bytes | None, what: str) -> Answer:
         """The answer, or one with an `error`. None is a request that was too long to read."""
@@ -49,8 +51,13 @@ class RequestHandler:
                 if type(request["id"]) not in (str, int):
                     raise UserError("id must be a string or a whole number.")
                 reply["id"] = request.pop("id")
-            return reply | self.answer(request)
+            reply |= self.answer(request)
+            if not reply["fallback"]:
+                self.fault = None
+            return reply
         except UserError as error:
+            if isinstance(error, ModelError):
+                self.fault = str(error)
             return reply | {"error": str(error)}
 
     def answer(self, request: dict[str, Any]) -> Answer:

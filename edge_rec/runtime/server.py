@@ -75,7 +75,14 @@ def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> F
         asyncio.Semaphore(1 + queue),
     )
     schema = {"application/json": {"schema": RecommendRequest.model_json_schema()}}
-    refusals = {400: "A bad request", 413: "The body is too long", 503: "The queue is full"}
+    refusals = {400: "A bad request", 413: "The body is too long"}
+    refusals |= {500: "The model has failed", 503: "The queue is full"}
+
+    def answered(body: bytes) -> Response:
+        answer = handler.reply(body, "The body")
+        if "error" not in answer:
+            return _json(answer, 200)
+        return _json(answer, 500 if answer["error"] == handler.fault else 400)
 
     @app.post(
         "/recommend",
@@ -95,13 +102,13 @@ def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> F
         if places.locked():
             return _json({"error": "The queue is full. Try again."}, 503)
         async with places:
-            answer = await asyncio.get_running_loop().run_in_executor(
-                model, handler.reply, body, "The body"
-            )
-        return _json(answer, 400 if "error" in answer else 200)
+            return await asyncio.get_running_loop().run_in_executor(model, answered, body)
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
+    async def health(response: Response) -> dict[str, str]:
+        if handler.fault:
+            response.status_code = 500
+            return {"status": "failed", "error": handler.fault}
         return {"status": "ok"}
 
     return app

@@ -1,6 +1,7 @@
 """`serve`, in a process of its own, on loopback."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -12,10 +13,12 @@ from contextlib import contextmanager
 
 import pytest
 import requests
+from fastapi.testclient import TestClient
 
 from edge_rec import Recommender
 from edge_rec.prompts.lookup import Lookup
 from edge_rec.runtime.requests import LONGEST_REQUEST, RequestHandler
+from edge_rec.runtime.server import new_app
 
 
 @contextmanager
@@ -120,3 +123,21 @@ def test_standing_lists_are_looked_up_once(codes_gguf, monkeypatch):
         ["2", "3"],
     ]
     assert asked.count("x") == 1 and second["unknown"][0]["name"] == "x"
+
+
+def test_an_overwritten_model_gets_500_and_fails_the_health_check(
+    codes_gguf, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edge_rec.runtime.files.pinned.LARGEST_COPIED", 0)
+    (path := tmp_path / "m.gguf").write_bytes(codes_gguf.read_bytes())
+    with Recommender(path) as recommender, ThreadPoolExecutor(1) as model:
+        handler = RequestHandler(recommender, k=5, exclude_seen=False, allowed=None, excluded=[])
+        client = TestClient(new_app(handler, model, 1))
+
+        def statuses():
+            good, bad = (client.post("/recommend", json=body) for body in (["3"], {}))
+            return good.status_code, bad.status_code, client.get("/health").status_code
+
+        assert statuses() == (200, 400, 200)
+        os.utime(path, (0, 0))
+        assert statuses() == (500, 400, 500)

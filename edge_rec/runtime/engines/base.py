@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import ModelError, UserError
 from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.options import EngineName
 
@@ -144,7 +144,7 @@ class Engine(ABC):
 
 def _finite(scores: Scores) -> Scores:
     if not np.isfinite(scores).all():
-        raise UserError(
+        raise ModelError(
             "The model's scores are not finite: its weights are damaged, or its activations "
             "overflow at this precision. Convert it again, or try --quant f32."
         )

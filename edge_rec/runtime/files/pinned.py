@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import ModelError, UserError
 
 LARGEST_COPIED = 64 * 2**20
 _DESCRIPTORS = Path("/proc/self/fd")
@@ -46,7 +46,7 @@ class PinnedFile:
         if not same or (
             reopening and not (self.source.exists() and _state(self.source.stat()) == self._loaded)
         ):
-            raise UserError(
+            raise ModelError(
                 f"{self._path} has changed since it was loaded. Load it again. To replace a file "
                 "that is in use, write the new one beside it and rename that."
             )
