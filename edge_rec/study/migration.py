@@ -18,6 +18,7 @@ _PROMPT_KEYS = (
     *("item_format", "template", "separator", "terminator"),
     *("history", "descriptions", "item_tokens", "prompt_tokens"),
 )
+_NEWER_RECIPE_KEYS = ("teacher", "base_weight")
 
 
 def adopt_released_model(
@@ -47,4 +48,4 @@ def adopt_released_model(
 
 
 def _as_released(recipe: Recipe | FineTuneRecipe) -> dict[str, object]:
-    return {key: value for key, value in recipe.model_dump().items() if key != "teacher" or value}
+    return {key: v for key, v in recipe.model_dump().items() if v or key not in _NEWER_RECIPE_KEYS}
