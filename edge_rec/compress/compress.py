@@ -11,7 +11,13 @@ from typing import Any, cast
 import torch
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
-from edge_rec.checkpoint.metadata import FILE, CheckpointMetadata, new_checkpoint
+from edge_rec.checkpoint.metadata import (
+    FILE,
+    CheckpointMetadata,
+    keep_supplied_codes,
+    new_checkpoint,
+    trained_codes,
+)
 from edge_rec.checkpoint.resume import PARAMETERS_SAVED_A_SECOND, Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.checkpoint.weights import Weights, weight_files
@@ -136,6 +142,8 @@ def compress(
                 file.rename(folder / file.name)
         if minutes and not ("training" in record and record["training"]["epochs"]):
             log.warning("%s is the closed form alone: training had too few --minutes.", out)
+        if codes := trained_codes(checkpoint.folder):
+            keep_supplied_codes(codes, folder)
         metadata.write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **record}

@@ -56,9 +56,7 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
         )
     choices = [_choice(files, budgets, preferred) for files in devices.values()]
     sentences = [
-        _why(choice, files, budgets, preferred)
-        if choice
-        else _why_none(files, budgets)
+        _why(choice, files, budgets, preferred) if choice else _why_none(files, budgets)
         for choice, files in zip(choices, devices.values(), strict=True)
     ]
     chosen = [choice for choice in choices if choice]
@@ -157,7 +155,9 @@ def _figures(entry: ComparedRun) -> str:
     )
 
 
-def _why(choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str]) -> str:
+def _why(
+    choice: ComparedRun, files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str]
+) -> str:
     little = f"lose under {100 * budgets.margin:g}%"
     reasons = {
         None: f"No smaller file in budget is shown to {little}.",

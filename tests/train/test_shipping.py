@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from edge_rec.checkpoint.metadata import trained_codes
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.all_data import with_everything
 from edge_rec.data.dataset import Dataset, HeldOut, numbered
@@ -151,3 +152,9 @@ def test_catching_up_aims_at_the_base_models_probabilities_and_at_new_tokens():
         found = [objective.loss([Example([1, t], [IGNORED, t])], None, 0) for t in (old, new)]
     wanted = [-0.2 * now[old] - 0.8 * before @ now[:new], -now[new]]
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_compressed_model_remembers_its_codes(cli, trained_on_codes, dataset, data, tmp_path):
+    flags = ("--data", data, "--method", "svd", "--out", tmp_path / "half")
+    assert cli("compress", trained_on_codes, *flags).status == 0
+    assert trained_codes(tmp_path / "half") == dataset.codes

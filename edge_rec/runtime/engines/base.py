@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.core.errors import ModelError, UserError
+from edge_rec.core.errors import ModelError
 from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.options import EngineName
 
