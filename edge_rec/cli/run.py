@@ -89,6 +89,8 @@ def command(
     budgets = limits.as_budgets()
     if pack and budgets != Budgets():
         raise UserError("Budgets are for the device. Pass them there, to `run PACK`.")
+    if pack and all_data:
+        raise UserError("A pack is for evaluating, and a model of --all-data cannot be evaluated.")
     if source.is_dir() and not data and ((source / MANIFEST).exists() or not _holds_inputs(source)):
         if pack or builds or latency_from:
             raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")

@@ -42,7 +42,9 @@ def link_file_to_ship(verdict: Verdict, out: Path) -> None:
     """OUT/ship.gguf, so that a script need not know which variant won."""
     if (link := out / "ship.gguf").is_symlink():
         link.unlink()
-    if verdict["ship"] and not link.exists():
+    if link.exists():
+        log.warning("%s is a file of its own, and is left as it is. It is not this choice.", link)
+    elif verdict["ship"]:
         refitted = [Path(file) for file in verdict.get("all_data_files", [])]
         chosen = refitted[0] if refitted else out / "gguf" / verdict["ship"][0]["file"]
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge_rec.core.errors import UserError, require_build_extra
+from edge_rec.core.inputs import check_not_an_input
 from edge_rec.core.locking import locked
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
@@ -30,6 +31,8 @@ if TYPE_CHECKING:  # It imports torch, which a device lacks.
 
 log = logging.getLogger(__name__)
 
+_RECIPE = "recipe.toml"
+
 
 def run_study(
     study: Study,
@@ -42,6 +45,8 @@ def run_study(
     if overrides.scheduler:
         del own["workers"]
     execution = ExecutionOptions(**own | overrides.model_dump(exclude_unset=True))
+    if study.searches:
+        check_not_an_input(out / _RECIPE)
     with locked(out):
         results = []
         for seeded in (study, *study.other_seeds):
@@ -72,6 +77,8 @@ def run_study(
 def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str, Any]:
     if study.other_seeds:
         raise UserError("A pack holds the models of one seed. Give the study one.")
+    if study.latency_from:  # The search needs the device's runs of this pack first.
+        study = replace(study, budgets=Budgets(), latency_from=None)
     with locked(out):
         return write_pack(_build(study, out, Tracker(out, watch))[0], pack)
 
@@ -116,17 +123,20 @@ def _with_all_data(
         else [c["run"] for c in verdict["ship"]]
     )
     if not (chosen := [v for v in variants if v.name in names or f"{v.name}-llama" in names]):
+        if verdict["ship"]:
+            verdict["text"] += " It is a baseline, so it was not refitted on all the data."
         return comparison
     files = build_on_all_data(study, dataset, chosen, out)
-    if (size := study.budgets.size) and files[0].stat().st_size > size:
-        log.warning(
-            "Refitted, %s is slightly over --max-size: it records what it learned.", files[0]
-        )
     where = files[0] if len(files) == 1 else files[0].parent
-    text = f"{verdict['text']} Refitted on all the data, to ship: {where}".strip()
-    return replace(
-        comparison, verdict={**verdict, "text": text, "all_data_files": [*map(str, files)]}
-    )
+    verdict["all_data_files"] = [*map(str, files)]
+    if (size := study.budgets.size) and (over := files[0].stat().st_size - int(size)) > 0:
+        verdict["ship"], verdict["fits"] = [], False
+        verdict["text"] = (
+            f"No file fits: refitted on all the data, {where} is {over:,} bytes over --max-size."
+        )
+    else:
+        verdict["text"] = f"{verdict['text']} Refitted on all the data, to ship: {where}".strip()
+    return comparison
 
 
 def _with_search(comparison: Comparison, searched: "SearchResult", out: Path) -> Comparison:
@@ -135,7 +145,7 @@ def _with_search(comparison: Comparison, searched: "SearchResult", out: Path) ->
         searched.record.copy(),
         {choice["run"] for choice in comparison.verdict["ship"]},
     )
-    (path := out / "recipe.toml").unlink(missing_ok=True)
+    (path := out / _RECIPE).unlink(missing_ok=True)
     for variant in (variant for variant in searched.variants if variant.name in shipped):
         with new_file(path) as draft:
             draft.write_text(as_toml(variant), encoding="utf-8")
@@ -159,6 +169,11 @@ def _build(
         dataset = replace(dataset, codes={})
     with shared_work(study, out / ".shared") as shared:
         builder = Builder(study, dataset, cache, shared)
+        if (study.fits_model or study.searches) and builder.dense.metadata.ranks:
+            raise UserError(
+                f"{builder.dense.name} is factored, so it cannot be compressed again. Name the "
+                "model that it was made from, or `convert` and `eval` it."
+            )
         if study.fits_model:
             study = fitted_to_model(study, builder.dense, dataset)
         if study.searches:

@@ -111,3 +111,14 @@ def test_with_a_loss_alone_a_smaller_file_reaches_the_test_target(
     result = cli("run", trained_on_codes, *flags).json
     assert result["runs"][1]["file_bytes"] < result["runs"][0]["file_bytes"]
     assert (tmp_path / "ship.gguf").resolve().name == result["verdict"]["ship"][0]["file"]
+
+
+def test_a_factored_model_is_refused(cli, factored, data, tmp_path):
+    assert cli("run", factored, "--data", data, "--out", tmp_path).refused("is factored")
+
+
+def test_a_search_does_not_replace_the_training_recipe(cli, data, tmp_path):
+    (tmp_path / "recipe.toml").write_text("epochs = 1")
+    (tmp_path / "s.toml").write_text(f'data = "{data}"\n[model]\nrecipe = "recipe.toml"')
+    outcome = cli("run", tmp_path / "s.toml", "--out", tmp_path, "--max-size", "1MB")
+    assert outcome.refused("recipe.toml", "is an input")

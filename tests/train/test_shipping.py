@@ -53,6 +53,9 @@ def test_a_study_refits_on_the_newest_items_and_eval_refuses_them(cli, dataset, 
     for path, learned in ((tmp_path / "gguf/dense-f16.gguf", False), (refitted, True)):
         [best] = cli("recommend", path, *sequences["u1"][:-1], "-k", 1, "--json").json["items"]
         assert (best["id"] == "29") == learned
+    limit = (tmp_path / "gguf/dense-f16.gguf").stat().st_size
+    too_large = cli("run", tmp_path / "s.toml", "--out", tmp_path, "--max-size", limit)
+    assert too_large.status == 3 and not (tmp_path / "ship.gguf").exists()
     chosen, again = (
         open_checkpoint(str(tmp_path / name / "checkpoints/dense")).provenance["training"]
         for name in ("", "all-data")

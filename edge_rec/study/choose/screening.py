@@ -24,6 +24,8 @@ from edge_rec.study.variants import Variant
 _LEAST_MEMORY = 40 * 10**6
 _LATENCY_ROOM = 0.92
 """The share of its budget that a p95 may take here, since it will be measured again."""
+_LOSS_PER_CHANGE = 0.125
+"""The share of NDCG lost, over the share of the top 10 that differs. It only picks finalists."""
 
 
 @dataclass
@@ -45,6 +47,13 @@ class Trial:
     def retained(self) -> float:
         """Where expected retention is withheld, the overlap with the reference's lists."""
         return self.compared.get("expected_retained", self.compared.get("overlap", 1.0))
+
+    @property
+    def estimate(self) -> float:
+        """Of the share of NDCG that is retained, also where only the overlap is known."""
+        if "expected_retained" in self.compared:
+            return self.retained
+        return 1 - _LOSS_PER_CHANGE * (1 - self.retained)
 
 
 def overrun(costs: tuple[float, float, float], budgets: Budgets) -> float:

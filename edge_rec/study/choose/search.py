@@ -15,9 +15,10 @@ from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.compress.options import CALIBRATION
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.machine import memory_bytes
-from edge_rec.core.reading import check_version, read_json_object
+from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import replace_json
+from edge_rec.evaluate.runs import SUMMARY
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.loss import most_loss_if
 from edge_rec.report.records import SearchedFile, SearchRecord
@@ -86,8 +87,8 @@ class BudgetSearch:
         self._minutes_for_each = _MINUTES_FOR_AN_LLM if dense.is_large else _FEWEST_MINUTES
         self._can_teach = 8 * self._reference.parameters < memory_bytes()[0]
         asked = [
-            asdict(study.budgets),
-            str(study.latency_from),
+            asdict(self._budgets),
+            study.latency_from and sorted(map(file_digest, study.latency_from.rglob(SUMMARY))),
             self._seconds,
             protocol.as_stored(),
             prompter.spec.as_stored(),
@@ -211,12 +212,12 @@ class BudgetSearch:
             (
                 t.costs[0]
                 for t in self._screening.trials
-                if self._fits(t) and self._passes(t.retained)
+                if self._fits(t) and self._passes(t.estimate)
             ),
             default=math.inf,
         )
         smaller = [trial for trial in trials if trial.costs[0] < smallest]
-        hopeful = [t for t in smaller if self._passes(1 - (1 - _RECOVERED) * (1 - t.retained))]
+        hopeful = [t for t in smaller if self._passes(1 - (1 - _RECOVERED) * (1 - t.estimate))]
         chosen = sorted(hopeful, key=lambda trial: trial.costs[0]) or sorted(
             smaller, key=lambda trial: -trial.retained
         )
@@ -229,7 +230,7 @@ class BudgetSearch:
             return [min(trials, key=lambda trial: overrun(trial.costs, self._budgets))]
         if self._budgets.loss is not None:
             passing = sorted(
-                (t for t in fitting if self._passes(t.retained)), key=lambda trial: trial.costs[0]
+                (t for t in fitting if self._passes(t.estimate)), key=lambda trial: trial.costs[0]
             )
             best = (passing or fitting)[0]
             others = [trial for trial in passing if trial.retained > best.retained]
