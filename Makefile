@@ -14,7 +14,9 @@ demo:
 device:
 	@$(SETUP) serve
 
+# The tests start hundreds of processes, and some machines set PYTHONDONTWRITEBYTECODE.
 test: lint
+	$(RUN) compileall -q edge_rec
 	$(RUN) pytest $(PARALLEL)
 
 lint: setup
