@@ -232,7 +232,7 @@ def test_a_new_item_takes_no_marks_from_its_neighbours(cli, dataset, earlier, da
 def test_new_items_need_no_codes_to_be_missed(cli, base, earlier, dataset, tmp_path):
     path = to_gguf(base, earlier, tmp_path / "old.gguf", item_format="semantic")
     later = write_dataset(replace(dataset, codes=earlier.codes), tmp_path / "later")
-    summary = cli("eval", path, "--data", later, "--users", 2, "--out", tmp_path / "r", "--json")
+    summary = cli("eval", path, "--data", later, "--out", tmp_path / "r", "--json")
     assert summary.json["unknown_items"]["items"] == 2
 
 

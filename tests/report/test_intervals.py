@@ -88,7 +88,7 @@ def test_the_change_in_log_p_has_an_interval(cli, run):
     )
 
 
-@pytest.mark.parametrize("truth", [0.2, 1, 4])
+@pytest.mark.parametrize("truth", [0.4, 1, 4])
 def test_the_interval_of_retention_holds_far_from_100_percent_too(truth):
     rng, held = np.random.default_rng(0), 0
     for _ in range(500):

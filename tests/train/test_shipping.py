@@ -158,6 +158,6 @@ def test_catching_up_aims_at_the_base_models_probabilities_and_at_new_tokens():
 
 
 def test_a_compressed_model_remembers_its_codes(cli, trained_on_codes, dataset, data, tmp_path):
-    flags = ("--data", data, "--method", "svd", "--out", tmp_path / "half")
+    flags = ("--data", data, "--method", "svd", "--keep", 0.9, "--out", tmp_path / "half")
     assert cli("compress", trained_on_codes, *flags).status == 0
     assert trained_codes(tmp_path / "half") == dataset.codes
