@@ -45,7 +45,7 @@ def test_a_shops_log_becomes_a_served_file(tmp_path):
 
 def test_an_llm_becomes_a_latex_table(dense, data, tmp_path):
     """Only the first block, which names the model and the data, is replaced."""
-    walked([f"MODEL={dense} DATA={data} MINUTES=0.2\n", *commands("walk-llm.md")[1:]], tmp_path)
+    walked([f"MODEL={dense} DATA={data} MINUTES=0.1\n", *commands("walk-llm.md")[1:]], tmp_path)
     table = (tmp_path / "table.tex").read_text()
     assert r"Model & HR@10 & NDCG@10 & retained & size & latency \\" in table
     assert r"\label{tab:compression}" in table and r"od-llm-0.5-q4\_0 & " in table

@@ -155,7 +155,7 @@ def test_what_cannot_be_run_exactly_is_refused(
     assert list(tmp_path.iterdir()) == [folder]
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M", "SmolLM2-360M-Instruct"])
+@pytest.mark.parametrize("name", ["SmolLM2-135M", "SmolLM2-135M-Instruct"])
 def test_real_models_equal_transformers(dataset, tmp_path, name):
     with unless_downloadable(name):
         checkpoint = open_checkpoint(f"HuggingFaceTB/{name}")

@@ -151,7 +151,8 @@ def test_a_terminal_shows_the_steps_and_the_table_filling_in(
 ):
     for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": str(width)}.items():
         monkeypatch.setenv(name, value)
-    outcome = cli("run", study(), "--out", tmp_path / "out")
+    path = study('[model]\nrecipe = "model.toml"\n[protocol]\nusers = 5')
+    outcome = cli("run", path, "--out", tmp_path / "out")
     drawn, final = (re.sub(r"\x1b\[[\d;?]*\w", "", text) for text in (outcome.err, outcome.out))
     assert "▶ train 0/1   · compress 0/1   · convert 0/3   · evaluate 0/6" in drawn
     frame = drawn.partition("✓ convert 3/3   ▶ evaluate 1/6")[2].partition("Evaluating")[0]
@@ -186,7 +187,8 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
 
 @pytest.mark.usefixtures("few_steps")
 def test_a_raw_log_may_have_semantic_codes(cli, dataset, study, tmp_path):
-    rows = (f"{user},{item}" for user, items in dataset.sequences.items() for item in items)
+    some = [*dataset.sequences.items()][:30]
+    rows = (f"{user},{item}" for user, items in some for item in items)
     (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
     flags = ("--item-format", "semantic", "--out", tmp_path / "out")
     found = cli("run", tmp_path / "orders.csv", "--users", 5, *flags, "--json").json

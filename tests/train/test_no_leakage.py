@@ -38,6 +38,7 @@ def weights_of(folder):
 @pytest.mark.parametrize("item_format", ["atomic", "semantic"])
 def test_the_two_stages_and_distillation_see_no_target(datasets, tmp_path, item_format):
     shorter = {"epochs": 2, "layers": 1, "ranker": RankerRecipe(width=32, epochs=2)}
+    shorter |= {"width": 96, "heads": 3, "feed_forward": 64}
     recipe, prompt = built_in(item_format).model_copy(update=shorter), PromptOptions()
     for name, dataset in datasets.items():
         train_model(dataset, tmp_path / name, prompt=prompt, recipe=recipe)

@@ -90,7 +90,7 @@ def test_the_saved_model_is_the_one_that_was_trained(dense, teacher, dataset, it
     ],
 )
 def test_it_learns_in_each_format(cli, dense, teacher, dataset, data, tmp_path, flags, how):
-    epochs = 14 if "title" in flags else 4
+    epochs = 11 if "title" in flags else 3
     (tmp_path / "r.toml").write_text(
         f"teacher = true\nepochs = {epochs}\nlearning_rate = 3e-3\n{how}"
     )

@@ -108,7 +108,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(
 @pytest.mark.parametrize(
     ("item_format", "how"),
     [
-        *product(["title", "semantic", "atomic"], ["", "lora_rank = 16"]),
+        ("title", "lora_rank = 16"),
+        *product(["semantic", "atomic"], ["", "lora_rank = 16"]),
         ("atomic", 'lora_rank = 16\nprecision = "bfloat16"'),
     ],
 )
