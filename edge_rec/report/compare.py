@@ -1,6 +1,6 @@
 """`compare`: runs side by side, each paired user by user with the first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -67,9 +67,11 @@ def compare(
     dataset: Dataset | None = None,
     metric: str | None = None,
     preferred: Sequence[str] = (),
+    earlier: Sequence[Mapping[str, object]] = (),
 ) -> Comparison:
     """With the `dataset`, the reference's file is loaded, for expected retention.
 
+    Without it, that is taken from the rows of an `earlier` comparison of the same runs.
     The verdict takes the first of the `preferred` rows that is within the budgets.
     """
     if not folders:
@@ -89,6 +91,8 @@ def compare(
             runs = [replace(run, name=str(path)) for run, path in zip(runs, paths, strict=True)]
     entries = entries_of(runs, budgets.margin)
     notes = _add_expected(entries, folders, dataset) if dataset else []
+    if earlier and not dataset:
+        _carry_expected(entries, earlier)
     verdict = decide(entries, budgets, preferred)
     details = _undecided([entry.shown for entry in entries]) + notes
     return Comparison(
@@ -107,6 +111,17 @@ def _add_expected(
     for entry in entries[1:]:
         entry.row.update(cast(Row, found.by_run.get(entry.fullest, {})))
     return [f"Expected retention is withheld, since {found.withheld}."] if found.withheld else []
+
+
+def _carry_expected(entries: list[ComparedRun], earlier: Sequence[Mapping[str, object]]) -> None:
+    """A row whose run, or whose reference's, has changed since gets none."""
+    unchanged = [
+        all(entry.row.get(key) == row.get(key) for key in ("model_sha256", "protocol", "metrics"))
+        for entry, row in zip(entries, earlier, strict=True)
+    ]
+    for entry, row, same in zip(entries, earlier, unchanged, strict=True):
+        if same and unchanged[0]:
+            entry.row.update(cast(Row, {k: v for k, v in row.items() if k.startswith("expected_")}))
 
 
 def _check_comparable(runs: list[Run], folders: Sequence[Path]) -> None:

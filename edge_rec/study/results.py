@@ -24,6 +24,12 @@ _COMPARISON = "comparison.json"
 
 class _StoredRow(TypedDict):
     name: str
+    model_sha256: NotRequired[str | None]
+    protocol: NotRequired[dict[str, object]]
+    metrics: NotRequired[dict[str, float]]
+    expected_retained: NotRequired[float]
+    expected_retained_ci: NotRequired[list[float]]
+    expected_users: NotRequired[int]
     over_seeds: NotRequired[dict[str, Spread]]
 
 
@@ -76,7 +82,9 @@ def compare_folders(
     stored = validated(_Stored, read_json_object(path), path)
     runs = [folders[0] / "runs" / row["name"] for row in stored["runs"]]
     failed = {row["name"]: row["cause"] for row in stored["failed"]}
-    comparison = compare(runs, budgets, failed, dataset=dataset, metric=metric)
+    comparison = compare(
+        runs, budgets, failed, dataset=dataset, metric=metric, earlier=stored["runs"]
+    )
     for entry, row in zip(comparison.entries, stored["runs"], strict=True):
         if "over_seeds" in row:
             entry.row["over_seeds"] = row["over_seeds"]

@@ -1,5 +1,6 @@
 """Expected retention, against the reference's probabilities by transformers."""
 
+import json
 import math
 import shutil
 from collections import Counter
@@ -69,6 +70,17 @@ def test_a_verdict_rests_on_it_where_hits_cannot_decide(cli, runs, data):
     verdict = cli(*command, "--data", data, "--json").json["verdict"]
     assert (verdict["ship"][0]["file"], verdict["evidence"]) == ("q4.gguf", "expected")
     assert "is expected to lose under 2%" in verdict["text"]
+
+
+def test_a_studys_folder_keeps_it_while_its_runs_are_unchanged(cli, runs, data, tmp_path):
+    folders = [shutil.copytree(runs[n], tmp_path / "runs" / n) for n in ("dense", "q4", "svd")]
+    stored = cli("compare", runs["dense"], *folders[1:], "--data", data, "--json").json
+    (tmp_path / "comparison.json").write_text(json.dumps(stored))
+    assert cli("compare", tmp_path, "--json").json["runs"] == stored["runs"]
+    shutil.rmtree(folders[2])
+    api.evaluate(runs["q4"].with_suffix(".gguf"), data, folders[2])
+    rows = cli("compare", tmp_path, "--json").json["runs"]
+    assert ["expected_retained" in row for row in rows] == [False, True, False]
 
 
 def test_hits_overrule_it():
