@@ -15,7 +15,7 @@ from edge_rec.report.latex import latex
 from edge_rec.report.records import (
     Row,
 )
-from edge_rec.report.table import Table
+from edge_rec.report.table import Table, retained
 
 Form = Literal["html", "markdown", "csv", "latex"]
 
@@ -82,6 +82,7 @@ def _markdown(table: Table, verdict: str) -> str:
 def flat_record(row: Row) -> dict[str, object]:
     """Unrounded numbers, since a spreadsheet is for calculating."""
     low, high = row.get("delta_ci", (None, None))
+    least, most = row.get("retained_ci") or (None, None)
     metric = str(primary_of(row["protocol"]))
     spread: Mapping[str, object] = row.get("over_seeds", {}).get(metric) or {}
     return {
@@ -109,6 +110,9 @@ def flat_record(row: Row) -> dict[str, object]:
             )
         ),
         **{f"seeds_{key}": spread.get(key) for key in ("mean", "sd")},
+        "retained": found[0] if (found := retained(row)) else None,
+        "retained_low": least,
+        "retained_high": most,
     }
 
 
