@@ -1,5 +1,6 @@
 """Comparisons and recommendations, laid out for a terminal."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -47,12 +48,18 @@ def grid(table: Table) -> Grid:
     return made
 
 
+def _room_for_names(width: int, table: Table) -> int:
+    return width - sum(_GAP + max(map(cell_len, [c.heading, *c.cells])) for c in table.columns)
+
+
 def _fits(width: int, table: Table) -> bool:
-    names = min(max(map(cell_len, table.names)), _WIDEST_NAME)
-    return (
-        names + sum(_GAP + max(map(cell_len, [c.heading, *c.cells])) for c in table.columns)
-        <= width
-    )
+    return min(max(map(cell_len, table.names)), _WIDEST_NAME) <= _room_for_names(width, table)
+
+
+def _wrapped(table: Table, width: int) -> Table:
+    """Names that do not fit go on after a hyphen."""
+    line = re.compile(f".{{1,{max(_room_for_names(width, table) - 1, 1)}}}(?:-|.?$)|.+")
+    return replace(table, names=["\n".join(line.findall(name)) for name in table.names])
 
 
 def _stacked(table: Table, width: int) -> list[Table]:
@@ -77,7 +84,7 @@ def _table_view(table: Table, verdict: str, columns: str | None, width: int) -> 
     parts = _stacked(table, width) if columns or width < _USUAL_WIDTH else [table]
     shown: list[RenderableType] = [plain(table.title, "bold"), ""]
     for part in parts:
-        shown += [grid(part), ""]
+        shown += [grid(_wrapped(part, width)), ""]
     shown += [plain(verdict, "bold"), ""] if verdict else []
     return Group(
         *shown,

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -130,3 +131,19 @@ def test_a_narrow_terminal_cuts_no_figure(cli, study, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     shown = cli("compare", *study).out
     assert "…" not in shown and shown.count("\nboth ") > 1 and "0.4975" in shown
+
+
+def test_the_csv_has_the_share_retained(cli, study, tmp_path):
+    cli("compare", *study, "--csv", tmp_path / "t.csv")
+    svd = [*csv.DictReader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines())][2]
+    low, share, high = (float(svd[f"retained{end}"]) for end in ("_low", "", "_high"))
+    assert share == pytest.approx(0.9) and 0.87 < low < share < high < 0.93
+
+
+def test_a_long_name_goes_on_after_a_hyphen(cli, run, study, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    name = "dense-q4_0-tables-q4_0-trimmed-no-tokenizer"
+    long = run(name, ranks(USERS, 1000), file_facts("long", 3, 7))
+    lines = cli("compare", study[0], long).out.splitlines()
+    first, second = (line.split()[0] for line in lines[5:7])
+    assert first + second == name and first.endswith("-")
