@@ -30,7 +30,10 @@ def command(
     *,
     data: Annotated[str | None, Option(help="With a MODEL: its dataset.")] = None,
     index: Index = None,
-    out: Annotated[Path | None, Option(help="The output folder.", show_default="out/NAME")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The output folder.", show_default="in out/, named after the input"),
+    ] = None,
     pack: Annotated[
         Path | None, Option(help="Only build, and write this folder for a device to evaluate.")
     ] = None,

@@ -114,9 +114,10 @@ def leakage_notes(rows: list[Row]) -> list[str]:
 
 
 def search_notes(search: SearchRecord) -> list[str]:
+    tried = len(search["candidates"])
     notes = [
-        f"The search tried {len(search['candidates'])} files on {search['users']:,} users' "
-        f"validation targets in {search['seconds'] / 60:.1f} min."
+        f"The search tried {tried} file{'s' * (tried != 1)} on {search['users']:,} users' "
+        f"validation targets in {max(search['seconds'] / 60, 0.1):.1f} min."
         + (f" The chosen file's recipe is {search['recipe']}." if search["recipe"] else "")
     ]
     if slowdown := search["device_slowdown"]:

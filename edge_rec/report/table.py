@@ -133,7 +133,7 @@ def _with_reach(value: float | None, interval: list[float] | None, form: str, re
 
 
 def _time(row: Row) -> str:
-    return printable(f"{row['latency_ratio']:.2f}× {row['latency_judgement']}")
+    return printable(f"{row['latency_ratio']:.2f}× ({row['latency_judgement']})")
 
 
 def _engine(row: Row) -> str:
@@ -250,12 +250,12 @@ def _title(rows: list[Row]) -> str:
     if stated and any(row["protocol"]["exclude_seen"] is None for row in rows):
         seen += " where known"
     by, candidates = dataset.get("held_out_by"), rows[0]["protocol"].get("candidates")
-    target = {None: "target", "given": "target of a given split", "order": "order"}.get(
-        by, f"order by {by}"
+    kind = {None: "", "given": " of a given split", "order": " of a whole order"}.get(
+        by, f" of a whole order by {by}"
     )
     among = f", among {candidates if isinstance(candidates, int) else 'listed'} candidates"
     return printable(
         f"{dataset['name']}{' (synthetic)' * dataset['synthetic']}: {users} "
         f"{'cases' if 'distinct_users' in rows[0] else 'users'}, "
-        f"{rows[0]['protocol']['split']} {target}, seen items {seen}{among * bool(candidates)}"
+        f"{rows[0]['protocol']['split']} target{kind}, seen items {seen}{among * bool(candidates)}"
     )

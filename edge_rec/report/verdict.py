@@ -8,9 +8,7 @@ from edge_rec.core.text import amount_of_bytes, milliseconds
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.loss import within
 from edge_rec.report.paired import run_difference
-from edge_rec.report.records import (
-    Verdict,
-)
+from edge_rec.report.records import Verdict
 from edge_rec.report.rows import ComparedRun
 from edge_rec.report.table import retained
 
@@ -18,7 +16,6 @@ _UNROUNDED = ("f32", "f16", "bf16")
 
 
 def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str] = ()) -> Verdict:
-
     devices = _by_device(entries)
     if budgets == Budgets():
         devices = devices or {"": [entry for entry in entries if entry.is_file]}
@@ -27,13 +24,15 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
         best = max(
             (e for e in files if e.source == files[0].source), key=_paired_delta, default=None
         )
-        rival = _rival_baseline(best, entries, budgets) if best else ""
+        rival = best and _rival_baseline(
+            best, f"the best file, {best.row['model']}", entries, budgets
+        )
         return {
             "text": _joined(
                 devices,
                 sentences,
                 _smallest_good([e for e in files if e.source == files[0].source], budgets),
-                rival,
+                rival or "",
             ),
             "ship": [],
             "fits": None,
@@ -63,7 +62,10 @@ def decide(entries: list[ComparedRun], budgets: Budgets, preferred: Sequence[str
     timed = {entry.row["model_sha256"] for files in devices.values() for entry in files}
     untimed = ", ".join(e.name for e in entries if e.is_file and e.row["model_sha256"] not in timed)
     left_out = f"These have no run on a device, so they are left out: {untimed}." if untimed else ""
-    rivals = dict.fromkeys(_rival_baseline(choice, entries, budgets) for choice in chosen)
+    rivals = dict.fromkeys(
+        _rival_baseline(c, c.row["model"] if len(choices) > 1 else "this file", entries, budgets)
+        for c in chosen
+    )
     return {
         "text": _joined(devices, sentences, *rivals, left_out),
         "ship": [{"run": c.name, "file": c.row["model"], "device": _device(c)} for c in chosen],
@@ -178,7 +180,9 @@ def _why(
     if choice.name in preferred[1:]:
         reason = "The search's first choice broke a budget on the test target."
     elif choice.name in preferred and budgets.loss is None:
-        reason = "The search chose it on the validation target."
+        reason = "The search found it best within the budgets, on the validation target."
+        if not evidence and choice.shown["judgement"] == "too few users":
+            reason += f" There are too few users to tell if it would {little}."
     elif choice.name in preferred:
         shown = "shown" if evidence == "measured" else "expected"
         reason = f"The search proposed it, and on the test target it is {shown} to {little}."
@@ -205,9 +209,16 @@ def _smallest_good(files: list[ComparedRun], budgets: Budgets) -> str:
         or not (evidence := within(choice.shown, budgets.margin))
     ):
         return ""
-    shown = "shown" if evidence == "measured" else "expected"
+    little = f"to lose under {100 * budgets.margin:g}%"
     named = f"{choice.row['model']} ({amount_of_bytes(choice.file_bytes)})"
-    return f"The smallest file {shown} to lose under {100 * budgets.margin:g}% is {named}."
+    if "judgement" not in choice.shown:
+        return f"No file smaller than {named} is shown {little}."
+    if evidence == "measured":
+        return f"The smallest file shown {little} is {named}."
+    return (
+        f"The smallest file expected {little} is {named}. That is an estimate from the first "
+        "row's probabilities: there are too few hits to measure it."
+    )
 
 
 def _why_none(files: list[ComparedRun], budgets: Budgets) -> str:
@@ -216,7 +227,9 @@ def _why_none(files: list[ComparedRun], budgets: Budgets) -> str:
     return f"No file fits: the nearest is {nearest.row['model']}, but {faults}."
 
 
-def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Budgets) -> str:
+def _rival_baseline(
+    chosen: ComparedRun, file: str, entries: list[ComparedRun], budgets: Budgets
+) -> str:
     """Says so if the best baseline or other model is not shown to be worse than a file."""
     others = (
         e for e in entries if not e.is_file or (budgets == Budgets() and e.source != chosen.source)
@@ -225,7 +238,7 @@ def _rival_baseline(chosen: ComparedRun, entries: list[ComparedRun], budgets: Bu
     found = best and run_difference(chosen.fullest, best.fullest, len(entries) - 1)
     if not best or not found or (judgement := found.judged(budgets.margin)) == "worse":
         return ""
-    name, file = best.row["model"].removesuffix(".jsonl").removesuffix(".gguf"), chosen.row["model"]
+    name = best.row["model"].removesuffix(".jsonl").removesuffix(".gguf")
     rival = f"The {name} baseline ({best.run.metric} {best.quality:.4f})"
     if judgement == "too few users":
         return f"{rival} may be as good: no measurable difference from {file}."

@@ -207,9 +207,13 @@ def _dataset(study: Study, cache: StepCache) -> Dataset:
 
     def step(out: Path) -> None:
         result = prepare(sources, out, options)
-        size = "Kept {users:,} users, {items:,} items and {interactions:,} interactions."
+        size = "Kept {users:,} users, {items:,} items and {interactions:,} interactions"
+        size += "." if result["held_out_by"] == "item" else " to train on. The rest are held out."
         if tied := result["targets_tied_in_time"]:
-            size += f" {tied / result['targets']:.0%} of the test targets tie in time."
+            size += (
+                f" {tied / result['targets']:.0%} of the test targets have the same time as the "
+                "item before them. --hold-out order holds out whole orders."
+            )
         for line in [*account_of(result), size.format(**result), f"More: edge-rec inspect {out}"]:
             log.info("%s", line)
 

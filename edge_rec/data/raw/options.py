@@ -38,7 +38,7 @@ def _held_out(given: object) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_codec)]
-_flag = partial(Flag, panel="A raw log")
+_flag = partial(Flag, panel="A raw log and its item file")
 _column = partial(_flag, metavar="NAME|NUMBER")
 
 
