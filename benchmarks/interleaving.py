@@ -46,7 +46,7 @@ def check_alike(
 
 
 def in_turns(
-    contenders: Mapping[str, Contender], histories: Sequence[History], rounds: int
+    contenders: Mapping[str, Contender], histories: Sequence[History], rounds: int, threads: int = 0
 ) -> dict[str, list[float]]:
     """Each contender's mean seconds a request, in each round, after a warm-up.
 
@@ -62,7 +62,8 @@ def in_turns(
                 began = time.perf_counter()
                 contenders[name](history)
                 seconds[name][turn] += (time.perf_counter() - began) / len(share)
-    print(f"{describe()['cpu']}, {default_threads()} threads, {len(timed)} users, {rounds} rounds")
+    threads = threads or default_threads()
+    print(f"{describe()['cpu']}, {threads} threads, {len(timed)} users, {rounds} rounds")
     return seconds
 
 

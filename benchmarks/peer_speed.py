@@ -3,7 +3,8 @@
     pip install -e ".[peers]"
     python benchmarks/peer_speed.py CHECKPOINT DATA out/peer [MORE.gguf...]
 
-The checkpoint is a trained Llama over codes. Every row has its vocabulary trimmed alike.
+The checkpoint is a trained Llama over atomic or semantic items. Every row has its vocabulary
+trimmed alike, and one thread, since in one process the engines' thread pools slow each other down.
 """
 
 import logging
@@ -26,7 +27,6 @@ from edge_rec.compress.compress import compress
 from edge_rec.compress.options import CompressOptions
 from edge_rec.convert.convert import convert
 from edge_rec.convert.options import ConvertOptions
-from edge_rec.core.machine import default_threads
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.prompts.options import PromptOptions
@@ -41,7 +41,7 @@ Ranker = Callable[[History], Paths]
 
 def searcher_of(path: Path, engine: EngineName) -> Searcher:
     file = read_gguf(path)
-    return Searcher(file, read_prompter(file), ServingOptions(engine))
+    return Searcher(file, read_prompter(file), ServingOptions(engine, threads=1))
 
 
 def main(
@@ -49,10 +49,10 @@ def main(
     data: str,
     folder: Path,
     more: Annotated[list[Path] | None, typer.Argument()] = None,
-    users: int = 30,
+    users: int = 100,
     rounds: int = 5,
 ) -> None:
-    dataset, dense, threads = load_dataset(data), open_checkpoint(source), default_threads()
+    dataset, dense, threads = load_dataset(data), open_checkpoint(source), 1
     histories = [case.history for case in held_out(dataset, "valid", 1 + users)]
     torch.set_num_threads(threads)
     logging.disable(logging.INFO)  # ONNX Runtime's quantizer turns every library's log on.
@@ -109,8 +109,12 @@ def main(
     def noting(name: str, history: History) -> None:
         lists[name][history] = rankers[name](history)
 
-    seconds = in_turns({name: partial(noting, name) for name in rankers}, histories, rounds)
+    seconds = in_turns(
+        {name: partial(noting, name) for name in rankers}, histories, rounds, threads
+    )
     true = {history: reference(history) for history in histories}
+    lengths = (len(prompter.prompt(prompter.catalog.numbers(h)).tokens) for h in histories)
+    print(f"Prompts have {fmean(lengths):.0f} tokens, and answers {prompter.longest_path}.")
     for name in rankers:
         overlap = fmean(
             len(true[h].keys() & lists[name][h].keys()) / len(true[h]) for h in histories

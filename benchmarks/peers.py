@@ -29,7 +29,7 @@ def trimmed_model(checkpoint: Checkpoint, rows: Ints) -> Any:
 
 
 class TransformersPeer:
-    """transformers' `generate`, held to the catalogue."""
+    """transformers' `generate`, held to the catalogue. One token an item needs only one pass."""
 
     def __init__(self, model: Any, prompter: Prompter) -> None:
         self._model, self._prompter = model, prompter
@@ -37,10 +37,16 @@ class TransformersPeer:
         for path in map(prompter.catalog.paths.__getitem__, range(len(prompter.catalog.ids))):
             for depth, token in enumerate(path):
                 self._following.setdefault(tuple(path[:depth]), set()).add(token)
+        self._first = torch.tensor(sorted(self._following[()]))
 
     @torch.inference_mode()
     def __call__(self, history: History) -> Paths:
         prompt = self._prompter.prompt(self._prompter.catalog.numbers(history)).tokens
+        if self._prompter.longest_path == 1:
+            logits = self._model(torch.tensor([prompt]), logits_to_keep=1).logits[0, 0]
+            best = logits.log_softmax(-1)[self._first].topk(ServingOptions.k)
+            tokens = self._first[best.indices].tolist()
+            return dict(zip(zip(tokens), best.values.tolist(), strict=True))
         found = self._model.generate(
             torch.tensor([prompt]),
             attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
