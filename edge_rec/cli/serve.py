@@ -31,4 +31,4 @@ def command(
     from edge_rec.runtime.server import serve
 
     with loaded(model, k, search, execution, allow, exclude, max_k) as handler:
-        serve(handler, host, port, queue)
+        serve(handler, model.stat().st_size, host, port, queue)

@@ -11,6 +11,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from edge_rec import __version__
 from edge_rec.core.errors import UserError
@@ -19,6 +20,8 @@ from edge_rec.runtime.requests import LONGEST_REQUEST, Answer, RequestHandler
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_STOP = 10
+_SMALL_FILE, _SHORT_BODY = 8 * 10**6, 4096
+"""Bytes. A short request to a small model is answered on the event loop, which is the quickest."""
 
 
 # These four only describe the API. `RequestHandler` checks a request, as it does for --stdin.
@@ -68,7 +71,9 @@ async def _body(request: Request) -> bytes | None:
     return bytes(body)
 
 
-def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> FastAPI:
+def new_app(
+    handler: RequestHandler, model: ThreadPoolExecutor, queue: int, small: bool = False
+) -> FastAPI:
     """`model` has the one thread that runs it. Up to `queue` requests wait for that."""
     app, places = (
         FastAPI(title="edge-rec", version=__version__, redoc_url=None),
@@ -102,7 +107,13 @@ def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> F
         if places.locked():
             return _json({"error": "The queue is full. Try again."}, 503)
         async with places:
+            if small and len(body) <= _SHORT_BODY:
+                await asyncio.sleep(0)  # Others that have arrived take their places, or get 503.
+                return answered(body)
             return await asyncio.get_running_loop().run_in_executor(model, answered, body)
+
+    # FastAPI's route describes the API. This one answers, and skips its slower argument handling.
+    app.router.routes.insert(0, Route("/recommend", recommend, methods=["POST"]))
 
     @app.get("/health")
     async def health(response: Response) -> dict[str, str]:
@@ -114,7 +125,7 @@ def new_app(handler: RequestHandler, model: ThreadPoolExecutor, queue: int) -> F
     return app
 
 
-def serve(handler: RequestHandler, host: str, port: int, queue: int) -> None:
+def serve(handler: RequestHandler, file_bytes: int, host: str, port: int, queue: int) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way are still answered."""
     try:
         listener = socket.create_server(
@@ -127,7 +138,8 @@ def serve(handler: RequestHandler, host: str, port: int, queue: int) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, ThreadPoolExecutor(1) as model:
         settings = uvicorn.Config(
-            new_app(handler, model, queue),
+            new_app(handler, model, queue, file_bytes <= _SMALL_FILE),
+            proxy_headers=False,
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=_SECONDS_TO_STOP,

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.client import HTTPConnection
 
 import pytest
 import requests
@@ -100,6 +101,20 @@ def test_a_full_queue_gets_503_and_sigterm_lets_the_request_under_way_finish(cod
         process.send_signal(signal.SIGTERM)
         assert sorted(statuses) == [200, 503]
         assert (process.wait(30), process.stderr.read()) == (0, "")
+
+
+def test_a_burst_of_short_requests_fills_the_queue_too(codes_gguf):
+    with server(codes_gguf, "--queue", "1") as (url, process):
+        clients = [HTTPConnection(url.removeprefix("http://")) for _ in range(4)]
+        for client in clients:
+            client.request("GET", "/health")
+            client.getresponse().read()
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        for client in clients:
+            client.request("POST", "/recommend", b'["3"]')
+        process.send_signal(signal.SIGCONT)
+        assert sorted(client.getresponse().status for client in clients) == [200, 200, 503, 503]
 
 
 def test_a_port_in_use_is_named(cli, url, codes_gguf):
