@@ -1,7 +1,7 @@
 PYTHON ?= python3
 RUN := .venv/bin/python -m
-# Only Linux can pin each test process to its own cores.
-PARALLEL := $(if $(filter Linux,$(shell uname)),--numprocesses logical --maxprocesses 4 --dist loadfile)
+# Only Linux can pin each test process to its own cores. In file order, the slow walks start early.
+PARALLEL := $(if $(filter Linux,$(shell uname)),--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder)
 
 SETUP := PYTHON="$(PYTHON)" sh scripts/setup.sh
 
