@@ -175,6 +175,17 @@ def cpu_features() -> list[str]:
     return [name.decode() for name in names]
 
 
+def repacking_buffer_types(device: Pointer) -> list[Pointer]:
+    """The buffer types that reorder weights for this CPU's fast kernels, best first."""
+    g = ggml()
+    registry = g.backend_dev_backend_reg(device)
+    address = g.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
+    if not address:
+        return []
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(device)
+    return list(takewhile(bool, listed)) if listed else []
+
+
 def new_thread_pool(threads: int, owned: ExitStack) -> Pointer:
     """Without one, a build that lacks OpenMP, as Apple's does, starts threads for every pass."""
     g, params = ggml(), ctypes.create_string_buffer(_THREADPOOL_PARAMS_BYTES)

@@ -1,15 +1,13 @@
 """Where the `ggml` engine's weights and KV cache live."""
 
-import ctypes
 import mmap
 from collections import defaultdict
 from contextlib import ExitStack
-from itertools import takewhile
 
 import numpy as np
 
 from edge_rec.core.families import LINEAR_GROUPS
-from edge_rec.runtime.bindings.ggml import F32, Pointer, ggml, new_context
+from edge_rec.runtime.bindings.ggml import F32, Pointer, ggml, new_context, repacking_buffer_types
 from edge_rec.runtime.engines.ggml_layout import Layout
 from edge_rec.runtime.files.gguf_file import GgufFile, StoredTensor
 
@@ -26,17 +24,6 @@ def _lend(memory: mmap.mmap, owned: ExitStack) -> tuple[Pointer, Pointer]:
     return buffer, address
 
 
-def _repacking_buffer_types(device: Pointer) -> list[Pointer]:
-    """The buffer types that reorder weights for this CPU's fast kernels, best first."""
-    g = ggml()
-    registry = g.backend_dev_backend_reg(device)
-    address = g.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
-    if not address:
-        return []
-    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(device)
-    return list(takewhile(bool, listed)) if listed else []
-
-
 class GgmlWeights:
     """A file's tensors: repacked where this CPU has a faster kernel for them, else mapped.
 
@@ -47,7 +34,7 @@ class GgmlWeights:
         g = ggml()
         self._file, self._owned = file, owned
         self._device = g.backend_get_device(backend)
-        self._buffer_types = _repacking_buffer_types(self._device)
+        self._buffer_types = repacking_buffer_types(self._device)
         stored = {"output.weight": file.tensors["token_embd.weight"]} | file.tensors
         self._context = new_context(len(stored) * (1 + 3 * len(self._buffer_types)))
         owned.callback(g.free, self._context)
