@@ -149,6 +149,7 @@ def ggml() -> Any:
     functions = bound(files, DECLARATIONS)
     functions.log_set(collect_errors, None)
     functions.set_abort_callback(_aborting)
+    _disable_amx(functions)
     return functions
 
 
@@ -172,18 +173,32 @@ def cpu_features() -> list[str]:
     address = g.backend_reg_get_proc_address(registry, b"ggml_backend_get_features")
     listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p)(address)(registry)
     names = takewhile(bool, (listed[at] for at in count(0, 2)))  # Each is followed by its value.
-    return [name.decode() for name in names]
+    return [name.decode() for name in names if name != b"AMX_INT8"]
 
 
-def repacking_buffer_types(device: Pointer) -> list[Pointer]:
-    """The buffer types that reorder weights for this CPU's fast kernels, best first."""
-    g = ggml()
-    registry = g.backend_dev_backend_reg(device)
+def _extra_buffer_types(g: Any) -> Any:
+    """ggml's own list, which ends at a null pointer. llama.cpp reads it for each model."""
+    registry = g.backend_cpu_reg()
     address = g.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
-    if not address:
-        return []
-    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(device)
-    return list(takewhile(bool, listed)) if listed else []
+    get = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)
+    return get(g.backend_reg_dev_get(registry, 0))
+
+
+def _disable_amx(g: Any) -> None:
+    """Take Intel's AMX kernels from both engines, which leaves them AVX-512's.
+
+    GCC 12 optimizes away the kernels' tile configuration, and a quantized matmul then dies of an
+    illegal instruction (llama.cpp pull request 26954). llama.cpp has no switch for AMX alone.
+    """
+    listed = _extra_buffer_types(g)
+    kept = [kind for kind in takewhile(bool, listed) if g.backend_buft_name(kind) != b"AMX"]
+    for index, kind in enumerate([*kept, None]):
+        listed[index] = kind
+
+
+def repacking_buffer_types() -> list[Pointer]:
+    """The buffer types that reorder weights for this CPU's fast kernels, best first."""
+    return list(takewhile(bool, _extra_buffer_types(ggml())))
 
 
 def new_thread_pool(threads: int, owned: ExitStack) -> Pointer:

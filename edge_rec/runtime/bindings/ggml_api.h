@@ -8,6 +8,7 @@ bool ggml_gallocr_alloc_graph(ggml_gallocr_t galloc, struct ggml_cgraph * graph)
 size_t ggml_gallocr_get_buffer_size(ggml_gallocr_t galloc, int buffer_id);
 
 // ggml-backend.h
+const char * ggml_backend_buft_name(ggml_backend_buffer_type_t buft);
 ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t buft, size_t size);
 size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type_t buft,
     const struct ggml_tensor * tensor);
@@ -20,6 +21,7 @@ enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend, struct ggml_
 ggml_backend_dev_t ggml_backend_get_device(ggml_backend_t backend);
 ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device);
 bool ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor * op);
+ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t reg, size_t index);
 void * ggml_backend_reg_get_proc_address(ggml_backend_reg_t reg, const char * name);
 enum ggml_status ggml_backend_tensor_alloc(ggml_backend_buffer_t buffer,
     struct ggml_tensor * tensor, void * addr);

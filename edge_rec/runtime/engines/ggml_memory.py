@@ -34,7 +34,7 @@ class GgmlWeights:
         g = ggml()
         self._file, self._owned = file, owned
         self._device = g.backend_get_device(backend)
-        self._buffer_types = repacking_buffer_types(self._device)
+        self._buffer_types = repacking_buffer_types()
         stored = {"output.weight": file.tensors["token_embd.weight"]} | file.tensors
         self._context = new_context(len(stored) * (1 + 3 * len(self._buffer_types)))
         owned.callback(g.free, self._context)
