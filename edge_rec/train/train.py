@@ -131,7 +131,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     if training["epochs"] < _FEWEST_EPOCHS:
         log.warning(
             "%s has hardly trained: there was time for %.1f%% of one pass over the data. Its lists "
-            "mean little. Raise --minutes.",
+            "may be poor. Raise --minutes.",
             *(out, 100 * training["epochs"]),
         )
     return {
