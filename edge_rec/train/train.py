@@ -164,7 +164,7 @@ def _train(
             training["teacher_weights"] = learned.teacher_weights
         if fit and end.chosen_epoch:
             training["at_forks"] = True
-        model.save_pretrained(folder)
+        model.cpu().save_pretrained(folder)
         tokenizer.inner.save_pretrained(folder)
         provenance = _provenance(plan, dataset, teacher, training)
         provenance["origin"] = weights_digest(weight_files(folder))

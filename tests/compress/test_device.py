@@ -44,6 +44,24 @@ def test_an_emulated_gpu_gives_the_cpus_models(trained_on_titles, data, tmp_path
     assert (tmp_path / "m.gguf").exists()
 
 
+def test_training_keeps_its_tensors_on_an_emulated_gpu(dense, data, tmp_path):
+    """The emulation has no autocast, so the recipe is at float32."""
+    (recipe := tmp_path / "r.toml").write_text(
+        'teacher = true\nlora_rank = 4\nprecision = "float32"'
+    )
+    tuning = {"base": str(dense), "teacher": f"{tmp_path}/small", "recipe": str(recipe)}
+    models = {"small": {}, "titles": tuning, "items": tuning | {"item_format": "atomic"}}
+    commands = [
+        ("train", [str(data), f"{tmp_path}/{name}"], {"minutes": 0.05} | options)
+        for name, options in models.items()
+    ]
+    process = start("mps", json.dumps(commands), module="tests.support.emulated_gpu")
+    assert not process.wait(), process.communicate()[1]
+    for name in models:
+        model = open_checkpoint(str(tmp_path / name)).model()
+        assert all(weight.isfinite().all() for weight in model.parameters())
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 @pytest.mark.parametrize("command", ["compress", "convert", "run"])
 def test_a_missing_gpu_is_refused(cli, dense, data, tmp_path, command):

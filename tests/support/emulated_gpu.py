@@ -38,6 +38,11 @@ class OnGpu(torch.Tensor):
         made.values_on_cpu = values
         return made
 
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+        if name == "data":  # transformers resizes an embedding this way.
+            self.values_on_cpu = value.values_on_cpu
+
     def tolist(self):
         return self.values_on_cpu.tolist()
 
