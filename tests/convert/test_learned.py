@@ -82,6 +82,23 @@ def test_it_comes_nearer_to_the_model_than_the_nearest_rounding(
     assert trained < 0.8 * nearest
 
 
+def test_an_llm_that_starts_near_its_teacher_learns_at_a_lower_rate(
+    trained_on_codes, dataset, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edge_rec.checkpoint.checkpoint._LARGE", 0)
+    monkeypatch.setattr(distill, "_MOST_EPOCHS", 1)
+    rates, schedule = [], distill.Schedule
+    monkeypatch.setattr(
+        distill,
+        "Schedule",
+        lambda **given: rates.append(given["learning_rate"]) or schedule(**given),
+    )
+    for quant in ("q8_0", "q2_0"):
+        options = ConvertOptions(quant=quant, table_quant=quant, rounding="learned")
+        to_gguf(trained_on_codes, dataset, tmp_path / "m.gguf", prompt=CODES, options=options)
+    assert 0 < 5 * rates[0] < rates[1]
+
+
 def test_plain_scoring_preserves_the_forced_tokens_too(trained_on_titles, dataset, tmp_path):
     def log_probs(**options):
         path = to_gguf(
