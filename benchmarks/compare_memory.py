@@ -13,10 +13,10 @@ import typer
 from measuring import measure
 
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import EvalProtocol
-from edge_rec.evaluate.records import Line
-from edge_rec.evaluate.runs import summarise, write_run
-from edge_rec.evaluate.totals import RunTotals
+from edge_rec.evaluation.options import EvalProtocol
+from edge_rec.evaluation.records import Line
+from edge_rec.evaluation.runs import summarise, write_run
+from edge_rec.evaluation.totals import RunTotals
 
 
 def line(user: int) -> Line:

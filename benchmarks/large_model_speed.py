@@ -16,13 +16,13 @@ from interleaving import Contender, in_turns, matmuls_alone, print_ratio
 from numpy.typing import NDArray
 from transformers import LlamaConfig
 
-from edge_rec.compress.ranks import choose_ranks
-from edge_rec.convert.options import ConvertOptions
-from edge_rec.convert.quantize.ggml_types import GgmlType
-from edge_rec.convert.quantize.rounding import quantize
-from edge_rec.convert.write.architecture import write_settings
-from edge_rec.convert.write.contents import Contents, LazyTensor
-from edge_rec.convert.write.writer import write_gguf
+from edge_rec.compression.ranks import choose_ranks
+from edge_rec.conversion.options import ConvertOptions
+from edge_rec.conversion.quantize.ggml_types import GgmlType
+from edge_rec.conversion.quantize.rounding import quantize
+from edge_rec.conversion.write.architecture import write_settings
+from edge_rec.conversion.write.contents import Contents, LazyTensor
+from edge_rec.conversion.write.writer import write_gguf
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.runtime.files.bundle import read_bundle

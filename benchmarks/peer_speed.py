@@ -26,10 +26,10 @@ from peers import CTranslate2Engine, TransformersPeer, trimmed_model
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.compress.compress import compress
-from edge_rec.compress.options import CompressOptions
-from edge_rec.convert.convert import convert
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.compression.compress import compress
+from edge_rec.compression.options import CompressOptions
+from edge_rec.conversion.convert import convert
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out

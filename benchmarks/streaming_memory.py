@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.data.shop import generate_shop
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.small_model.scratch import new_tokenizer
+from edge_rec.training.small_model.scratch import new_tokenizer
 
 
 def write_random_checkpoint(folder: Path, blocks: int) -> None:

@@ -32,9 +32,9 @@ def write_file(source: str, dataset: Dataset, path: Path) -> None:
     # A serving process imports this script too, and torch would add to its memory.
     from edge_rec.checkpoint.checkpoint import unfitted_prompter
     from edge_rec.checkpoint.opening import open_checkpoint
-    from edge_rec.convert.convert import contents_of
-    from edge_rec.convert.options import ConvertOptions
-    from edge_rec.convert.write.writer import write_gguf
+    from edge_rec.conversion.convert import contents_of
+    from edge_rec.conversion.options import ConvertOptions
+    from edge_rec.conversion.write.writer import write_gguf
     from edge_rec.prompts.options import PromptOptions
     from edge_rec.runtime.files.bundle import Bundle
 

@@ -16,10 +16,10 @@ from edge_rec.data.sources import load_dataset
 from edge_rec.distill.examples import Example
 from edge_rec.distill.loop import Trainer
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.options import TrainOptions
-from edge_rec.train.plan import plan_training
-from edge_rec.train.recipe import FineTuneRecipe, built_in_fine_tuning
-from edge_rec.train.train import train
+from edge_rec.training.options import TrainOptions
+from edge_rec.training.plan import plan_training
+from edge_rec.training.recipe import FineTuneRecipe, built_in_fine_tuning
+from edge_rec.training.train import train
 
 
 def main(base: str, data: str, teacher: str, minutes: float = 1.5) -> None:

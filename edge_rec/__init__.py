@@ -5,12 +5,22 @@ The modules inside the subpackages are internal, and may change between releases
 """
 
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from edge_rec.core.errors import UserError
 
 if TYPE_CHECKING:
+    from edge_rec.api import (
+        Budgets,
+        Results,
+        compare,
+        compress,
+        convert,
+        evaluate,
+        prepare,
+        run_study,
+        train,
+    )
     from edge_rec.runtime.recommender import Recommendations, Recommender
     from edge_rec.runtime.search.searcher import Recommendation
 
@@ -26,19 +36,3 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'edge_rec' has no attribute {name!r}")
     home = "runtime.recommender" if name.startswith("Recommend") else "api"
     return getattr(import_module(f"edge_rec.{home}"), name)
-
-
-class _CallablePackage(ModuleType):
-    """Importing a subpackage binds its name here, so it stands in for the function of that name."""
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.__wrapped__(*arguments, **options)
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The function, whose signature `inspect` and notebooks then show."""
-        return __getattr__(self.__name__.removeprefix("edge_rec."))
-
-
-for _name in ("compress", "convert", "evaluate", "train"):
-    import_module(f"edge_rec.{_name}").__class__ = _CallablePackage

@@ -10,16 +10,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from edge_rec.compress.options import CompressOptions
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.compression.options import CompressOptions
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.errors import UserError, did_you_mean, require_build_extra
 from edge_rec.core.inputs import inputs_protected
 from edge_rec.core.settings import DeviceName, Options
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate import evaluate as _evaluation
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation import evaluate as _evaluation
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison
@@ -29,8 +29,8 @@ from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.study import run as _studies
 from edge_rec.study.results import compare_folders
 from edge_rec.study.study_file import StudyFile, check_texts, checked_study, read_study
-from edge_rec.train.options import TrainOptions
-from edge_rec.train.recipe import read_recipe
+from edge_rec.training.options import TrainOptions
+from edge_rec.training.recipe import read_recipe
 
 __all__ = ["Budgets", "Results", "compare", "evaluate", "run_study"]
 __all__ += ["compress", "convert", "prepare", "train"]
@@ -102,8 +102,8 @@ def train(
     own, prompt = _parse("train", options, TrainOptions, PromptOptions)
     require_build_extra("`train`")
     recipe, dataset = read_recipe(own), _dataset(data, index, prompt)
-    from edge_rec.train import train as step
-    from edge_rec.train.plan import plan_training
+    from edge_rec.training import train as step
+    from edge_rec.training.plan import plan_training
 
     return step.train(plan_training(dataset, prompt, own, recipe), Path(out), started)
 
@@ -127,7 +127,7 @@ def compress(
         raise UserError("--teacher is for distillation, and this method has no --minutes of it.")
     require_build_extra("`compress`")
     dataset = _dataset(data, index, prompt)
-    from edge_rec.compress import compress as step
+    from edge_rec.compression import compress as step
 
     source, given = (
         _open(checkpoint, device),
@@ -155,13 +155,13 @@ def convert(
         raise UserError("--teacher is for --rounding learned.")
     dataset = _dataset(data, index, prompt)
     if is_gguf(Path(checkpoint)):
-        from edge_rec.convert.requantize import requantize
+        from edge_rec.conversion.requantize import requantize
 
         if device != "cpu":
             raise UserError("--device is for a checkpoint. A GGUF file is converted on the CPU.")
         return requantize(Path(checkpoint), dataset, Path(out), prompt=prompt, options=own)
     require_build_extra("Converting a checkpoint")
-    from edge_rec.convert import convert as step
+    from edge_rec.conversion import convert as step
 
     source, given = (
         _open(checkpoint, device),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from edge_rec.cli.main import main
-from edge_rec.train.recipe import Recipe
+from edge_rec.training.recipe import Recipe
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.models import CODES, TITLES, factor, random_checkpoint, to_gguf, train_model
 from tests.support.quick import quick  # noqa: F401

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Columns, Index, Json, Only
 from edge_rec.cli.tables import show_comparison
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.report.budget_options import BudgetOptions
 
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Index, Json, Teacher, TorchDevice
 from edge_rec.cli.terminal import plain, show
-from edge_rec.compress.options import CompressOptions
+from edge_rec.compression.options import CompressOptions
 from edge_rec.prompts.options import PromptOptions
 
 

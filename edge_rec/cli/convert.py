@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Data, Index, Json, Teacher, TorchDevice
 from edge_rec.cli.terminal import plain, show
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.prompts.options import PromptOptions
 

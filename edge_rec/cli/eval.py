@@ -10,7 +10,7 @@ from edge_rec.cli.options import Data, Index, Json
 from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
 
 
@@ -32,7 +32,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Measure a model's ranking quality, latency and memory on this machine."""
-    from edge_rec.evaluate.evaluate import evaluate
+    from edge_rec.evaluation.evaluate import evaluate
 
     dataset = load_dataset(data, index)
     summary = evaluate(source, dataset, out, protocol=protocol, prompt=prompt, execution=execution)

@@ -11,7 +11,7 @@ from edge_rec.core.errors import require_build_extra
 from edge_rec.core.writing import new_file
 from edge_rec.data.lcrec import write_index
 from edge_rec.data.sources import load_dataset
-from edge_rec.train.options import COOCCURRENCE, IndexOptions
+from edge_rec.training.options import COOCCURRENCE, IndexOptions
 
 
 def command(
@@ -24,7 +24,7 @@ def command(
     """Make a unique semantic code for each item."""
     require_build_extra("`index`")
     dataset = load_dataset(data)
-    from edge_rec.train.codes import embedder_for, make_codes
+    from edge_rec.training.codes import embedder_for, make_codes
 
     dataset = dataset if options.embedder == COOCCURRENCE else dataset.with_texts()
     embedder = options.embedder or embedder_for(dataset)

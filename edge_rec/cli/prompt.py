@@ -11,7 +11,7 @@ from edge_rec.cli.options import Data, Index, Json, Only
 from edge_rec.cli.terminal import plain, show
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import case_of
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.prompts.options import PromptOptions
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Show the prompt that `eval` gives a model for one user, and the right answer."""
-    from edge_rec.evaluate.shown_prompt import prompt_of_case
+    from edge_rec.evaluation.shown_prompt import prompt_of_case
     from edge_rec.runtime.files.gguf_file import read_gguf
     from edge_rec.runtime.files.tokenizer import FileTokenizer
 

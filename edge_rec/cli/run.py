@@ -13,7 +13,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.lcrec import sequence_files
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budget_options import PANEL, BudgetOptions
 

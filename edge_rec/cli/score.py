@@ -10,7 +10,7 @@ from edge_rec.cli.options import Data, Index, Json, Only
 from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluation.options import EvalProtocol
 
 
 def command(
@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Score top-K lists that another system made."""
 
-    from edge_rec.evaluate.score import score
+    from edge_rec.evaluation.score import score
 
     summary = score(lists, load_dataset(data, index), out, protocol, listed_users=listed_users)
     show(summary, json, partial(run_view, summary))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from edge_rec.cli.options import Only
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 
 if TYPE_CHECKING:
     from edge_rec.runtime.requests import RequestHandler

@@ -11,7 +11,7 @@ from edge_rec.cli.tables import show_comparison, timed_view
 from edge_rec.cli.terminal import show
 from edge_rec.core.errors import UserError
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, TimeOptions
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions, TimeOptions
 from edge_rec.report.budgets import Budgets
 
 
@@ -33,7 +33,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Time several runs' models, or shipped files, on this machine, interleaved."""
-    from edge_rec.evaluate.timing import time_files, time_runs
+    from edge_rec.evaluation.timing import time_files, time_runs
     from edge_rec.report.compare import compare
     from edge_rec.report.timed_files import timed_rows, timed_table
 

@@ -8,7 +8,7 @@ from typer import Option
 from edge_rec.cli.options import Data, Index, Json
 from edge_rec.cli.terminal import plain, show
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.options import TrainOptions
+from edge_rec.training.options import TrainOptions
 
 
 def command(

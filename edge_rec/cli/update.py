@@ -8,7 +8,7 @@ from typer import Option
 from edge_rec.cli.options import Json, Only
 from edge_rec.cli.serving import Model
 from edge_rec.cli.terminal import plain, show
-from edge_rec.convert.update.options import UpdateOptions
+from edge_rec.conversion.update.options import UpdateOptions
 from edge_rec.data.raw.options import PrepareOptions
 
 
@@ -23,7 +23,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Add, rename or withdraw the items of a GGUF file, without training."""
-    from edge_rec.convert.update.update import update
+    from edge_rec.conversion.update.update import update
 
     result = update(model, out, options, reading)
     text = "Wrote {file}: {added:,} items added, {renamed:,} renamed, {restored:,} restored, "

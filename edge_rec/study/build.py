@@ -13,10 +13,10 @@ from typing import Any
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache
-from edge_rec.compress.compress import compress, compress_key
-from edge_rec.convert.convert import convert, convert_key
-from edge_rec.convert.read_back.checkpoint import read_back, read_back_key
-from edge_rec.convert.requantize import requantize, requantize_key
+from edge_rec.compression.compress import compress, compress_key
+from edge_rec.conversion.convert import convert, convert_key
+from edge_rec.conversion.read_back.checkpoint import read_back, read_back_key
+from edge_rec.conversion.requantize import requantize, requantize_key
 from edge_rec.core.inputs import protect
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import remarks_on
@@ -31,9 +31,9 @@ from edge_rec.study.step_cache import StepCache
 from edge_rec.study.steps import DENSE, SMALL, Step
 from edge_rec.study.study_file import Study, check_texts
 from edge_rec.study.variants import Variant
-from edge_rec.train.plan import TrainingPlan, plan_small_model, plan_teacher, plan_training
-from edge_rec.train.sasrec import sasrec_key, write_sasrec_lists
-from edge_rec.train.train import train, train_key
+from edge_rec.training.plan import TrainingPlan, plan_small_model, plan_teacher, plan_training
+from edge_rec.training.sasrec import sasrec_key, write_sasrec_lists
+from edge_rec.training.train import train, train_key
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from edge_rec.core.reading import read_json_object
-from edge_rec.evaluate.options import ExecutionOptions
+from edge_rec.evaluation.options import ExecutionOptions
 from edge_rec.remote.device import FILES
 from edge_rec.runtime.bindings.ggml import ggml
 from edge_rec.study.evaluation import evaluate_rows

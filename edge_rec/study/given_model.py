@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.convert.read_back.layout import obstacle_to_compressing
+from edge_rec.conversion.read_back.layout import obstacle_to_compressing
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.preset_prompts import prompt_for_file, prompt_under
+from edge_rec.evaluation.preset_prompts import prompt_for_file, prompt_under
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
 from edge_rec.study.study_file import Study
 

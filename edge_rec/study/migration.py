@@ -13,7 +13,7 @@ from edge_rec.checkpoint.metadata import FILE, CheckpointMetadata
 from edge_rec.core.provenance import FROM_SCRATCH
 from edge_rec.prompts.items import fingerprint
 from edge_rec.study.study_file import Study
-from edge_rec.train.plan import TrainingPlan, plan_training
+from edge_rec.training.plan import TrainingPlan, plan_training
 
 
 def with_earlier_defaults(plan: TrainingPlan, study: Study) -> TrainingPlan:

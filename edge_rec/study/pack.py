@@ -13,7 +13,7 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.settings import Settings
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import is_dataset_file, read_folder, write_copy
-from edge_rec.evaluate.options import EvalProtocol
+from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.runtime.options import EngineName
 from edge_rec.study.evaluation import Evaluation
 from edge_rec.study.steps import Evaluate

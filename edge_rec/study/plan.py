@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edge_rec.checkpoint.metadata import CheckpointMetadata
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.provenance import FROM_SCRATCH
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.runtime.options import EngineName
@@ -12,8 +12,8 @@ from edge_rec.study import steps
 from edge_rec.study.steps import DENSE, SMALL, Step
 from edge_rec.study.study_file import Study, stem_of
 from edge_rec.study.variants import Variant, checkpoint_name
-from edge_rec.train.recipe import FineTuneRecipe
-from edge_rec.train.sasrec import LISTS
+from edge_rec.training.recipe import FineTuneRecipe
+from edge_rec.training.sasrec import LISTS
 
 
 def plan(study: Study, finalists: Sequence[Variant] = ()) -> list[Step]:

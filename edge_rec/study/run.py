@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.core.flag import flag_name
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.options import EvalProtocol, ExecutionOptions, Parallelism
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions, Parallelism
 from edge_rec.remote.device import Device, ready_devices
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare

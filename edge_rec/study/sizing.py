@@ -7,12 +7,12 @@ from statistics import fmean
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, fitting_operations, unfitted_prompter
 from edge_rec.checkpoint.estimate import Estimate, matmul_speed
-from edge_rec.compress.calibration import calibration_samples
-from edge_rec.compress.compress import samples_for
-from edge_rec.compress.estimate import compression_estimate
-from edge_rec.compress.plan import linear_shapes
-from edge_rec.compress.ranks import parameters
-from edge_rec.convert.estimate import conversion_estimate
+from edge_rec.compression.calibration import calibration_samples
+from edge_rec.compression.compress import samples_for
+from edge_rec.compression.estimate import compression_estimate
+from edge_rec.compression.plan import linear_shapes
+from edge_rec.compression.ranks import parameters
+from edge_rec.conversion.estimate import conversion_estimate
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out

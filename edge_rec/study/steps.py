@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import ClassVar
 
-from edge_rec.compress.options import CompressOptions
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.compression.options import CompressOptions
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.runtime.options import EngineName
 
 DENSE, SMALL = "checkpoints/dense", "checkpoints/small"

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from edge_rec.convert.read_back.layout import obstacle_to_compressing
+from edge_rec.conversion.read_back.layout import obstacle_to_compressing
 from edge_rec.core.errors import UserError
 from edge_rec.core.flag import Flag
 from edge_rec.core.reading import user_path
@@ -15,17 +15,17 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import repeat_share
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.split import training_part
-from edge_rec.evaluate.baselines import Baseline
-from edge_rec.evaluate.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
-from edge_rec.evaluate.preset_prompts import with_example_read
+from edge_rec.evaluation.baselines import Baseline
+from edge_rec.evaluation.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
+from edge_rec.evaluation.preset_prompts import with_example_read
 from edge_rec.prompts.items import history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budget_options import BudgetOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
 from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe, VariantTable
-from edge_rec.train.options import TrainOptions
-from edge_rec.train.recipe import FineTuneRecipe, Recipe, read_recipe
+from edge_rec.training.options import TrainOptions
+from edge_rec.training.recipe import FineTuneRecipe, Recipe, read_recipe
 
 _REPEATS_FOR_BUY_AGAIN = 0.05
 

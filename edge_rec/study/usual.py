@@ -5,7 +5,7 @@ from pathlib import Path
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.evaluate.options import FEWEST_ROUNDS, EvalProtocol
+from edge_rec.evaluation.options import FEWEST_ROUNDS, EvalProtocol
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.study.study_file import (

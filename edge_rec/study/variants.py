@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic.fields import FieldInfo
 
-from edge_rec.compress.methods import METHODS, MethodName
-from edge_rec.compress.options import CompressOptions
-from edge_rec.convert.options import ConvertOptions, applies
+from edge_rec.compression.methods import METHODS, MethodName
+from edge_rec.compression.options import CompressOptions
+from edge_rec.conversion.options import ConvertOptions, applies
 from edge_rec.core.settings import Options, Settings
 
 USUAL_VARIANTS = Path(__file__).with_name("variants.toml")

@@ -5,7 +5,7 @@ import pytest
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import check_version, read_json_object, read_text
 from edge_rec.core.writing import new_file, new_folder
-from edge_rec.train.recipe import Recipe
+from edge_rec.training.recipe import Recipe
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

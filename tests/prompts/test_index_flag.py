@@ -1,7 +1,7 @@
 """--index is never ignored."""
 
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.small_model.scratch import new_tokenizer
+from edge_rec.training.small_model.scratch import new_tokenizer
 from tests.support.models import random_checkpoint
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edge_rec.evaluate.metrics import PRIMARY
+from edge_rec.evaluation.metrics import PRIMARY
 from edge_rec.report.stats.paired import difference, variance_of_lists
 from tests.support.runs import TOP, file_facts, ranks
 

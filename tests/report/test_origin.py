@@ -4,14 +4,14 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from edge_rec.convert.options import ConvertOptions
-from edge_rec.convert.read_back.checkpoint import read_back
-from edge_rec.convert.requantize import requantize
-from edge_rec.evaluate.runs import origin_of_run, read_summary
+from edge_rec.conversion.options import ConvertOptions
+from edge_rec.conversion.read_back.checkpoint import read_back
+from edge_rec.conversion.requantize import requantize
+from edge_rec.evaluation.runs import origin_of_run, read_summary
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.train.recipe import FineTuneRecipe
+from edge_rec.training.recipe import FineTuneRecipe
 from tests.support.models import CODES, factor, to_gguf, train_model
 from tests.support.runs import RUNS
 

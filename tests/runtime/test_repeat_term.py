@@ -16,13 +16,13 @@ from edge_rec.data.split import held_out
 from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import answer_example
 from edge_rec.distill.repeats import RepeatTerm
-from edge_rec.evaluate.item_scores import probabilities
-from edge_rec.evaluate.runs import read_run
+from edge_rec.evaluation.item_scores import probabilities
+from edge_rec.evaluation.runs import read_run
 from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.search.reweighting import Reweighting
 from edge_rec.runtime.search.searcher import Request
-from edge_rec.train.recipe import Recipe
+from edge_rec.training.recipe import Recipe
 from tests.support.models import factor, to_gguf, train_model
 from tests.support.oracles import (
     ENGINES,

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from edge_rec.train import recipe
+from edge_rec.training import recipe
 
 
 @pytest.fixture

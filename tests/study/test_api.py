@@ -19,7 +19,8 @@ def test_the_functions_work_whichever_is_imported_first(tmp_path):
     script = """
 import inspect, sys
 from edge_rec import compress, convert
-import edge_rec.train.options as options, edge_rec.compress.options, edge_rec.convert.options
+import edge_rec.training.options as options
+import edge_rec.compression.options, edge_rec.conversion.options
 from edge_rec import *
 for function in (train, compress, convert, evaluate, edge_rec.train, edge_rec.compress):
     assert "data" in inspect.signature(function).parameters

@@ -7,9 +7,9 @@ import pytest
 
 from edge_rec.core.cache_key import REVISIONS
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.options import TrainOptions
-from edge_rec.train.plan import plan_training
-from edge_rec.train.train import train_key
+from edge_rec.training.options import TrainOptions
+from edge_rec.training.plan import plan_training
+from edge_rec.training.train import train_key
 from tests.support.datasets import tiny_dataset, write_dataset
 from tests.support.processes import lists_of
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from edge_rec import Budgets, UserError, compare
-from edge_rec.evaluate.workers.process import Worker
+from edge_rec.evaluation.workers.process import Worker
 from edge_rec.remote.ssh import DeviceError
 from edge_rec.study.choose import search
 from edge_rec.study.device_job import run_job

@@ -1,6 +1,6 @@
 """What the search's two policies choose, among made-up files."""
 
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.study.choose.candidates import Candidate, Work
 from edge_rec.study.choose.costs import Costs, Trial

@@ -20,15 +20,15 @@ import pytest
 from edge_rec import api
 from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.convert.read_back.checkpoint import read_back
+from edge_rec.conversion.read_back.checkpoint import read_back
 from edge_rec.core.cache_key import REVISIONS
 from edge_rec.core.reading import digest
 from edge_rec.data.sources import load_dataset
 from edge_rec.distill.loop import Trainer
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.choose.candidates import CandidateSpace
-from edge_rec.train import sasrec
-from edge_rec.train.recipe import built_in
+from edge_rec.training import sasrec
+from edge_rec.training.recipe import built_in
 from tests.support.oracles import torch_log_probs
 from tests.support.processes import lists_of
 

@@ -9,10 +9,10 @@ import pytest
 
 from edge_rec import api
 from edge_rec.checkpoint.locate import locate
-from edge_rec.evaluate.runs import read_run
+from edge_rec.evaluation.runs import read_run
 from edge_rec.study.study_file import read_study
-from edge_rec.train.options import DEFAULT_EMBEDDER
-from edge_rec.train.train import train
+from edge_rec.training.options import DEFAULT_EMBEDDER
+from edge_rec.training.train import train
 from tests.support.models import unless_downloadable
 
 pytestmark = pytest.mark.usefixtures("quick", "few_steps")

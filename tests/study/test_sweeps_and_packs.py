@@ -12,7 +12,7 @@ import torch
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.lcrec import read_folder, write_copy
 from edge_rec.data.shop import generate_shop
-from edge_rec.evaluate.workers.process import Worker
+from edge_rec.evaluation.workers.process import Worker
 from edge_rec.study.variants import USUAL_VARIANTS, VariantRecipe
 from tests.support.models import factor
 from tests.support.processes import lists_of, start, wait_for_lines
@@ -85,7 +85,7 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
     variants = 'variant = [{quant = ["f16", "q8_0", "q4_0"]}, {method = "svd", keep = 0.01}]'
     arguments = ("run", write_study(tmp_path, data, dense, variants), "--out", tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr("edge_rec.evaluate.workers.process.subprocess", subprocess)
+        patch.setattr("edge_rec.evaluation.workers.process.subprocess", subprocess)
         patch.setattr(Worker, "answer", crashing)
         patch.setenv("TTY_COMPATIBLE", "1")
         patch.setenv("TERM", "xterm")
@@ -123,7 +123,7 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
 def test_a_programming_error_ends_a_study_with_its_traceback(
     cli, dense, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("edge_rec.compress.steps.truncate.truncate", lambda *_: 1 / 0)
+    monkeypatch.setattr("edge_rec.compression.steps.truncate.truncate", lambda *_: 1 / 0)
     study = write_study(tmp_path, data, dense, 'variant = [{}, {method = "svd"}]')
     with pytest.raises(ZeroDivisionError):
         cli("run", study, "--out", tmp_path / "out")

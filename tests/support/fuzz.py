@@ -14,7 +14,7 @@ from pathlib import Path
 from gguf import GGUFReader
 
 from edge_rec.cli.main import main
-from edge_rec.convert import requantize  # noqa: F401
+from edge_rec.conversion import requantize  # noqa: F401
 from edge_rec.runtime import recommender  # noqa: F401
 from edge_rec.runtime.bindings.llama import llama
 

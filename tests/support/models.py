@@ -9,18 +9,18 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from edge_rec.checkpoint.opening import open_checkpoint
-from edge_rec.compress.compress import compress
-from edge_rec.compress.options import CompressOptions
-from edge_rec.convert.convert import convert
-from edge_rec.convert.options import ConvertOptions
+from edge_rec.compression.compress import compress
+from edge_rec.compression.options import CompressOptions
+from edge_rec.conversion.convert import convert
+from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.data.split import held_out
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.train.options import TrainOptions
-from edge_rec.train.plan import plan_training
-from edge_rec.train.small_model.scratch import new_tokenizer
-from edge_rec.train.train import train
+from edge_rec.training.options import TrainOptions
+from edge_rec.training.plan import plan_training
+from edge_rec.training.small_model.scratch import new_tokenizer
+from edge_rec.training.train import train
 from tests.support.oracles import serve
 
 TITLES, CODES = PromptOptions(item_format="title"), PromptOptions(item_format="semantic")

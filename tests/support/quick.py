@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from edge_rec.core.errors import UserError
-from edge_rec.evaluate.workers import process
+from edge_rec.evaluation.workers import process
 
 
 class ServingThread:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_rec.core.text import printable
 from edge_rec.core.writing import new_file
-from edge_rec.evaluate.metrics import METRICS, metrics_of, primary_of
+from edge_rec.evaluation.metrics import METRICS, metrics_of, primary_of
 from edge_rec.report.compare import Comparison
 from edge_rec.report.records import Row
 from edge_rec.report.render.latex import latex

@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 
 from edge_rec import __version__
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
-from edge_rec.evaluate.metrics import PRIMARY
+from edge_rec.evaluation.metrics import PRIMARY
 from edge_rec.report.compare import Comparison
 from edge_rec.report.render.plots import pictures
 from edge_rec.report.render.table import Table

@@ -3,9 +3,9 @@
 import math
 from statistics import fmean
 
-from edge_rec.evaluate.metrics import PRIMARY
-from edge_rec.evaluate.records import Line
-from edge_rec.evaluate.runs import Run
+from edge_rec.evaluation.metrics import PRIMARY
+from edge_rec.evaluation.records import Line
+from edge_rec.evaluation.runs import Run
 from edge_rec.report.records import ListAgreement
 from edge_rec.report.stats.paired import (
     FEWEST_USERS,

@@ -11,22 +11,22 @@ import numpy as np
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape
-from edge_rec.compress.options import CALIBRATION, CompressOptions
-from edge_rec.compress.plan import linear_shapes
-from edge_rec.compress.ranks import choose_ranks, parameters
-from edge_rec.compress.steps.narrow import narrowed_config
-from edge_rec.compress.tables import share_of_a_rank
-from edge_rec.convert.convert import contents_of
-from edge_rec.convert.options import ConvertOptions
-from edge_rec.convert.quantize.ggml_types import GgmlType, stored_bytes
-from edge_rec.convert.quantize.mixes import TABLES, stored_types
-from edge_rec.convert.write.architecture import gguf_name
-from edge_rec.convert.write.contents import LazyTensor
-from edge_rec.convert.write.padding import padded
-from edge_rec.convert.write.writer import as_stored, metadata_bytes
+from edge_rec.compression.options import CALIBRATION, CompressOptions
+from edge_rec.compression.plan import linear_shapes
+from edge_rec.compression.ranks import choose_ranks, parameters
+from edge_rec.compression.steps.narrow import narrowed_config
+from edge_rec.compression.tables import share_of_a_rank
+from edge_rec.conversion.convert import contents_of
+from edge_rec.conversion.options import ConvertOptions
+from edge_rec.conversion.quantize.ggml_types import GgmlType, stored_bytes
+from edge_rec.conversion.quantize.mixes import TABLES, stored_types
+from edge_rec.conversion.write.architecture import gguf_name
+from edge_rec.conversion.write.contents import LazyTensor
+from edge_rec.conversion.write.padding import padded
+from edge_rec.conversion.write.writer import as_stored, metadata_bytes
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluate.leakage import having_read
+from edge_rec.evaluation.leakage import having_read
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.files.bundle import Bundle
 from edge_rec.study.variants import Variant

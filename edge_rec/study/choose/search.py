@@ -13,7 +13,7 @@ from pathlib import Path
 from typing_extensions import TypedDict
 
 from edge_rec.checkpoint.checkpoint import prompter_for
-from edge_rec.compress.options import CALIBRATION
+from edge_rec.compression.options import CALIBRATION
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import memory_bytes
@@ -21,7 +21,7 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.core.writing import replace_json
-from edge_rec.evaluate.runs import SUMMARY
+from edge_rec.evaluation.runs import SUMMARY
 from edge_rec.remote.device import Device
 from edge_rec.remote.ssh import DeviceError
 from edge_rec.report.budgets import Budgets

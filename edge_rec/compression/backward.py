@@ -1,0 +1,158 @@
+"""One forward and one backward pass over the calibration samples, with one block in memory.
+
+The forward pass writes each block's outputs to disk. The backward pass runs each block again, from
+the last to the first, and leaves a file for each. A stopped run carries on from those files.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.checkpoint.tensor_cache import Tensors
+from edge_rec.compression.calibration import Activations
+from edge_rec.compression.kfac import LayerStatistics
+from edge_rec.compression.plan import CompressionJob
+from edge_rec.core import progress
+from edge_rec.core.families import LINEARS
+from edge_rec.core.writing import new_file
+from edge_rec.distill.forward import autocast, learns_in_bfloat16
+
+ROWS_AT_ONCE = 128
+"""This many positions have their logits in memory together."""
+_DECOMPOSING_SHARE = 0.15
+"""The factors take about this share of a block's time in the backward pass."""
+
+
+def outputs_file(job: CompressionJob, index: int) -> Path:
+    """Return the file of a block's outputs in the dense model, as `Activations.stored("dense")`."""
+    return job.work_file(f"outputs {index}")
+
+
+def measures_file(job: CompressionJob, index: int) -> Path:
+    """Return the file of a block's `Factors`, and of how much each error at its output matters."""
+    return job.work_file(f"measures {index}")
+
+
+def _write(tensors: Tensors, path: Path) -> None:
+    with new_file(path) as draft:
+        save_tensors(tensors, draft)
+
+
+def measure_blocks(job: CompressionJob) -> None:
+    """Write every block's two files, unless they are there."""
+    checkpoint, blocks = job.checkpoint, job.checkpoint.config.num_hidden_layers
+    if measures_file(job, 0).exists():
+        return
+    start = Activations(job.samples, checkpoint)
+    stream, gradients = start.fork(), start.fork()
+
+    def after(index: int) -> None:
+        stream.restore(
+            load_file(outputs_file(job, index)) if index >= 0 else start.stored("dense"), "dense"
+        )
+
+    done = next((n for n in range(blocks) if not outputs_file(job, n).exists()), blocks)
+    after(done - 1)
+    with progress.task("Forward pass", blocks - done, "blocks", each_pass=1) as update:
+        for index in range(done, blocks):
+            stream.advance(checkpoint.block(index))
+            _write(stream.stored("dense"), outputs_file(job, index))
+            update(index + 1 - done, "")
+
+    left = next((n for n in range(blocks) if measures_file(job, n).exists()), blocks)
+    if left == blocks:
+        gradients.hidden = _last_gradients(job, stream)
+    else:
+        gradients.restore(load_file(job.work_file(f"gradients {left}")), "gradient")
+    bfloat16 = learns_in_bfloat16(checkpoint)
+    with progress.task("Backward pass", left, "blocks", each_pass=1) as update:
+        for index in reversed(range(left)):
+            after(index - 1)
+            measures = _output_weights(stream, gradients.hidden)
+            measures |= _pass_back(checkpoint.block(index), stream, gradients.hidden, bfloat16)
+            _write(gradients.stored("gradient"), job.work_file(f"gradients {index}"))
+            _write(measures, measures_file(job, index))
+            job.work_file(f"gradients {index + 1}").unlink(missing_ok=True)
+            update(left - index, "")
+
+
+@torch.enable_grad()
+def _last_gradients(job: CompressionJob, stream: Activations) -> list[Tensor]:
+    """Return gradients at the last block's output whose Gram matrix is the Fisher matrix.
+
+    The gradient of log p(an item drawn from p) would do. Σ ±√p·log p, with random signs, has the
+    same Gram matrix on average, and less noise.
+    """
+    head = nn.Sequential(job.checkpoint.final_norm(), job.checkpoint.head()).requires_grad_(False)
+    generator, first, found = torch.Generator().manual_seed(0), 0, list[Tensor]()
+    with progress.task("Scoring the samples", len(stream.hidden), "batches") as update:
+        for hidden, counted in zip(stream.hidden, stream.counted, strict=True):
+            parts = list[Tensor]()
+            for part in hidden[counted].split(ROWS_AT_ONCE):
+                rows, states = (
+                    slice(first, first := first + len(part)),
+                    part.detach().requires_grad_(),
+                )
+                log_p = stream.log_probabilities(head(states), job.answers, rows)
+                signs = torch.randint(2, log_p.shape, generator=generator).to(log_p) * 2 - 1
+                parts += torch.autograd.grad(log_p, states, signs * (log_p.detach() / 2).exp())
+            found.append(torch.zeros_like(hidden).index_put_((counted,), torch.cat(parts)))
+            update(len(found), "")
+    return found
+
+
+def _output_weights(stream: Activations, gradients: list[Tensor]) -> Tensors:
+    """Return the Gram matrix of the gradients at a block's output, and each token's norm."""
+    rows = (gradient.flatten(0, 1) for gradient in gradients)
+    gram = sum((g.T @ g for g in rows), start=torch.zeros(())) / stream.tokens
+    return {"output gram": gram} | {f"norms/{n}": g.norm(dim=2) for n, g in enumerate(gradients)}
+
+
+def _pass_back(
+    block: nn.Module, stream: Activations, gradients: list[Tensor], bfloat16: bool
+) -> Tensors:
+    """Move `gradients` from the block's output to its input, and return its layers' factors."""
+    layers: dict[str, Any] = {name: block.get_submodule(name) for name in LINEARS}
+    sums = {name: LayerStatistics(block.get_parameter(f"{name}.weight")) for name in LINEARS}
+    tall, inputs, outputs = (
+        [name for name in sums if sums[name].is_tall],
+        dict[str, Tensor](),
+        dict[str, Tensor](),
+    )
+
+    def note(name: str, _: nn.Module, given: tuple[Tensor], output: Tensor) -> None:
+        inputs[name], outputs[name] = given[0], output
+
+    block.requires_grad_(False)
+    for name, layer in layers.items():
+        # A view of its own gives each layer its own share of the gradient at a shared input.
+        layer.register_forward_pre_hook(lambda _, given: given[0].view_as(given[0]))
+        layer.register_forward_hook(partial(note, name))
+    for n, real in enumerate(stream.real):
+        with torch.enable_grad():
+            states = stream.hidden[n].detach().requires_grad_()
+            with autocast(states.device.type, bfloat16):
+                result = block(states, position_embeddings=stream.positions[n])
+            wanted = [states, *(outputs[name] for name in layers), *(inputs[name] for name in tall)]
+            gradients[n], *found = torch.autograd.grad(result, wanted, gradients[n])
+        at_inputs = {
+            name: g[real].float() for name, g in zip(tall, found[len(layers) :], strict=True)
+        }
+        for (name, layer), at_output in zip(layers.items(), found, strict=False):
+            x, y, g = (whole[real].float() for whole in (inputs[name], outputs[name], at_output))
+            # A bias can be so large that subtracting it would leave mostly bfloat16's rounding.
+            sums[name].add(
+                x, y if layer.bias is None else x @ layer.weight.T, at_inputs.get(name), g
+            )
+        progress.advance((1 - _DECOMPOSING_SHARE) / len(stream.real))
+    measures: Tensors = {}
+    for name, layer_sums in sums.items():
+        parts = layer_sums.factors()._asdict().items()
+        measures |= {f"{name}/{part}": values.float() for part, values in parts}
+        progress.advance(_DECOMPOSING_SHARE / len(sums))
+    return measures

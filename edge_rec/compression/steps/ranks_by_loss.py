@@ -1,0 +1,95 @@
+"""This step gives ranks to the layers where a parameter saves the most loss on the items' tokens.
+
+Each layer alone is truncated once, and the change is followed to the model's output. The loss at
+other ranks is taken to be in proportion to the energy dropped. No gradient is needed, and one
+block is in memory at a time.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
+from edge_rec.compression.blocks import set_factors, weight_of
+from edge_rec.compression.calibration import FIRST_OF_GROUP, Activations
+from edge_rec.compression.lowrank import decompose, truncate, whitening
+from edge_rec.compression.plan import CompressionJob, CompressionPlan, factored_plan, linear_shapes
+from edge_rec.compression.ranks import least_ranks, share_budget
+from edge_rec.core import progress
+from edge_rec.core.families import LINEARS
+from edge_rec.distill.examples import Example
+
+_PROBED_SHARE = 0.4
+_OPERATIONS = 1e13
+"""Following all the changes may cost this much, which decides the number of samples."""
+_MOST_LOGITS, _FEWEST_SAMPLES = 3e7, 4
+
+
+def plan(job: CompressionJob, dense: CompressionPlan) -> CompressionPlan:
+    shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
+    if job.options.keep == 1:
+        return dense
+    least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
+    measure = partial(losses_by_rank, job)
+    losses = {name: x.tolist() for name, x in job.scored_cache.of("losses").get(measure).items()}
+    return factored_plan(job.checkpoint, share_budget(shapes, losses, *budget))
+
+
+def losses_by_rank(job: CompressionJob) -> Tensors:
+    """Return each layer's expected KL divergence from the dense model at rank 0, 1, 2 and on."""
+    checkpoint, samples, tensor_cache = job.checkpoint, job.samples, job.tensor_cache
+    blocks = checkpoint.config.num_hidden_layers
+    dense = Activations(samples, checkpoint)
+    intact = Activations(_affordable(checkpoint, samples), checkpoint)
+    probes: dict[str, Activations] = {}
+    shares: Tensors = {}
+    with progress.task("Measuring each layer's effect", blocks, "blocks") as update:
+        for index in range(blocks):
+            block = checkpoint.block(index)
+            for probe in probes.values():
+                probe.advance(block)
+            grams = dense.advance_for_grams(block, tensor_cache.of(index))
+            whitenings = {first: whitening(gram) for first, gram in grams.items()}
+            for name in LINEARS:
+                full, s = f"model.layers.{index}.{name}", whitenings[FIRST_OF_GROUP[name]]
+                probes[full] = intact.fork()
+                shares[full] = _probe(block, name, s, probes[full], tensor_cache.of(index))
+            intact.advance(block)
+            update(index + 1, "")
+    head = nn.Sequential(checkpoint.final_norm(), checkpoint.head())
+    expected = intact.log_probabilities(head(intact.before_items()), job.answers)
+
+    def divergence(probe: Activations) -> Tensor:
+        found = probe.log_probabilities(head(probe.before_items()), job.answers)
+        return functional.kl_div(found, expected, reduction="batchmean", log_target=True)
+
+    return {name: shares[name] * max(divergence(p).item(), 1e-9) for name, p in probes.items()}
+
+
+def _probe(
+    block: nn.Module, name: str, s: Tensor, probe: Activations, tensor_cache: TensorCache
+) -> Tensor:
+    """Take `probe` through the block with one layer truncated.
+
+    Returns the energy dropped at each rank, as a share of what that truncation drops.
+    """
+    layer, weight = block.get_submodule(name), weight_of(block, name)
+    found = tensor_cache.of(name, False).get(partial(decompose, weight, s))
+    rank = max(1, int(_PROBED_SHARE * weight.numel() / sum(weight.shape)))
+    set_factors(block, name, *truncate(weight, s, rank, found["vectors"]))
+    probe.advance(block)
+    block.set_submodule(name, layer)
+    dropped = functional.pad(found["energy"].flip(0).cumsum(0).flip(0), (0, 1))
+    return dropped / dropped[rank].clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _affordable(checkpoint: Checkpoint, samples: list[Example]) -> list[Example]:
+    parameters = sum(torch.Size(shape).numel() for shape in checkpoint.shapes.values())
+    probes = len(LINEARS) * checkpoint.config.num_hidden_layers
+    tokens = _OPERATIONS / (probes * parameters)  # Two a parameter, through half of the model.
+    tokens = min(tokens, _MOST_LOGITS / checkpoint.config.vocab_size)
+    mean_length = sum(len(sample.tokens) for sample in samples) / len(samples)
+    return samples[: max(_FEWEST_SAMPLES, int(tokens / mean_length))]

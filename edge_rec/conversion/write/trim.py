@@ -1,0 +1,92 @@
+"""`--trim-vocab` and `--drop-tokenizer`: only what the catalogue and the template use.
+
+Trimmed, scores are normalised over fewer tokens, so the result is a variant of its own.
+"""
+
+from dataclasses import asdict, replace
+from itertools import combinations
+from typing import Any, AnyStr
+
+import numpy as np
+from gguf import GGUFWriter
+
+from edge_rec.conversion.quantize.mixes import TABLES
+from edge_rec.conversion.write.contents import Contents, LazyTensor, settings_of
+from edge_rec.core.errors import UserError
+from edge_rec.prompts.catalog import Ints, TokenLists
+from edge_rec.prompts.prompter import Pieces, Prompter
+
+_BY_TOKEN = ("tokens", "scores", "token_type")
+
+
+def trimmed(contents: Contents) -> Contents:
+    vocabulary = next(t.shape[0] for t in contents.tensors if t.name == TABLES[0])
+    for tensor in contents.tensors:
+        if vocabulary in tensor.shape and not tensor.name.startswith(("blk.", *TABLES, "output_")):
+            raise UserError(f"--trim-vocab does not know how to trim {tensor.name}.")
+    keys = settings_of(contents)
+    special = {key: field.value for key, field in keys.items() if key.endswith("_token_id")}
+    kept = np.union1d(contents.bundle.prompter.used_tokens, np.array([*special.values()], np.int64))
+    kept = kept[kept < vocabulary]
+
+    def write_settings(writer: GGUFWriter) -> None:
+        for key, field in keys.items():
+            value = field.value
+            if key in special:
+                value = int(kept.searchsorted(value))
+            elif key.removeprefix("tokenizer.ggml.") in _BY_TOKEN:
+                value = [value[token] for token in kept]
+            elif key == "tokenizer.ggml.merges":
+                tokens = keys["tokenizer.ggml.tokens"].value
+                value = _merges_towards([tokens[token] for token in kept], value)
+            elif key.endswith(".vocab_size"):
+                value = len(kept)
+            writer.add_key_value(key, value, field.type, field.sub_type)
+
+    def rows_of(table: LazyTensor) -> LazyTensor:
+        return replace(table, shape=(len(kept), table.shape[1]), load=lambda: table.load()[kept])
+
+    tensors = [rows_of(t) if t.name in TABLES else t for t in contents.tensors]
+    bundle = replace(
+        contents.bundle,
+        prompter=_renumbered(contents.bundle.prompter, kept),
+        provenance={"trimmed_from": vocabulary, **contents.bundle.provenance},
+    )
+    return Contents(contents.architecture, write_settings, tensors, bundle)
+
+
+def without_tokenizer(contents: Contents) -> Contents:
+    """Drop the tokenizer, which serving does not need. llama.cpp still loads the file."""
+
+    def write_settings(writer: GGUFWriter) -> None:
+        for key, field in settings_of(contents).items():
+            if not key.startswith("tokenizer.") and not key.endswith(".vocab_size"):
+                writer.add_key_value(key, field.value, field.type, field.sub_type)
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(next(t.shape[0] for t in contents.tensors if t.name == TABLES[0]))
+
+    return replace(contents, write_settings=write_settings)
+
+
+def _merges_towards(tokens: list[AnyStr], merges: list[AnyStr]) -> list[AnyStr]:
+    """Return the merges that make a part of some token, so a BPE cuts the titles as before.
+
+    The first stays in any case, since llama.cpp refuses a BPE without merges.
+    """
+    parts = {t[start:end] for t in tokens for start, end in combinations(range(len(t) + 1), 2)}
+    space: Any = " " if isinstance(merges[0], str) else b" "
+    return merges[:1] + [pair for pair in merges[1:] if pair.replace(space, space[:0]) in parts]
+
+
+def _renumbered(prompter: Prompter, kept: Ints) -> Prompter:
+    def lists(held: TokenLists) -> TokenLists:
+        return TokenLists(kept.searchsorted(held.tokens), held.starts)
+
+    pieces = {name: kept.searchsorted(t).tolist() for name, t in asdict(prompter.pieces).items()}
+    return replace(
+        prompter,
+        pieces=Pieces(**pieces),
+        catalog=replace(prompter.catalog, paths=lists(prompter.catalog.paths)),
+        mentions=prompter.mentions and lists(prompter.mentions),
+        first_mentions=prompter.first_mentions and lists(prompter.first_mentions),
+    )

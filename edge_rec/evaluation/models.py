@@ -1,0 +1,266 @@
+"""From what a user passes as MODEL to a ranker that a fresh process can start."""
+
+import logging
+import shlex
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from edge_rec.core.errors import UserError, did_you_mean
+from edge_rec.core.flag import flag_name
+from edge_rec.core.machine import default_threads, memory_bytes
+from edge_rec.core.provenance import (
+    saw_other_sequences,
+)
+from edge_rec.core.reading import digest, file_digest
+from edge_rec.core.text import amount_of_bytes
+from edge_rec.data.all_data import target_digest
+from edge_rec.data.dataset import Case, Dataset, Split
+from edge_rec.data.split import held_out
+from edge_rec.evaluation.baselines import BASELINES, CountRanker, baseline_counts
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation.preset_models import open_code_ranker, own_prompts_of, reranker
+from edge_rec.evaluation.preset_prompts import prompt_for_file, prompter_under, reranking_for
+from edge_rec.evaluation.rankers import ListRanker, Ranker, SearchRanker
+from edge_rec.evaluation.records import (
+    Line,
+    ModelFacts,
+)
+from edge_rec.evaluation.similar import SimilarRanker
+from edge_rec.prompts.items import answer_texts, fingerprint, history_texts
+from edge_rec.prompts.options import PromptOptions
+from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.spec import PromptSpec
+from edge_rec.prompts.trie import Trie
+from edge_rec.runtime.engines.footprint import least_memory
+from edge_rec.runtime.files.bundle import bundle_for, has_bundle
+from edge_rec.runtime.files.checksum import check_weights
+from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.options import ScoringName, ServingOptions
+from edge_rec.runtime.search.fitting import fitted_to_file
+from edge_rec.runtime.search.free_text import LIST_REQUEST, check_writes_lists, list_prompter
+
+log = logging.getLogger(__name__)
+
+ModelCheck = Callable[[Sequence[tuple[Case, Line]]], bool]
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    name: str
+    make: Callable[..., Ranker]
+    """It takes the path of the model's file, if any, on the machine that serves it."""
+    facts: ModelFacts
+    """These are its keys in the run's summary."""
+    path: Path | None = None
+    memory: int = 0
+    """This is the least that one process needs to serve it."""
+    asked: str | None = None
+    """Without a file, this is a digest of the texts that its lists depend on."""
+    scoring: ScoringName | None = None
+    known: Container[str] | None = None
+    """These are a file's items, if the dataset has others."""
+    answers: Mapping[str, int] | None = None
+    """If a shared code or title is a hit, items that share one have the same number here."""
+
+    weights: dict[str, object] | None = None
+    """For an endpoint, what its server says of the model's weights."""
+    is_same_model: ModelCheck | None = None
+    """For an endpoint, this tells whether the model that wrote some stored lines still answers."""
+
+    @property
+    def start(self) -> Callable[[], Ranker]:
+        return partial(self.make, self.path) if self.path else self.make
+
+
+def evaluated_model(
+    model: str,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    serving: ServingOptions,
+) -> EvaluatedModel:
+    if model in BASELINES:
+        facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
+        popular, followers = baseline_counts(dataset, markov=model == "markov")
+        if model == "similar":
+            return _similar(dataset.with_texts(), popular, serving.k, facts)
+        counting = partial(CountRanker, popular, followers, serving.k, again=model == "buy-again")
+        return EvaluatedModel(model, counting, facts)
+    if not (path := Path(model)).is_file():
+        fault = "is a folder" if path.is_dir() else "does not exist"
+        hint = did_you_mean(model.lower(), BASELINES)
+        if not hint and path.suffix.lower() != ".gguf":
+            hint = (
+                "\nIf it is a checkpoint or a name on Hugging Face, convert it first: edge-rec "
+                f"convert {shlex.quote(model)} --data DATA --quant q8_0 --out model.gguf"
+            )
+        raise UserError(
+            f"{path} {fault}. MODEL is a GGUF file, a URL, or one of {', '.join(BASELINES)}.{hint}"
+        )
+    return _language_model(path, dataset, protocol, prompt, serving)
+
+
+def _similar(dataset: Dataset, popular: list[str], k: int, facts: ModelFacts) -> EvaluatedModel:
+    if not any(dataset.titles.values()):
+        raise UserError(f"similar compares titles, and {dataset.label} has none. Try markov.")
+    make = partial(SimilarRanker, replace(dataset, descriptions={}, codes={}), popular, k)
+    return EvaluatedModel("similar", make, facts, asked=digest(dict(dataset.titles)))
+
+
+def _language_model(
+    path: Path,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    serving: ServingOptions,
+) -> EvaluatedModel:
+    if protocol.writes_lists and serving.batch > 1:
+        raise UserError("--batch is for beam and exact search. For lists, use --workers.")
+    if protocol.preset.decoding != "catalogue" and serving.batch > 1:
+        raise UserError(f"--batch is not for --protocol {protocol.protocol}. Use --workers.")
+    if not protocol.writes_lists and protocol.list_template:
+        raise UserError("--list-template needs --search list or held-list.")
+    file = read_gguf(path)
+    check_weights(file)
+    if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
+        raise UserError("A list has a prompt of its own. Pass it as --list-template.")
+    stored = bundle_for(file, dataset, prompt_for_file(file, protocol, prompt, dataset))
+    bundle = replace(stored, prompter=prompter_under(protocol, stored, path))
+    own = own_prompts_of(file, bundle, dataset, protocol, prompt)
+    if learned := bundle.provenance.get("trained_targets"):
+        _refuse_learned_targets(path, set(learned), dataset, protocol.split)
+    if saw_other_sequences(bundle.provenance, dataset.sequences_digest):
+        log.warning(
+            "%s was trained or calibrated on other sequences. If they held these users' targets, "
+            "its figures are too high.",
+            path,
+        )
+    make: Callable[[Path], Ranker]
+    known = frozenset(bundle.prompter.catalog.ids)
+    scoring = protocol.scoring_for(titles=bundle.prompter.spec.item_format == "title")
+    serving = replace(serving, scoring=scoring)
+    if protocol.search == "list" and not protocol.reranks:
+        check_writes_lists(path, bundle.prompter.spec, bundle.provenance, held=False)
+
+    def fitted(prompter: Prompter, *, on_validation: bool) -> Prompter:
+        if scoring == "plain":
+            return prompter
+        return fitted_to_file(file, prompter, dataset if on_validation else None, serving)
+
+    prompter = bundle.prompter
+    if protocol.reranks:
+        make, scoring = reranker(file, bundle, dataset, protocol, serving), "plain"
+    elif protocol.preset.decoding != "catalogue":
+        make = open_code_ranker(file, prompter, own, protocol, serving)
+    elif protocol.writes_lists:
+        tokens = protocol.list_tokens
+        prompter = list_prompter(file, bundle, dataset, protocol.list_template, serving.k, tokens)
+        prompter = fitted(prompter, on_validation=True)
+        make = partial(
+            ListRanker,
+            prompter,
+            frozenset(prompter.catalog.ids) - known,
+            serving,
+            tokens,
+            protocol.search == "held-list",
+        )
+    else:
+        # A file with a catalogue must give the lists of `serve`, which has no validation targets.
+        prompter = fitted(bundle.prompter, on_validation=not has_bundle(file))
+        is_stored = has_bundle(file) and prompter is stored.prompter
+        make = partial(SearchRanker, None if is_stored else prompter, own, serving)
+
+    facts: ModelFacts = {
+        "file_bytes": path.stat().st_size,
+        "weight_bytes": file.weight_bytes,
+        "threads": serving.threads or default_threads(),
+        "gpu_layers": serving.gpu_layers,
+        "model_sha256": file_digest(path),
+        # A list's prompts and matching use the dataset's texts, which may be newer than the file's.
+        "catalog": fingerprint(dataset, prompter.spec)
+        if protocol.writes_lists
+        else bundle.fingerprint,
+        "prompt": prompter.spec.as_stored(),
+        "provenance": bundle.provenance,
+    }
+    return EvaluatedModel(
+        str(path),
+        make,
+        facts,
+        path,
+        least_memory(file, serving),
+        scoring=scoring,
+        known=None if known >= dataset.occurring else known,
+        answers=_answers(prompter) if serving.by_answer else None,
+    )
+
+
+def _answers(prompter: Prompter) -> dict[str, int]:
+    catalog = prompter.catalog
+    return dict(zip(catalog.ids, Trie(catalog.paths).leaf.tolist(), strict=True))
+
+
+def _refuse_learned_targets(path: Path, learned: set[str], dataset: Dataset, split: Split) -> None:
+    if case := next((c for c in held_out(dataset, split) if target_digest(c) in learned), None):
+        raise UserError(
+            f"{path} was trained with --all-data, on {split} targets of {dataset.label} such as "
+            f"user {case.user!r}'s, so its figures would be too high. Evaluate the model that was "
+            "trained without it, or prepare a later log with --hold-out DATE."
+        )
+
+
+def check_fits(evaluated: EvaluatedModel, processes: int) -> None:
+    """Refuse what could only end in the kernel killing it, or in hours of paging."""
+    total, free = memory_bytes()
+    needed = evaluated.memory * processes
+    needs = f"{evaluated.name} needs at least {amount_of_bytes(needed)}"
+    if needed > total:
+        remedy = "fewer --workers" if evaluated.memory <= total else "a smaller variant"
+        raise UserError(
+            f"{needs}, and does not fit this machine's {amount_of_bytes(total)} of memory. "
+            f"Use {remedy}."
+        )
+    if needed > free:
+        log.warning("%s, and only %s is free. Close other programs.", needs, amount_of_bytes(free))
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
+def endpoint_model(
+    url: str,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    execution: ExecutionOptions,
+) -> EvaluatedModel:
+    from edge_rec.evaluation.endpoint import Endpoint, EndpointRanker  # requests is slow to import.
+
+    if protocol.search != "list":
+        raise UserError("An endpoint can only write a list in free text. Leave out --search.")
+    unused = execution.model_fields_set & {"engine", "threads", "batch", "gpu_layers"}
+    if unused := unused | (prompt.given.keys() - {"history", "descriptions", "separator"}):
+        raise UserError(
+            f"{flag_name(min(unused))} is not for an endpoint. Its prompt is --list-template."
+        )
+    template = protocol.list_template or LIST_REQUEST % protocol.list_length
+    spec = replace(PromptSpec("title", template, "\n", "\n"), **prompt.given)
+    spec = replace(spec, history=protocol.preset.history or spec.history)
+    reranking = reranking_for(protocol, dataset) if protocol.reranks else None
+    titles, shown = answer_texts(dataset, "title"), history_texts(dataset, spec)
+    endpoint = Endpoint.at(url, execution.model, execution.timeout)
+    k, tokens = protocol.list_length, protocol.list_tokens
+    is_default = "list_tokens" not in protocol.model_fields_set
+    make = partial(EndpointRanker, endpoint, spec, titles, shown, k, tokens, is_default, reranking)
+    facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
+    return EvaluatedModel(
+        f"{endpoint.model} at {endpoint.client.url}",
+        make,
+        facts,
+        asked=digest([spec.as_stored(), shown]),
+        is_same_model=make().is_same_model,
+        weights=endpoint.weights,
+    )

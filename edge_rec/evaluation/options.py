@@ -1,0 +1,267 @@
+"""The options of `eval` and `time`: what the figures mean, and how they are computed."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from annotated_types import Ge, Gt, Le
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from edge_rec.core.errors import UserError
+from edge_rec.core.flag import Flag
+from edge_rec.core.machine import default_threads
+from edge_rec.core.reading import digest, read_text, user_path
+from edge_rec.core.settings import Minutes, Options
+from edge_rec.data.dataset import Split
+from edge_rec.evaluation.metrics import PRIMARY, Metric, metrics_of, primary_of
+from edge_rec.evaluation.presets import Preset, PresetName, preset_named
+from edge_rec.runtime.options import (
+    EngineName,
+    ScoringName,
+    SearchName,
+    ServingOptions,
+    chosen_scoring,
+)
+
+ROUNDS, FEWEST_ROUNDS = 20, 6
+LARGEST_CUTOFF = 1000
+_OPTIONAL_KEYS = (
+    "protocol",
+    "scoring",
+    "length_penalty",
+    "prior_weight",
+    "cutoffs",
+    "metric",
+    "candidates",
+)
+
+
+def _cutoffs(given: object) -> list[int] | None:
+    parts = given if isinstance(given, list | tuple) else str(given).split(",")
+    if given is None:
+        return None
+    if not parts or not all(
+        str(k).strip().isdecimal() and 0 < int(k) <= LARGEST_CUTOFF for k in parts
+    ):
+        raise ValueError(f"cutoffs are whole numbers from 1 to {LARGEST_CUTOFF}, such as 1,5,10,20")
+    return sorted({int(k) for k in parts})
+
+
+def _metric(given: str | None) -> str | None:
+    if given and Metric.named(given).k > LARGEST_CUTOFF:
+        raise ValueError(f"a cutoff is at most {LARGEST_CUTOFF}")
+    return str(Metric.named(given)) if given and Metric.named(given) != PRIMARY else None
+
+
+def _candidates(given: object) -> object:
+    if not re.fullmatch(r"-?\d+", str(given)):
+        return str(given) if isinstance(given, Path) else given
+    if int(str(given)) < 2:
+        raise ValueError("there are at least 2 candidates: the target and one other")
+    return int(str(given))
+
+
+Threads = Annotated[
+    int | None,
+    Ge(1),
+    Le(512),
+    Flag("CPU threads.", shown_default="one for each core; recommend uses the idle ones"),
+]
+_endpoint = partial(Flag, panel="An endpoint (its key comes from $OPENAI_API_KEY)")
+_throughput = partial(Flag, panel="Throughput (latency is then not that of one request)")
+
+
+class EvalProtocol(Options):
+    """These options decide the lists, and so the meaning of the figures."""
+
+    protocol: Annotated[
+        PresetName | None,
+        Flag("Evaluate as that project's own code does.", shown_default="edge-rec's"),
+    ] = None
+    split: Annotated[Split, Flag("The target: the last item, or the one before it.")] = "test"
+    users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
+    seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
+    exclude_seen: Annotated[bool, Flag("Never recommend an item that is in the history.")] = False
+    cutoffs: Annotated[
+        str | list[int] | None,
+        BeforeValidator(_cutoffs),
+        Flag("The k of HR, NDCG and MRR.", metavar="K,K,...", shown_default="5,10"),
+    ] = None
+    metric: Annotated[
+        str | None,
+        AfterValidator(_metric),
+        Flag("The metric that comparisons and verdicts use.", shown_default=str(PRIMARY)),
+    ] = None
+    candidates: Annotated[
+        str | int | None,
+        BeforeValidator(_candidates),
+        Flag("Rank the target among N sampled items, or among those of a file.", metavar="N|FILE"),
+    ] = None
+    search: Annotated[
+        SearchName,
+        Flag("beam or exact search; list writes free text; held-list writes valid titles only."),
+    ] = "beam"
+    beams: Annotated[int, Ge(1), Flag("How many prefixes the search keeps.")] = ServingOptions.beams
+    exact_tokens: Annotated[
+        int, Ge(1), Flag("The most tokens that exact search adds to its beam's.")
+    ] = 2048
+    scoring: Annotated[
+        ScoringName | None,
+        Flag(
+            "catalogue scores the forks of the catalogue's trie. plain sums every token's log p.",
+            shown_default="catalogue for title answers, and otherwise plain",
+        ),
+    ] = None
+    length_penalty: Annotated[
+        float, Ge(0), Le(4), Flag("Plain scoring, with each score over its length to this power.")
+    ] = 0.0
+    prior_weight: Annotated[
+        float,
+        Ge(0),
+        Le(1),
+        Flag("Plain scoring, less this share of an item's log p without a history."),
+    ] = 0.0
+    list_template: Annotated[
+        str | None, Flag("The whole prompt that asks for a list.", multiline=True)
+    ] = None
+    list_tokens: Annotated[int, Ge(1), Flag("The most tokens that a written list may have.")] = 512
+
+    @model_validator(mode="before")
+    @classmethod
+    def _over_preset(cls, given: Any) -> Any:
+        """Fill in the named protocol's options. A study may give the name in place of a table."""
+        given = {"protocol": given} if isinstance(given, str) else given
+        if not isinstance(given, dict):
+            return given
+        return {**preset_named(given.get("protocol")).options, **given}
+
+    @model_validator(mode="after")
+    def _can_be_searched(self) -> Self:
+        self.scoring_for(titles=True)
+        if self.prior_weight and self.search == "exact":
+            raise UserError(
+                "With --prior-weight no prefix bounds its items, so --search exact cannot be used."
+            )
+        corrected = self.length_penalty or self.prior_weight
+        if self.writes_lists and (corrected or (self.candidates and not self.reranks)):
+            raise UserError(
+                "--length-penalty, --prior-weight and --candidates are not for lists in text."
+            )
+        is_plain_beam = self.search == "beam" and self.scoring != "catalogue" and not corrected
+        if (self.reranks and self.exclude_seen) or (
+            self.preset.decoding != "catalogue"
+            and (self.exclude_seen or self.candidates or not is_plain_beam)
+        ):
+            raise UserError(
+                f"Under --protocol {self.protocol} the model is not held to the catalogue, so its "
+                "answers cannot be filtered or scored in another way. Leave out those flags."
+            )
+        return self
+
+    def scoring_for(self, *, titles: bool) -> ScoringName:
+        corrected = bool(self.length_penalty or self.prior_weight)
+        return chosen_scoring(self.scoring, corrected=corrected, titles=titles)
+
+    def as_stored(self) -> dict[str, object]:
+        """Return the protocol as runs and packs store it, without the options that are off."""
+        stored = self.model_dump(exclude={key for key in _OPTIONAL_KEYS if not getattr(self, key)})
+        return {"metric": str(PRIMARY)} | stored if "metric" in self.preset.options else stored
+
+    def as_recorded(self) -> dict[str, object]:
+        """Return the protocol as a run states it, with a file of candidates as its hash."""
+        file = self.candidates_file
+        return self.as_stored() | (
+            {"candidates": f"sha256:{digest(read_text(file))}"} if file else {}
+        )
+
+    @property
+    def named_metric(self) -> str | None:
+        """Return the metric, if one was asked for, even if it is the default."""
+        return str(primary_of(self.as_stored())) if "metric" in self.model_fields_set else None
+
+    @property
+    def preset(self) -> Preset:
+        return preset_named(self.protocol)
+
+    @property
+    def reranks(self) -> bool:
+        """Tell whether the model is shown the candidates, and writes them in its order."""
+        return self.preset.reranks and self.search == "list"
+
+    @property
+    def candidate_count(self) -> int | None:
+        """Return how many candidates a case has, if a number or the named protocol says."""
+        given = self.candidates
+        return given if isinstance(given, int) else self.preset.options.get("candidates")
+
+    @property
+    def candidates_file(self) -> Path | None:
+        return user_path(self.candidates) if isinstance(self.candidates, str) else None
+
+    @property
+    def list_length(self) -> int:
+        return max(metric.k for metric in metrics_of(self.as_stored()))
+
+    @property
+    def writes_lists(self) -> bool:
+        return self.search in ("list", "held-list")
+
+
+class Parallelism(Options):
+    threads: Threads = None
+    """Each worker has this many."""
+    workers: Annotated[int, Ge(1), Le(512), _throughput("Processes that share the users.")] = 1
+    batch: Annotated[int, Ge(1), Le(64), _throughput("Users in each pass of the model.")] = 1
+
+
+class ExecutionOptions(Parallelism):
+    engine: Annotated[
+        EngineName | None, Flag("What runs the model.", shown_default="llama, or ggml for factors")
+    ] = None
+    gpu_layers: Annotated[
+        int, Ge(0), Le(9999), Flag("Layers that the llama engine gives to Metal or CUDA.")
+    ] = 0
+    scheduler: Annotated[
+        str | None, _throughput("Spread the users over a Dask cluster.", metavar="ADDRESS")
+    ] = None
+    minutes: Annotated[Minutes | None, Flag("Stop within this time, with a smaller sample.")] = None
+    model: Annotated[
+        str | None, _endpoint("The model's name there.", "NAME", shown_default="its only one")
+    ] = None
+    timeout: Annotated[
+        float, Gt(0), Le(86400), _endpoint("How long to wait for an answer.", "SECONDS")
+    ] = 120
+
+    @model_validator(mode="after")
+    def _one_pool(self) -> Self:
+        if self.scheduler and self.workers > 1:
+            raise UserError("--workers is for this machine. With --scheduler, Dask has its own.")
+        return self
+
+    @property
+    def single_request(self) -> bool:
+        """Tell whether each request has this machine to itself, as it would on a device."""
+        return self.workers == self.batch == 1 and not self.scheduler
+
+    def serving(self, protocol: EvalProtocol) -> ServingOptions:
+        share = 1 if self.scheduler else max(1, default_threads() // self.workers)
+        return ServingOptions(
+            engine=self.engine,
+            threads=self.threads or share,
+            beams=protocol.beams,
+            k=protocol.list_length,
+            exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
+            batch=self.batch,
+            gpu_layers=self.gpu_layers,
+            length_penalty=protocol.length_penalty,
+            prior_weight=protocol.prior_weight,
+            by_answer=protocol.preset.hit == "answer" and not protocol.writes_lists,
+        )
+
+
+class TimeOptions(Options):
+    rounds: Annotated[
+        int, Ge(FEWEST_ROUNDS), Le(1000), Flag("How many rounds of interleaved requests.")
+    ] = ROUNDS
+    threads: Threads = None

@@ -1,0 +1,139 @@
+"""The rankers that only other projects' protocols use. Each takes one user at a time."""
+
+import time
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+from edge_rec.core.errors import UserError
+from edge_rec.evaluation.rankers import Question, start_no_gpu_unless_asked
+from edge_rec.evaluation.records import LineDetails, WorkerFacts
+from edge_rec.evaluation.text_lists import text_details
+from edge_rec.prompts.catalog import Ints
+from edge_rec.prompts.own_prompts import OwnPrompts
+from edge_rec.prompts.prompter import Prompt, Prompter
+from edge_rec.prompts.reranking import Reranking, read_order, request_tokens
+from edge_rec.prompts.trie import ROOT, Trie
+from edge_rec.runtime.bindings.ggml import cpu_features
+from edge_rec.runtime.engines import open_engine
+from edge_rec.runtime.engines.base import START, Capacity, chain
+from edge_rec.runtime.files.gguf_file import read_gguf
+from edge_rec.runtime.files.tokenizer import FileTokenizer
+from edge_rec.runtime.options import ServingOptions
+from edge_rec.runtime.search.open_beam import open_beam
+
+
+class OpenCodeRanker:
+    """Lists the best codes, whether or not items have them. The n-th token is of `levels[n]`.
+
+    A code that no item has keeps its rank, and is named by the `texts` of its tokens.
+    """
+
+    def __init__(
+        self,
+        prompter: Prompter,
+        own: OwnPrompts | None,
+        levels: list[Ints],
+        texts: dict[int, str],
+        serving: ServingOptions,
+        path: Path,
+    ) -> None:
+        self._prompter, self._own, self._levels, self._texts = prompter, own, levels, texts
+        self._beams, catalog = serving.beams, prompter.catalog
+        self._trie = Trie(catalog.paths, catalog.withdrawn)
+        longest = max(prompter.longest_prompt, own.longest if own else 0)
+        capacity = Capacity(longest + (serving.beams + 1) * len(levels), serving.beams + 1)
+        start_no_gpu_unless_asked(serving)
+        self._engine = open_engine(read_gguf(path), capacity, serving)
+        self._opening = [] if own else prompter.pieces.opening
+        if self._opening:
+            self._engine.follow(self._opening, START, np.empty(0, np.int64))
+
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
+        [question], engine, known = questions, self._engine, len(self._opening)
+        began, prompt = time.perf_counter(), self._prompt_for(question)
+        self._details: LineDetails = {"prompt_tokens": 0, "search_tokens": 0}
+        if not prompt:
+            return [[]]
+        engine.rewind(known)
+        self._first = engine.follow(prompt.tokens[known:], known - 1, self._levels[0])
+        self._tip, seconds = len(prompt.tokens) - 1, time.perf_counter() - began
+        codes, scores, read = open_beam(engine, self._tip, self._first, self._levels, self._beams)
+        self._details = {
+            "scores": scores.tolist(),
+            "prompt_tokens": len(prompt.tokens),
+            "search_tokens": read,
+            "dropped_items": prompt.dropped,
+            "prompt_ms": round(1000 * seconds, 4),
+        }
+        return [[self._name(code) for code in codes.tolist()]]
+
+    def _prompt_for(self, question: Question) -> Prompt | None:
+        if self._own and question.messages:
+            return Prompt(self._own.tokens(question.messages), [], 0)
+        history = self._prompter.catalog.known_numbers(question.history)
+        return self._prompter.prompt(history) if history else None
+
+    def _name(self, code: list[int]) -> str:
+        trie, nodes = self._trie, np.array([ROOT])
+        for token in [*code, *self._prompter.pieces.terminator][: self._prompter.longest_path]:
+            children = trie.children(nodes)[0] if len(nodes) else nodes
+            nodes = children[trie.token[children] == token]
+        if items := [item for node in nodes for item in trie.items_at(node)]:
+            return self._prompter.catalog.ids[items[0]]
+        return "".join(self._texts.get(token, f"<token {token}>") for token in code)
+
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
+        catalog = self._prompter.catalog
+        if "scores" in self._details and targets[0] in catalog:
+            code = catalog.paths[catalog.number_of[targets[0]]][: len(self._levels)]
+            score = self._first[self._levels[0] == code[0]].sum()
+            if rest := code[1:]:
+                self._engine.keep([self._tip])
+                parents, wanted = chain(len(rest), self._tip), np.array(rest)
+                score += self._engine.extend(code[:-1], parents, np.ones_like(wanted), wanted).sum()
+            self._details["target_score"] = float(score)
+        return [self._details]
+
+    def describe(self) -> WorkerFacts:
+        return {"engine": self._engine.name, "cpu_features": cpu_features()}
+
+
+class Reranker:
+    """Has a model write the candidates in its order, greedily, after a prompt of up to `room`."""
+
+    def __init__(
+        self, reranking: Reranking, room: int, tokens: int, serving: ServingOptions, path: Path
+    ) -> None:
+        self._reranking, self._room, self._budget = reranking, room, tokens
+        start_no_gpu_unless_asked(serving)
+        self._tokenizer = FileTokenizer(file := read_gguf(path))
+        self._engine = open_engine(file, Capacity(room + tokens, 1), serving)
+
+    def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
+        [(history, candidates, _)], reranking = questions, self._reranking
+        recent, dropped = history[-reranking.history :], 0
+        while True:
+            prompt = request_tokens(reranking.request(recent, candidates), self._tokenizer)
+            if len(prompt) <= self._room:
+                break
+            if len(recent) == 1:
+                raise UserError(
+                    f"A prompt with its candidates takes {len(prompt)} tokens, and the model's "
+                    f"context has room for {self._room}. Lower --list-tokens."
+                )
+            recent, dropped = recent[1:], dropped + 1
+        tokens = self._engine.greedy(prompt, self._budget)
+        written = [*takewhile(lambda token: not self._tokenizer.ends_text(token), tokens)]
+        self._text = self._tokenizer.decode(written)
+        self._matched = read_order(self._text, reranking.shown(candidates), history)
+        self._counts: LineDetails = {"prompt_tokens": len(prompt), "dropped_items": dropped}
+        return [self._matched.items]
+
+    def details(self, targets: Sequence[str]) -> list[LineDetails]:
+        return [text_details(self._text, self._matched, targets[0]) | self._counts]
+
+    def describe(self) -> WorkerFacts:
+        return {"engine": self._engine.name, "cpu_features": cpu_features()}

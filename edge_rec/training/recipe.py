@@ -1,0 +1,104 @@
+"""Recipes: what to train, and how."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from edge_rec.core.errors import UserError
+from edge_rec.distill.schedule import Schedule
+from edge_rec.prompts.spec import ItemFormat
+from edge_rec.training.options import TrainOptions
+
+BUILT_IN = Path(__file__).with_name("recipes")
+LEAST_VOCABULARY = 260
+"""This is the bytes, the special tokens, and room for a merge."""
+
+
+class RankerRecipe(Schedule):
+    """This is the first stage, which makes a teacher."""
+
+    width: int = Field(default=96, ge=2)
+    batch_tokens: int = Field(default=2048, ge=1)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
+    weights: list[Annotated[float, Field(gt=0)]] | None = Field(None, min_length=6, max_length=6)
+    """These weigh the terms of a teacher that reads titles. By default validation chooses them."""
+
+
+class Recipe(Schedule):
+    """This is a Llama to train from scratch."""
+
+    item_format: ItemFormat | None = None
+    """This is the format to use unless another is asked for."""
+    minutes: float = Field(default=24, gt=0)
+    layers: int = Field(default=2, ge=1)
+    width: int = Field(default=256, ge=2)
+    feed_forward: int = Field(default=768, ge=1)
+    heads: int = Field(default=4, ge=1)
+    kv_heads: int | None = Field(default=None, ge=1)
+    tied_head: bool = False
+    context: int = Field(default=1024, ge=8)
+    vocabulary: int = Field(default=4096, ge=LEAST_VOCABULARY)
+    ranker: RankerRecipe | None = None
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the heads")
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError("heads must be a multiple of kv_heads")
+        return self
+
+    def check_ranker(self, item_format: ItemFormat) -> None:
+        """Refuse a ranker that an atomic model cannot grow out of, or that titles cannot use."""
+        if self.ranker is None:
+            return
+        if item_format == "title":
+            raise UserError("A recipe with a [ranker] is for atomic or semantic items, not titles.")
+        grown = self if item_format == "atomic" else built_in("ranker-blocks")
+        if not grown.tied_head or grown.kv_heads not in (None, grown.heads):
+            raise UserError(
+                "For atomic items, [ranker] needs tied_head = true, and as many kv_heads as heads."
+            )
+        if self.ranker.width % (head := grown.width // grown.heads):
+            raise UserError(f"The recipe's ranker.width must be a multiple of {head}.")
+        if grown is self and self.ranker.width >= self.width:
+            raise UserError("For atomic items, the recipe's ranker.width must be under its width.")
+
+
+class FineTuneRecipe(Schedule):
+    """This is the fine-tuning of a pretrained model."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    epochs: int = Field(default=3, ge=1)
+    batch_tokens: int = Field(default=512, ge=1)
+    learning_rate: float = Field(default=2e-4, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    dropout: float = Field(default=0, ge=0, lt=1)
+    minutes: float = Field(default=60, gt=0)
+    lora_rank: int | None = Field(default=None, ge=1)
+    lora_share: float = Field(default=1, gt=0, le=1)
+    """LoRA is on this share of the blocks, the last ones. The backward pass stops at the first."""
+    precision: Literal["float32", "bfloat16", "auto"] = "float32"
+    """It applies to the blocks' matmuls, and to the weights that LoRA leaves frozen."""
+    teacher: bool = False
+    """If set, it learns from the small model. Otherwise the target is the log's next token."""
+    base_weight: float = Field(default=0, ge=0, lt=1)
+    """Without a teacher, this share of each target is the base model's own probabilities."""
+
+
+def built_in(name: str) -> Recipe:
+    """Return an item format's own recipe, or another one under recipes/."""
+    return Recipe.read(BUILT_IN / f"{name}.toml")
+
+
+def built_in_fine_tuning(name: str = "fine-tune") -> FineTuneRecipe:
+    return FineTuneRecipe.read(BUILT_IN / f"{name}.toml")
+
+
+def read_recipe(options: TrainOptions) -> Recipe | FineTuneRecipe | None:
+    """Return the recipe that the options name, if any."""
+    if options.for_lists:
+        return built_in_fine_tuning("fine-tune-lists")
+    kind = FineTuneRecipe if options.base else Recipe
+    return kind.read(options.recipe) if options.recipe else None
