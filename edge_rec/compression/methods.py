@@ -47,9 +47,7 @@ class Method:
 
     def functions(self, name: str) -> list[Callable[..., Any]]:
         """Return the steps' functions of that name, in order."""
-        modules = (
-            import_module(f".steps.{step.module}", __package__) for step in self.steps
-        )
+        modules = (import_module(f".steps.{step.module}", __package__) for step in self.steps)
         return [getattr(module, name) for module in modules if hasattr(module, name)]
 
 

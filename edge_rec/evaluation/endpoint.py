@@ -13,9 +13,9 @@ from edge_rec.evaluation.http_client import KEY_VARIABLE, Client, RefusedRequest
 from edge_rec.evaluation.rankers import Question
 from edge_rec.evaluation.records import Line, LineDetails, WorkerFacts
 from edge_rec.evaluation.text_lists import text_details
-from edge_rec.prompts.answers import has_whole_list, without_thoughts
-from edge_rec.prompts.matching import Matcher
-from edge_rec.prompts.reranking import Reranking, read_order
+from edge_rec.lists.answers import has_whole_list, without_thoughts
+from edge_rec.lists.matching import Matcher
+from edge_rec.lists.reranking import Reranking, read_order
 from edge_rec.prompts.spec import PromptSpec
 
 TOKENS_WITH_THOUGHTS = 8192

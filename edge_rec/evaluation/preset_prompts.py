@@ -10,12 +10,12 @@ from edge_rec.core.reading import user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.presets import EOS
+from edge_rec.lists.reranking import RERANK_REQUEST, Reranking
 from edge_rec.prompts.encoding import Tokenizer
 from edge_rec.prompts.example import template_of_codes, template_of_lists
 from edge_rec.prompts.items import answer_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.reranking import RERANK_REQUEST, Reranking
 from edge_rec.prompts.spec import SLOT, PromptSpec
 from edge_rec.runtime.files.bundle import Bundle, has_bundle
 from edge_rec.runtime.files.gguf_file import GgufFile

@@ -11,10 +11,10 @@ from edge_rec.core.errors import UserError
 from edge_rec.evaluation.rankers import Question, start_no_gpu_unless_asked
 from edge_rec.evaluation.records import LineDetails, WorkerFacts
 from edge_rec.evaluation.text_lists import text_details
+from edge_rec.lists.reranking import Reranking, read_order, request_tokens
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.own_prompts import OwnPrompts
 from edge_rec.prompts.prompter import Prompt, Prompter
-from edge_rec.prompts.reranking import Reranking, read_order, request_tokens
 from edge_rec.prompts.trie import ROOT, Trie
 from edge_rec.runtime.bindings.ggml import cpu_features
 from edge_rec.runtime.engines import open_engine

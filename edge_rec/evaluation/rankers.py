@@ -13,7 +13,7 @@ from edge_rec.evaluation.records import (
     WorkerFacts,
 )
 from edge_rec.evaluation.text_lists import text_details
-from edge_rec.prompts.matching import KINDS, MatchedList, Matcher
+from edge_rec.lists.matching import KINDS, MatchedList, Matcher
 from edge_rec.prompts.own_prompts import OwnPrompts
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features

@@ -16,9 +16,9 @@ from edge_rec.evaluation.records import Line, RunSummary
 from edge_rec.evaluation.runs import LineAnnotator, new_run, summarise, write_run
 from edge_rec.evaluation.text_lists import text_details
 from edge_rec.evaluation.totals import RunTotals
+from edge_rec.lists.matching import Matcher
+from edge_rec.lists.reranking import read_order
 from edge_rec.prompts.items import answer_texts, item_codes
-from edge_rec.prompts.matching import Matcher
-from edge_rec.prompts.reranking import read_order
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from edge_rec.evaluation.preset_prompts import (
     reranking_for,
     with_example_read,
 )
+from edge_rec.lists.reranking import request_tokens
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompt, Prompter
-from edge_rec.prompts.reranking import request_tokens
 from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer

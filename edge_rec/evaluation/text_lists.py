@@ -2,7 +2,7 @@
 
 from edge_rec.evaluation.metrics import rank_of
 from edge_rec.evaluation.records import LineDetails
-from edge_rec.prompts.matching import MatchedList
+from edge_rec.lists.matching import MatchedList
 
 
 def text_details(text: str, matched: MatchedList, target: str) -> LineDetails:

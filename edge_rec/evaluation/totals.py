@@ -10,9 +10,9 @@ import numpy as np
 
 from edge_rec.evaluation.metrics import Hits, hit_at, hits_of, mean_metrics, metrics_of, primary_of
 from edge_rec.evaluation.records import Figures, Line, Percentiles, targets_of
-from edge_rec.prompts.answers import without_thoughts
-from edge_rec.prompts.matching import KINDS
-from edge_rec.prompts.title_index import FUZZY_THRESHOLD
+from edge_rec.lists.answers import without_thoughts
+from edge_rec.lists.matching import KINDS
+from edge_rec.lists.title_index import FUZZY_THRESHOLD
 
 _TIMES = ("latency_ms", "prompt_ms", "search_ms")
 _NUMBERS = (*_TIMES, "target_score", "proven", "prompt_tokens", "search_tokens", "dropped_items")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
-from edge_rec.prompts.lookup import Lookup
+from edge_rec.lists.lookup import Lookup
 from edge_rec.runtime.engines.base import Engine
 from edge_rec.runtime.files.bundle import is_synthetic, read_prompter
 from edge_rec.runtime.files.checksum import check_weights

@@ -1,8 +1,8 @@
 import pytest
 
 from edge_rec.core.errors import UserError
+from edge_rec.lists.reranking import Reranking, read_order
 from edge_rec.prompts.example import template_of_codes, template_of_lists
-from edge_rec.prompts.reranking import Reranking, read_order
 
 CODES = ["<a_1><b_2>", "<a_3><b_4>", "<a_5><b_6>"]
 MARKED = "".join(f"<|sid_begin|>{code}<|sid_end|>" for code in CODES)

@@ -20,7 +20,7 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from edge_rec import Recommender
-from edge_rec.prompts.lookup import Lookup
+from edge_rec.lists.lookup import Lookup
 from edge_rec.runtime import connections
 from edge_rec.runtime.requests import LONGEST_REQUEST, MOST_NAMES, RequestHandler
 from edge_rec.runtime.server import new_app

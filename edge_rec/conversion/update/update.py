@@ -23,8 +23,8 @@ from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.prepare import read_all_items
 from edge_rec.data.raw.options import PrepareOptions
+from edge_rec.lists.lookup import Lookup
 from edge_rec.prompts.catalog import Catalog
-from edge_rec.prompts.lookup import Lookup
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf

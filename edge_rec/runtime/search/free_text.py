@@ -8,7 +8,7 @@ import numpy as np
 from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import Provenance
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.answers import has_whole_list
+from edge_rec.lists.answers import has_whole_list
 from edge_rec.prompts.encoding import build_prompter, continuing
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import BOUGHT, PromptSpec

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_rec.prompts.titles import YEAR
+from edge_rec.lists.titles import YEAR
 
 PLAIN = "plain"
 

@@ -8,9 +8,9 @@ from itertools import islice
 from rapidfuzz.distance import LCSseq
 
 from edge_rec.core.errors import UserError
+from edge_rec.lists.matching import KINDS, MatchedList
 from edge_rec.prompts.encoding import Tokenizer, continuing, from_start
 from edge_rec.prompts.example import CANDIDATES
-from edge_rec.prompts.matching import KINDS, MatchedList
 from edge_rec.prompts.spec import BOUGHT, SLOT
 
 RERANK_REQUEST = (

@@ -9,7 +9,7 @@ from rapidfuzz import fuzz, process
 from rapidfuzz.distance import OSA
 
 from edge_rec.data.text import clean
-from edge_rec.prompts.titles import (
+from edge_rec.lists.titles import (
     ARTICLES,
     Title,
     Words,

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from edge_rec.prompts.matching import Matcher
+from edge_rec.lists.matching import Matcher
 
 TITLES = {
     "a": "Halo 2",

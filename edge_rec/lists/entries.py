@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from edge_rec.prompts.titles import BRACKETED_YEAR, YEAR, numbers_in, words_of
+from edge_rec.lists.titles import BRACKETED_YEAR, YEAR, numbers_in, words_of
 
 _LONGEST_ENTRY, _MOST_CUTS = 2000, 12
 _DECORATION = " \t*_`\"'“”‘’«»"

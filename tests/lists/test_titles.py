@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_rec.prompts.matching import Matcher
+from edge_rec.lists.matching import Matcher
 
 WORDS = (
     "Amber Bees Café Choir Coast Copper Ferry Glass Harbour Iron Kite Niño Salt Signal Thaw Tram"

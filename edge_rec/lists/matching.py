@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from edge_rec.prompts.answers import PLAIN, Block, blocks_in, without_thoughts
-from edge_rec.prompts.entries import is_lead_in, mentions, readings, split_at_cues
-from edge_rec.prompts.title_index import TitleIndex
+from edge_rec.lists.answers import PLAIN, Block, blocks_in, without_thoughts
+from edge_rec.lists.entries import is_lead_in, mentions, readings, split_at_cues
+from edge_rec.lists.title_index import TitleIndex
 
 KINDS = ("exact", "fuzzy", "unknown", "ambiguous", "repeated")
 

@@ -48,7 +48,7 @@ class Lookup:
 
         A line may be a spreadsheet's row, and a title may be written in any of the usual ways.
         """
-        from edge_rec.prompts.title_index import TitleIndex
+        from edge_rec.lists.title_index import TitleIndex
 
         index = cache(lambda: TitleIndex(self._catalog.titles))
 

@@ -1,0 +1,1 @@
+"""Lists in text: finding their entries, and matching titles to the catalogue."""
