@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from edge_rec.evaluation.runs import Run, read_run
+from edge_rec.evaluation.runs.folder import Run, read_run
 from edge_rec.report.stats.overlap import list_agreement
 
 ARM = Path("out/arm")

@@ -14,9 +14,9 @@ from measuring import measure
 
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.records import Line
-from edge_rec.evaluation.runs import summarise, write_run
-from edge_rec.evaluation.totals import RunTotals
+from edge_rec.evaluation.runs.folder import summarise, write_run
+from edge_rec.evaluation.runs.records import Line
+from edge_rec.evaluation.runs.totals import RunTotals
 
 
 def line(user: int) -> Line:

@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 import typer
 
-from edge_rec.evaluation.runs import Run, read_run
+from edge_rec.evaluation.runs.folder import Run, read_run
 from edge_rec.report.stats.paired import run_difference, z_for
 
 

@@ -16,7 +16,7 @@ from measuring import measure
 
 from edge_rec.data.lcrec import write_copy
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 
 
 def main(

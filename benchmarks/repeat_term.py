@@ -17,7 +17,7 @@ from interleaving import in_turns
 
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions

@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Score top-K lists that another system made."""
 
-    from edge_rec.evaluation.score import score
+    from edge_rec.evaluation.given_lists.score import score
 
     summary = score(lists, load_dataset(data, index), out, protocol, listed_users=listed_users)
     show(summary, json, partial(run_view, summary))

@@ -13,7 +13,7 @@ from typer import Exit
 
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.text import milliseconds
-from edge_rec.evaluation.records import RunSummary
+from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.report.records import Row, as_row
 from edge_rec.report.render.notes import leakage_notes
 from edge_rec.report.render.table import Table, table_of

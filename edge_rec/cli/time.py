@@ -33,7 +33,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Time several runs' models, or shipped files, on this machine, interleaved."""
-    from edge_rec.evaluation.timing import time_files, time_runs
+    from edge_rec.evaluation.latency.timing import time_files, time_runs
     from edge_rec.report.compare import compare
     from edge_rec.report.timed_files import timed_rows, timed_table
 

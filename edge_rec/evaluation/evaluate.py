@@ -17,9 +17,7 @@ from edge_rec.core.time_budget import TimeBudget
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Case, Dataset
 from edge_rec.evaluation.cases import cases_for
-from edge_rec.evaluation.conditions import ConditionMonitor, drift, flags_of
-from edge_rec.evaluation.identity import identity_of, machine_of, versions_of
-from edge_rec.evaluation.journal import open_journal
+from edge_rec.evaluation.latency.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluation.leakage import refuse_leaked_targets
 from edge_rec.evaluation.metrics import with_targets_for_twins
 from edge_rec.evaluation.models import (
@@ -30,10 +28,12 @@ from edge_rec.evaluation.models import (
     is_url,
 )
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
-from edge_rec.evaluation.preset_prompts import with_example_read
-from edge_rec.evaluation.records import RunSummary, UnknownItems
-from edge_rec.evaluation.runs import SUMMARY, LineAnnotator, origin_of_run, summarise
-from edge_rec.evaluation.totals import RunTotals
+from edge_rec.evaluation.protocols.prompts import with_example_read
+from edge_rec.evaluation.runs.folder import SUMMARY, LineAnnotator, origin_of_run, summarise
+from edge_rec.evaluation.runs.identity import identity_of, machine_of, versions_of
+from edge_rec.evaluation.runs.journal import open_journal
+from edge_rec.evaluation.runs.records import RunSummary, UnknownItems
+from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.evaluation.workers.dask_pool import dask_pool
 from edge_rec.evaluation.workers.pool import WorkerPool, local_pool
 from edge_rec.evaluation.workers.process import Job, Reply

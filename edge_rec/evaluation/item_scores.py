@@ -10,8 +10,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.preset_prompts import prompt_for_file, prompter_under
-from edge_rec.evaluation.records import RunSummary
+from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompter_under
+from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import Capacity

@@ -18,16 +18,16 @@ from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.all_data import target_digest
 from edge_rec.data.dataset import Case, Dataset, Split
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.baselines import BASELINES, CountRanker, baseline_counts
+from edge_rec.evaluation.baselines.counts import BASELINES, CountRanker, baseline_counts
+from edge_rec.evaluation.baselines.similar import SimilarRanker
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
-from edge_rec.evaluation.preset_models import open_code_ranker, own_prompts_of, reranker
-from edge_rec.evaluation.preset_prompts import prompt_for_file, prompter_under, reranking_for
+from edge_rec.evaluation.protocols.models import open_code_ranker, own_prompts_of, reranker
+from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompter_under, reranking_for
 from edge_rec.evaluation.rankers import ListRanker, Ranker, SearchRanker
-from edge_rec.evaluation.records import (
+from edge_rec.evaluation.runs.records import (
     Line,
     ModelFacts,
 )
-from edge_rec.evaluation.similar import SimilarRanker
 from edge_rec.prompts.items import answer_texts, fingerprint, history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
@@ -237,7 +237,10 @@ def endpoint_model(
     prompt: PromptOptions,
     execution: ExecutionOptions,
 ) -> EvaluatedModel:
-    from edge_rec.evaluation.endpoint import Endpoint, EndpointRanker  # requests is slow to import.
+    from edge_rec.evaluation.endpoint.ranker import (  # requests is slow to import.
+        Endpoint,
+        EndpointRanker,
+    )
 
     if protocol.search != "list":
         raise UserError("An endpoint can only write a list in free text. Leave out --search.")

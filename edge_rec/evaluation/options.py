@@ -15,7 +15,7 @@ from edge_rec.core.reading import digest, read_text, user_path
 from edge_rec.core.settings import Minutes, Options
 from edge_rec.data.dataset import Split
 from edge_rec.evaluation.metrics import PRIMARY, Metric, metrics_of, primary_of
-from edge_rec.evaluation.presets import Preset, PresetName, preset_named
+from edge_rec.evaluation.protocols.presets import Preset, PresetName, preset_named
 from edge_rec.runtime.options import (
     EngineName,
     ScoringName,

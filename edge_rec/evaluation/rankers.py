@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from edge_rec.data.dataset import Messages
-from edge_rec.evaluation.records import (
+from edge_rec.evaluation.runs.records import (
     LineDetails,
     WorkerFacts,
 )

@@ -6,8 +6,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Case, Dataset
 from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.preset_models import own_prompts_of
-from edge_rec.evaluation.preset_prompts import (
+from edge_rec.evaluation.protocols.models import own_prompts_of
+from edge_rec.evaluation.protocols.prompts import (
     prompt_for_file,
     prompter_under,
     reranking_for,

@@ -1,7 +1,7 @@
 """Describe a list in free text for a run's line, in the same way for every source of one."""
 
 from edge_rec.evaluation.metrics import rank_of
-from edge_rec.evaluation.records import LineDetails
+from edge_rec.evaluation.runs.records import LineDetails
 from edge_rec.lists.matching import MatchedList
 
 

@@ -12,7 +12,7 @@ from edge_rec.core.inputs import protect
 from edge_rec.core.text import printable
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.metrics import CUTOFFS
-from edge_rec.evaluation.runs import SUMMARY, TIMING, USERS, Run, read_run
+from edge_rec.evaluation.runs.folder import SUMMARY, TIMING, USERS, Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.records import ComparisonRecord, Row, SearchRecord, Verdict
 from edge_rec.report.render.inline import as_html, as_text

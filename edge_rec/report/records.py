@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
-from edge_rec.evaluation.records import Energy, RunSummary
+from edge_rec.evaluation.runs.records import Energy, RunSummary
 
 Judgement = Literal["the same", "better", "no worse", "worse", "too few users"]
 

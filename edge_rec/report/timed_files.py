@@ -6,7 +6,7 @@ from typing import cast
 
 from edge_rec.core.reading import file_digest
 from edge_rec.core.text import printable
-from edge_rec.evaluation.records import Timing
+from edge_rec.evaluation.runs.records import Timing
 from edge_rec.report.records import Row
 from edge_rec.report.render.notes import notes_on_flags
 from edge_rec.report.render.table import Table, cost_columns

@@ -8,10 +8,10 @@ from pathlib import Path
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.evaluate import evaluate
+from edge_rec.evaluation.given_lists.score import score
+from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95, time_runs
 from edge_rec.evaluation.options import FEWEST_ROUNDS, EvalProtocol, ExecutionOptions, TimeOptions
-from edge_rec.evaluation.runs import SUMMARY, read_summary, read_timing
-from edge_rec.evaluation.score import score
-from edge_rec.evaluation.timing import REQUESTS_FOR_A_P95, time_runs
+from edge_rec.evaluation.runs.folder import SUMMARY, read_summary, read_timing
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.study.progress import Tracker

@@ -8,11 +8,11 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.locking import locked
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.sources import load_dataset
-from edge_rec.evaluation.baselines import BASELINES
+from edge_rec.evaluation.baselines.counts import BASELINES
 from edge_rec.evaluation.item_scores import model_file
 from edge_rec.evaluation.options import ROUNDS, EvalProtocol
-from edge_rec.evaluation.records import RunSummary
-from edge_rec.evaluation.runs import read_summary
+from edge_rec.evaluation.runs.folder import read_summary
+from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.runtime.options import EngineName
 from edge_rec.study.evaluation import Evaluation
 from edge_rec.study.folder import COMPARISON, SHIP, recorded_data

@@ -8,7 +8,7 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.conversion.read_back.layout import obstacle_to_compressing
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluation.preset_prompts import prompt_for_file, prompt_under
+from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompt_under
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
 from edge_rec.study.study_file import Study
 

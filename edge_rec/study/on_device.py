@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from edge_rec.core.reading import digest, file_digest
 from edge_rec.core.writing import new_folder
-from edge_rec.evaluation.runs import SUMMARY, TIMING, USERS, read_summary
-from edge_rec.evaluation.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.runs.folder import SUMMARY, TIMING, USERS, read_summary
 from edge_rec.remote.device import Device
 from edge_rec.remote.ssh import DeviceError
 from edge_rec.report.compare import Comparison

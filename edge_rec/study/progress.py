@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from edge_rec.core.errors import UserError
-from edge_rec.evaluation.runs import read_summary
+from edge_rec.evaluation.runs.folder import read_summary
 from edge_rec.report.records import Row, as_row
 from edge_rec.study.steps import STAGES, Evaluate, Step
 

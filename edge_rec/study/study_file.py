@@ -15,9 +15,9 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import repeat_share
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.split import training_part
-from edge_rec.evaluation.baselines import Baseline
+from edge_rec.evaluation.baselines.counts import Baseline
 from edge_rec.evaluation.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
-from edge_rec.evaluation.preset_prompts import with_example_read
+from edge_rec.evaluation.protocols.prompts import with_example_read
 from edge_rec.prompts.items import history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budget_options import BudgetOptions

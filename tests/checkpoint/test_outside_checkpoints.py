@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.core.errors import UserError
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.items import code_tokens
 from tests.support.models import (
     bpe_tokenizer,

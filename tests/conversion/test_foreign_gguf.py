@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, GGUFWriter
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime.files.gguf_file import read_gguf
 from tests.support.models import (
     CHATML,

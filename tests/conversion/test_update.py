@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from edge_rec import Recommender
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.gguf_file import read_gguf

@@ -2,7 +2,7 @@ import pytest
 
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.baselines import CountRanker, baseline_counts
+from edge_rec.evaluation.baselines.counts import CountRanker, baseline_counts
 from edge_rec.evaluation.metrics import METRICS, hits_of, mean_metrics
 from edge_rec.evaluation.rankers import Question
 from tests.support.datasets import real_dataset

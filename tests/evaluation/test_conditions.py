@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from edge_rec.core import power, sensors
-from edge_rec.evaluation import timing
-from edge_rec.evaluation.conditions import ConditionMonitor, drift, flags_of
+from edge_rec.evaluation.latency import timing
+from edge_rec.evaluation.latency.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluation.options import TimeOptions
 from edge_rec.evaluation.workers import pool
 from edge_rec.evaluation.workers.process import Usage, Worker

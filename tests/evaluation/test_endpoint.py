@@ -16,10 +16,10 @@ import pytest
 from llama_cpp import Llama
 
 from edge_rec.core.errors import UserError
-from edge_rec.evaluation import http_client
-from edge_rec.evaluation.endpoint import Endpoint, EndpointRanker
+from edge_rec.evaluation.endpoint import http_client
+from edge_rec.evaluation.endpoint.ranker import Endpoint, EndpointRanker
 from edge_rec.evaluation.rankers import Question
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.search.free_text import LIST_REQUEST
 from tests.support.datasets import write_dataset

@@ -10,8 +10,8 @@ import pytest
 from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.baselines import CountRanker
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.baselines.counts import CountRanker
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.evaluation.workers.process import Job, Worker
 from edge_rec.training.recipe import FineTuneRecipe
 from tests.support.datasets import tiny_dataset, write_dataset

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from tests.support.models import CHATML, bpe_tokenizer, random_checkpoint, to_gguf
 from tests.support.oracles import (
     ENGINES,

@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from tests.conversion.test_foreign_gguf import rewritten
 from tests.support.datasets import write_dataset
 from tests.support.models import CHATML, CODES, bpe_tokenizer, random_model, save, to_gguf

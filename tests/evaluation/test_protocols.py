@@ -11,7 +11,7 @@ from edge_rec.data.dataset import Dataset, HeldOut, numbered
 from edge_rec.data.lcrec import write_copy
 from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from tests.support.oracles import brute_force, load_with_transformers, prompter_of
 
 BY_CHANCE = Path(__file__).parents[1] / "cases" / "logs" / "candidates-by-chance"

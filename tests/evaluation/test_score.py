@@ -7,10 +7,10 @@ import pytest
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import HeldOut, numbered
-from edge_rec.evaluation import score as scoring
+from edge_rec.evaluation.given_lists import score as scoring
 from edge_rec.evaluation.metrics import rank_of
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 
 
 @pytest.fixture

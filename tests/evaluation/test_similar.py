@@ -7,8 +7,8 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from edge_rec.data.split import held_out, training_counts, training_part
+from edge_rec.evaluation.baselines.similar import SimilarRanker
 from edge_rec.evaluation.rankers import Question
-from edge_rec.evaluation.similar import SimilarRanker
 from tests.support.datasets import real_file, write_dataset
 
 

@@ -28,7 +28,7 @@ ROWS = ("dense-f32", "dense-q8_0")
 PAUSE_HALF_WAY = f"""
 import pathlib, sys, time
 if "device-job" in sys.orig_argv:
-    from edge_rec.evaluation.journal import Journal
+    from edge_rec.evaluation.runs.journal import Journal
     append = Journal.append
     def append_and_pause(journal, *arguments):
         append(journal, *arguments)

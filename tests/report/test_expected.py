@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from edge_rec import api
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.stats.allowance import expected_figures
 from edge_rec.report.verdict.loss import evidence_of_small_loss

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import compare
 from edge_rec.report.render.series import pareto_front, quality_by_group, sweeps

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from edge_rec.conversion.options import ConvertOptions
 from edge_rec.conversion.read_back.checkpoint import read_back
 from edge_rec.conversion.requantize import requantize
-from edge_rec.evaluation.runs import origin_of_run, read_summary
+from edge_rec.evaluation.runs.folder import origin_of_run, read_summary
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf

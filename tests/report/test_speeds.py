@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from edge_rec.core import machine, sensors
-from edge_rec.evaluation import timing
-from edge_rec.evaluation.runs import Run
+from edge_rec.evaluation.latency import timing
+from edge_rec.evaluation.runs.folder import Run
 from edge_rec.evaluation.workers.process import Worker
 from edge_rec.report.stats.speeds import speed_against
 from tests.support.runs import RUNS, file_facts, ranks, write

@@ -9,7 +9,7 @@ import pytest
 from edge_rec import Recommender
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.catalog import Catalog, ScoringFit, TokenLists
 from edge_rec.prompts.forks import Forks
 from edge_rec.prompts.trie import ROOT

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from edge_rec import Recommender, UserError
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime import requests
 from tests.support.models import to_gguf
 from tests.support.oracles import (

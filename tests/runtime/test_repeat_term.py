@@ -17,7 +17,7 @@ from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import answer_example
 from edge_rec.distill.repeats import RepeatTerm
 from edge_rec.evaluation.item_scores import probabilities
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.search.reweighting import Reweighting

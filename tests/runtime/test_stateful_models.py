@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity
 from edge_rec.runtime.files.bundle import bundle_for

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from edge_rec import Recommender
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime.search.searcher import Request
 from tests.support.oracles import (
     ENGINES,

@@ -7,7 +7,7 @@ import pytest
 
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.conversion.read_back.checkpoint import read_back
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.plan import plan
 from edge_rec.study.study_file import StudyFile, checked_study, read_study

@@ -9,7 +9,7 @@ import pytest
 
 from edge_rec import api
 from edge_rec.checkpoint.locate import locate
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.study.study_file import read_study
 from edge_rec.training.options import DEFAULT_EMBEDDER
 from edge_rec.training.train import train

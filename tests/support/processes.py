@@ -2,7 +2,7 @@ import subprocess
 import sys
 import time
 
-from edge_rec.evaluation.runs import read_run
+from edge_rec.evaluation.runs.folder import read_run
 
 PATIENCE = 240
 

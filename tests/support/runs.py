@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.records import KEY_GROUPS
-from edge_rec.evaluation.runs import summarise, write_run
-from edge_rec.evaluation.totals import RunTotals
+from edge_rec.evaluation.runs.folder import summarise, write_run
+from edge_rec.evaluation.runs.records import KEY_GROUPS
+from edge_rec.evaluation.runs.totals import RunTotals
 
 RUNS = Path(__file__).parents[1] / "release/d2c3424/runs"
 TOP = [str(item) for item in range(1, 11)]

@@ -21,7 +21,7 @@ from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.teachers.ranker.model import Ranker
 from edge_rec.distill.teachers.ranker.sampled_softmax import Batch
 from edge_rec.distill.teachers.ranker.teacher import RankerTeacher
-from edge_rec.evaluation.similar import ItemSimilarity
+from edge_rec.evaluation.baselines.similar import ItemSimilarity
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.prompter import Prompter
 

@@ -18,7 +18,7 @@ from edge_rec import __version__
 from edge_rec.core.errors import UserError, require_extra
 from edge_rec.core.reading import file_digest
 from edge_rec.evaluation.models import EvaluatedModel
-from edge_rec.evaluation.records import WorkerFacts
+from edge_rec.evaluation.runs.records import WorkerFacts
 from edge_rec.evaluation.workers.pool import WorkerPool
 from edge_rec.evaluation.workers.process import Job, Reply, Worker
 

@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from edge_rec.evaluation.models import EvaluatedModel
-from edge_rec.evaluation.records import WorkerFacts
+from edge_rec.evaluation.runs.records import WorkerFacts
 from edge_rec.evaluation.workers.process import Job, Reply, Worker
 
 _SECONDS_A_JOB = 0.3

@@ -18,7 +18,7 @@ from edge_rec.core import machine
 from edge_rec.core.errors import UserError, on_abort
 from edge_rec.data.dataset import Case
 from edge_rec.evaluation.rankers import Question, Ranker
-from edge_rec.evaluation.records import Line, LineDetails, WorkerFacts
+from edge_rec.evaluation.runs.records import Line, LineDetails, WorkerFacts
 
 
 class Job(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 
 from edge_rec.core.provenance import saw_other_sequences
+from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
 from edge_rec.evaluation.metrics import PRIMARY, metrics_of, primary_of
-from edge_rec.evaluation.runs import origin_of_run
-from edge_rec.evaluation.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.runs.folder import origin_of_run
 from edge_rec.report.records import Row, SearchRecord
 from edge_rec.report.stats.paired import FEWEST_USERS
 from edge_rec.report.stats.rows import ComparedRun, scoring_of

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from edge_rec.core.provenance import CompressionRecord
-from edge_rec.evaluation.runs import Run
+from edge_rec.evaluation.runs.folder import Run
 from edge_rec.report.stats.rows import ComparedRun
 
 Point = tuple[float, float]

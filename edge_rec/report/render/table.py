@@ -7,8 +7,8 @@ from typing import Any
 from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
 from edge_rec.evaluation.metrics import PRIMARY, primary_of, shown_metrics
-from edge_rec.evaluation.presets import protocol_label
-from edge_rec.evaluation.records import Energy
+from edge_rec.evaluation.protocols.presets import protocol_label
+from edge_rec.evaluation.runs.records import Energy
 from edge_rec.report.records import Row
 from edge_rec.report.render.notes import details_on, shares_the_machine, warnings_on
 from edge_rec.report.stats.rows import scoring_of

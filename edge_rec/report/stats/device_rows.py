@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from edge_rec.evaluation.records import TimedFigures
-from edge_rec.evaluation.runs import Run, read_run
+from edge_rec.evaluation.runs.folder import Run, read_run
+from edge_rec.evaluation.runs.records import TimedFigures
 from edge_rec.report.records import LatencyRatio, Row
 from edge_rec.report.stats.overlap import list_agreement
 from edge_rec.report.stats.paired import common_users

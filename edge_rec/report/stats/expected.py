@@ -18,9 +18,9 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset, Split
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.item_scores import probabilities
-from edge_rec.evaluation.presets import preset_named
-from edge_rec.evaluation.records import Line
-from edge_rec.evaluation.runs import Run, is_same_model
+from edge_rec.evaluation.protocols.presets import preset_named
+from edge_rec.evaluation.runs.folder import Run, is_same_model
+from edge_rec.evaluation.runs.records import Line
 from edge_rec.report.records import ExpectedFigures
 from edge_rec.report.stats.allowance import expected_figures
 from edge_rec.report.stats.paired import FEWEST_USERS, users_of, variance_of_mean, z_for

@@ -4,8 +4,8 @@ import math
 from statistics import fmean
 
 from edge_rec.evaluation.metrics import PRIMARY
-from edge_rec.evaluation.records import Line
-from edge_rec.evaluation.runs import Run
+from edge_rec.evaluation.runs.folder import Run
+from edge_rec.evaluation.runs.records import Line
 from edge_rec.report.records import ListAgreement
 from edge_rec.report.stats.paired import (
     FEWEST_USERS,

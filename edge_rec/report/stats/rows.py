@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from edge_rec.compression.methods import METHODS
 from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import CompressionRecord
-from edge_rec.evaluation.records import RunSummary
-from edge_rec.evaluation.runs import Run, is_same_model
-from edge_rec.evaluation.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.runs.folder import Run, is_same_model
+from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.report.records import PairedFigures, Row, as_row, with_joined
 from edge_rec.report.stats.overlap import coverage, list_agreement
 from edge_rec.report.stats.paired import FEWEST_DIFFERING, common_users, run_difference

@@ -3,8 +3,8 @@
 import math
 from statistics import median
 
-from edge_rec.evaluation.records import Timing
-from edge_rec.evaluation.runs import Run
+from edge_rec.evaluation.runs.folder import Run
+from edge_rec.evaluation.runs.records import Timing
 from edge_rec.report.records import LatencyRatio
 
 MARGIN = 1.1

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from edge_rec.core.provenance import FEWEST_EPOCHS
-from edge_rec.evaluation.baselines import BASELINES
+from edge_rec.evaluation.baselines.counts import BASELINES
 from edge_rec.report.stats.paired import run_difference
 from edge_rec.report.stats.rows import ComparedRun
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from edge_rec.core.errors import UserError
-from edge_rec.evaluation.timing import REQUESTS_FOR_A_P95
+from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.stats.rows import ComparedRun
 from edge_rec.report.verdict.loss import Evidence, evidence_of_small_loss

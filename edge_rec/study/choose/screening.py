@@ -11,8 +11,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.evaluation.evaluate import evaluate
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
-from edge_rec.evaluation.records import RunSummary
-from edge_rec.evaluation.runs import SUMMARY, read_run, read_summary
+from edge_rec.evaluation.runs.folder import SUMMARY, read_run, read_summary
+from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.remote.device import Device
 from edge_rec.report.budgets import Budgets

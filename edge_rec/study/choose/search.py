@@ -21,7 +21,7 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.core.writing import replace_json
-from edge_rec.evaluation.runs import SUMMARY
+from edge_rec.evaluation.runs.folder import SUMMARY
 from edge_rec.remote.device import Device
 from edge_rec.remote.ssh import DeviceError
 from edge_rec.report.budgets import Budgets

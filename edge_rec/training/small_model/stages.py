@@ -17,7 +17,7 @@ from edge_rec.distill.teachers.ranker.model import Ranker, bidirectional_epoch
 from edge_rec.distill.teachers.ranker.sampled_softmax import SampledSoftmax
 from edge_rec.distill.teachers.ranker.teacher import RankerTeacher
 from edge_rec.distill.teachers.text import TextTeacher
-from edge_rec.evaluation.similar import ItemSimilarity
+from edge_rec.evaluation.baselines.similar import ItemSimilarity
 from edge_rec.training.recipe import RankerRecipe, built_in
 from edge_rec.training.small_model.scratch import item_prompter, new_config
 from edge_rec.training.small_model.widened import WidenedRanker

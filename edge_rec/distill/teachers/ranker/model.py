@@ -20,7 +20,7 @@ from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.objectives.objective import ndcg_error
 from edge_rec.distill.teachers.ranker.item_model import ItemModel
 from edge_rec.distill.teachers.ranker.sampled_softmax import Batch, SampledSoftmax
-from edge_rec.evaluation.similar import SparseMatrix
+from edge_rec.evaluation.baselines.similar import SparseMatrix
 
 _MASKED = -60.0
 """This is the logit of an item that is out of the question."""

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out, training_part
 from edge_rec.evaluation.rankers import Question
-from edge_rec.evaluation.records import LineDetails, WorkerFacts
+from edge_rec.evaluation.runs.records import LineDetails, WorkerFacts
 from edge_rec.prompts.catalog import Ints
 
 Floats = NDArray[np.floating]

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.evaluation.rankers import Question, start_no_gpu_unless_asked
-from edge_rec.evaluation.records import LineDetails, WorkerFacts
+from edge_rec.evaluation.runs.records import LineDetails, WorkerFacts
 from edge_rec.evaluation.text_lists import text_details
 from edge_rec.lists.reranking import Reranking, read_order, request_tokens
 from edge_rec.prompts.catalog import Ints

@@ -9,7 +9,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.reading import user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.presets import EOS
+from edge_rec.evaluation.protocols.presets import EOS
 from edge_rec.lists.reranking import RERANK_REQUEST, Reranking
 from edge_rec.prompts.encoding import Tokenizer
 from edge_rec.prompts.example import template_of_codes, template_of_lists

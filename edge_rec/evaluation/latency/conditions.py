@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from edge_rec.core.sensors import SINCE_BOOT, THROTTLED, UNDER_VOLTAGE, Reading, read_sensors
-from edge_rec.evaluation.records import Conditions
+from edge_rec.evaluation.runs.records import Conditions
 from edge_rec.evaluation.workers.process import Usage
 
 UNAVAILABLE = "unavailable"

@@ -20,10 +20,8 @@ from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import new_file, replace_json, sync
 from edge_rec.data.dataset import Case
-from edge_rec.evaluation.identity import Identity, differences
 from edge_rec.evaluation.models import ModelCheck
-from edge_rec.evaluation.records import Conditions, Line, RunSummary
-from edge_rec.evaluation.runs import (
+from edge_rec.evaluation.runs.folder import (
     FORMAT_VERSION,
     SUMMARY,
     TIMING,
@@ -31,6 +29,8 @@ from edge_rec.evaluation.runs import (
     USERS,
     checked_summary,
 )
+from edge_rec.evaluation.runs.identity import Identity, differences
+from edge_rec.evaluation.runs.records import Conditions, Line, RunSummary
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from edge_rec.evaluation.metrics import Hits, hit_at, hits_of, mean_metrics, metrics_of, primary_of
-from edge_rec.evaluation.records import Figures, Line, Percentiles, targets_of
+from edge_rec.evaluation.runs.records import Figures, Line, Percentiles, targets_of
 from edge_rec.lists.answers import without_thoughts
 from edge_rec.lists.matching import KINDS
 from edge_rec.lists.title_index import FUZZY_THRESHOLD

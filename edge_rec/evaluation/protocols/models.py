@@ -10,8 +10,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.preset_prompts import longest_request, reranking_for
-from edge_rec.evaluation.preset_rankers import OpenCodeRanker, Reranker
+from edge_rec.evaluation.protocols.prompts import longest_request, reranking_for
+from edge_rec.evaluation.protocols.rankers import OpenCodeRanker, Reranker
 from edge_rec.evaluation.rankers import Ranker
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.own_prompts import OwnPrompts

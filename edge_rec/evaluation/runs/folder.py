@@ -28,8 +28,15 @@ from edge_rec.evaluation.metrics import (
     metrics_of,
     primary_of,
 )
-from edge_rec.evaluation.records import KEY_GROUPS, Line, RunSummary, Timing, case_id, targets_of
-from edge_rec.evaluation.totals import RunTotals
+from edge_rec.evaluation.runs.records import (
+    KEY_GROUPS,
+    Line,
+    RunSummary,
+    Timing,
+    case_id,
+    targets_of,
+)
+from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.prompts.spec import read_spec
 
 FORMAT_VERSION = 3

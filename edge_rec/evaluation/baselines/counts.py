@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import training_counts, training_part
 from edge_rec.evaluation.rankers import Question
-from edge_rec.evaluation.records import (
+from edge_rec.evaluation.runs.records import (
     LineDetails,
     WorkerFacts,
 )

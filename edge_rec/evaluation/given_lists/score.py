@@ -10,12 +10,12 @@ from edge_rec.core.inputs import protect
 from edge_rec.data.dataset import Case, Dataset
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.evaluation.cases import cases_for
-from edge_rec.evaluation.list_files import GivenList, case_ids, read_lists
+from edge_rec.evaluation.given_lists.list_files import GivenList, case_ids, read_lists
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.evaluation.records import Line, RunSummary
-from edge_rec.evaluation.runs import LineAnnotator, new_run, summarise, write_run
+from edge_rec.evaluation.runs.folder import LineAnnotator, new_run, summarise, write_run
+from edge_rec.evaluation.runs.records import Line, RunSummary
+from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.evaluation.text_lists import text_details
-from edge_rec.evaluation.totals import RunTotals
 from edge_rec.lists.matching import Matcher
 from edge_rec.lists.reranking import read_order
 from edge_rec.prompts.items import answer_texts, item_codes

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Case
-from edge_rec.evaluation.http_client import KEY_VARIABLE, Client, RefusedRequest
+from edge_rec.evaluation.endpoint.http_client import KEY_VARIABLE, Client, RefusedRequest
 from edge_rec.evaluation.rankers import Question
-from edge_rec.evaluation.records import Line, LineDetails, WorkerFacts
+from edge_rec.evaluation.runs.records import Line, LineDetails, WorkerFacts
 from edge_rec.evaluation.text_lists import text_details
 from edge_rec.lists.answers import has_whole_list, without_thoughts
 from edge_rec.lists.matching import Matcher

@@ -22,14 +22,14 @@ from edge_rec.core.power import Power, has_power_sensor, mean_power
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Case, Dataset
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluation.item_scores import model_file
+from edge_rec.evaluation.latency.conditions import ConditionMonitor, drift, flags_of
+from edge_rec.evaluation.latency.shipped import drawn_cases, shipped_model
 from edge_rec.evaluation.models import EvaluatedModel, check_fits, evaluated_model
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions, TimeOptions
-from edge_rec.evaluation.records import RunSummary, TimedFigures, Timing, WorkerFacts
-from edge_rec.evaluation.runs import FORMAT_VERSION, TIMING, read_summary
-from edge_rec.evaluation.shipped import drawn_cases, shipped_model
-from edge_rec.evaluation.totals import percentiles
+from edge_rec.evaluation.runs.folder import FORMAT_VERSION, TIMING, read_summary
+from edge_rec.evaluation.runs.records import RunSummary, TimedFigures, Timing, WorkerFacts
+from edge_rec.evaluation.runs.totals import percentiles
 from edge_rec.evaluation.workers.process import Job, Worker
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.options import EngineName, ScoringName

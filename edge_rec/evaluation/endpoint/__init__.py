@@ -1,0 +1,1 @@
+"""Evaluation of a model behind an OpenAI-style endpoint."""

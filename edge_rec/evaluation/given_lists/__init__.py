@@ -1,0 +1,1 @@
+"""Scoring of the lists that another system made."""

@@ -1,0 +1,1 @@
+"""Interleaved timing, and the state of the machine while it runs."""

@@ -1,0 +1,1 @@
+"""Evaluation as other projects do it, which `--protocol` selects."""

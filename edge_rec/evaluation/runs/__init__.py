@@ -1,0 +1,1 @@
+"""Run folders: their records, their identity, and writing and reading them."""
