@@ -14,6 +14,7 @@ from edge_rec.compression.options import CompressOptions
 from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.errors import UserError, did_you_mean, require_build_extra
 from edge_rec.core.inputs import inputs_protected
+from edge_rec.core.locking import reserved
 from edge_rec.core.settings import DeviceName, Options
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.raw.options import PrepareOptions
@@ -101,11 +102,12 @@ def train(
     started = time.monotonic()
     own, prompt = _parse("train", options, TrainOptions, PromptOptions)
     require_build_extra("`train`")
-    recipe, dataset = read_recipe(own), _dataset(data, index, prompt)
-    from edge_rec.training import train as step
-    from edge_rec.training.plan import plan_training
+    with reserved(Path(out)):
+        recipe, dataset = read_recipe(own), _dataset(data, index, prompt)
+        from edge_rec.training import train as step
+        from edge_rec.training.plan import plan_training
 
-    return step.train(plan_training(dataset, prompt, own, recipe), Path(out), started)
+        return step.train(plan_training(dataset, prompt, own, recipe), Path(out), started)
 
 
 @inputs_protected()
@@ -126,14 +128,15 @@ def compress(
     if teacher and not own.distills:
         raise UserError("--teacher is for distillation, and this method has no --minutes of it.")
     require_build_extra("`compress`")
-    dataset = _dataset(data, index, prompt)
-    from edge_rec.compression import compress as step
+    with reserved(Path(out)):
+        dataset = _dataset(data, index, prompt)
+        from edge_rec.compression import compress as step
 
-    source, given = (
-        _open(checkpoint, device),
-        {"prompt": prompt, "options": own, "started": started},
-    )
-    return step.compress(source, dataset, Path(out), teacher=_open(teacher, device), **given)
+        source, given = (
+            _open(checkpoint, device),
+            {"prompt": prompt, "options": own, "started": started},
+        )
+        return step.compress(source, dataset, Path(out), teacher=_open(teacher, device), **given)
 
 
 @inputs_protected()
@@ -153,21 +156,24 @@ def convert(
     own, prompt = _parse("convert", options, ConvertOptions, PromptOptions)
     if teacher and own.rounding != "learned":
         raise UserError("--teacher is for --rounding learned.")
-    dataset = _dataset(data, index, prompt)
-    if is_gguf(Path(checkpoint)):
-        from edge_rec.conversion.requantize import requantize
+    with reserved(Path(out)):
+        dataset = _dataset(data, index, prompt)
+        if is_gguf(Path(checkpoint)):
+            from edge_rec.conversion.requantize import requantize
 
-        if device != "cpu":
-            raise UserError("--device is for a checkpoint. A GGUF file is converted on the CPU.")
-        return requantize(Path(checkpoint), dataset, Path(out), prompt=prompt, options=own)
-    require_build_extra("Converting a checkpoint")
-    from edge_rec.conversion import convert as step
+            if device != "cpu":
+                raise UserError(
+                    "--device is for a checkpoint. A GGUF file is converted on the CPU."
+                )
+            return requantize(Path(checkpoint), dataset, Path(out), prompt=prompt, options=own)
+        require_build_extra("Converting a checkpoint")
+        from edge_rec.conversion import convert as step
 
-    source, given = (
-        _open(checkpoint, device),
-        {"prompt": prompt, "options": own, "started": started},
-    )
-    return step.convert(source, dataset, Path(out), teacher=_open(teacher, device), **given)
+        source, given = (
+            _open(checkpoint, device),
+            {"prompt": prompt, "options": own, "started": started},
+        )
+        return step.convert(source, dataset, Path(out), teacher=_open(teacher, device), **given)
 
 
 @inputs_protected()

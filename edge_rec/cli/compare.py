@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from edge_rec.cli.options import Columns, Index, Json, Only
 from edge_rec.cli.tables import show_comparison
+from edge_rec.core.locking import reserved
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.report.budget_options import BudgetOptions
 
@@ -44,11 +45,12 @@ def command(
     from edge_rec.data.sources import load_dataset
     from edge_rec.study.results import compare_folders
 
-    comparison = compare_folders(
-        runs,
-        limits.as_budgets(),
-        load_dataset(data, index) if data else None,
-        protocol.named_metric,
-    )
-    comparison.write(html, markdown, csv, latex, columns=columns, label=label)
+    with reserved(html, markdown, csv, latex):
+        comparison = compare_folders(
+            runs,
+            limits.as_budgets(),
+            load_dataset(data, index) if data else None,
+            protocol.named_metric,
+        )
+        comparison.write(html, markdown, csv, latex, columns=columns, label=label)
     show_comparison(comparison, json, columns)

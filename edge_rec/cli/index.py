@@ -8,6 +8,7 @@ from typer import Option
 from edge_rec.cli.options import DataArgument, Json
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.errors import require_build_extra
+from edge_rec.core.locking import reserved
 from edge_rec.core.writing import new_file
 from edge_rec.data.lcrec import write_index
 from edge_rec.data.sources import load_dataset
@@ -28,7 +29,10 @@ def command(
 
     dataset = dataset if options.embedder == COOCCURRENCE else dataset.with_texts()
     embedder = options.embedder or embedder_for(dataset)
-    with new_file(out, may_be_input=out.name.lower().endswith(".index.json")) as draft:
+    with (
+        reserved(out),
+        new_file(out, may_be_input=out.name.lower().endswith(".index.json")) as draft,
+    ):
         codes = make_codes(dataset, embedder, options.seed)
         write_index(codes, draft)
     tokens = len({token for code in codes.values() for token in code})

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from edge_rec.cli.options import Data, Index, Json, Only
 from edge_rec.cli.tables import run_view
 from edge_rec.cli.terminal import show
+from edge_rec.core.locking import reserved
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluation.options import EvalProtocol
 
@@ -36,5 +37,6 @@ def command(
 
     from edge_rec.evaluation.given_lists.score import score
 
-    summary = score(lists, load_dataset(data, index), out, protocol, listed_users=listed_users)
+    with reserved(out):
+        summary = score(lists, load_dataset(data, index), out, protocol, listed_users=listed_users)
     show(summary, json, partial(run_view, summary))

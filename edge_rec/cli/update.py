@@ -9,6 +9,7 @@ from edge_rec.cli.options import Json, Only
 from edge_rec.cli.serving import Model
 from edge_rec.cli.terminal import plain, show
 from edge_rec.conversion.update.options import UpdateOptions
+from edge_rec.core.locking import reserved
 from edge_rec.data.raw.options import PrepareOptions
 
 
@@ -25,7 +26,8 @@ def command(
     """Add, rename or withdraw the items of a GGUF file, without training."""
     from edge_rec.conversion.update.update import update
 
-    result = update(model, out, options, reading)
+    with reserved(out):
+        result = update(model, out, options, reading)
     text = "Wrote {file}: {added:,} items added, {renamed:,} renamed, {restored:,} restored, "
     text += "{withdrawn:,} withdrawn, {items:,} to recommend."
     text += "" if result["exposure"] is None else " The new items' exposure is {exposure:g}."

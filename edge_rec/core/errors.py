@@ -1,10 +1,15 @@
 """Define the errors that users are meant to see, and the helpers that word them."""
 
 import importlib.util
+import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import NoReturn
+
+_NO_ROOM = re.compile(r"No space left|quota exceeded|File too large|\d+ requested and \d+ written")
 
 
 class UserError(Exception):
@@ -30,6 +35,28 @@ def aborting(cause: str) -> None:
     for handler in _abort_handlers:
         handler(cause)
     print(cause, file=sys.stderr)
+
+
+def cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write {path}: {error.strerror} ({error.filename}).")
+
+
+def is_disk_full(error: Exception) -> bool:
+    """numpy, safetensors and rsync report a full disk in words only."""
+    return bool(_NO_ROOM.search(str(error)))
+
+
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not is_disk_full(error):
+            raise
+        raise UserError(
+            f"Cannot write {path}: the disk is full, or a quota is used up. Free some space, or "
+            "name an output on another disk. Where it can, the same command resumes."
+        ) from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

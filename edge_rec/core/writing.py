@@ -15,25 +15,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import UserError, cannot_write, is_disk_full, naming_a_full_disk
 from edge_rec.core.inputs import check_not_an_input
+from edge_rec.core.locking import is_stream, reserved
 
-_NO_ROOM = re.compile(r"No space left|quota exceeded|File too large|\d+ requested and \d+ written")
 _CANNOT_WRITE = (errno.EIO, errno.EROFS, errno.EACCES, errno.EPERM)
-_DESCRIPTORS = ("/dev", "/dev/fd", "/proc/self/fd")
-
-
-@contextmanager
-def naming_a_full_disk(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # numpy and safetensors report it in words only.
-        if isinstance(error, UserError) or not _NO_ROOM.search(str(error)):
-            raise
-        raise UserError(
-            f"Cannot write {path}: the disk is full, or a quota is used up. Free some space, or "
-            "name an output on another disk. Where it can, the same command resumes."
-        ) from error
 
 
 def _why_a_write_failed(error: Exception, scratch: Path) -> str | None:
@@ -41,7 +27,7 @@ def _why_a_write_failed(error: Exception, scratch: Path) -> str | None:
     if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
         return error.strerror if Path(error.filename or scratch).is_relative_to(scratch) else None
     code = re.search(r"\(os error (\d+)\)", str(error))  # This is how safetensors reports it.
-    is_other = code and not isinstance(error, UserError) and not _NO_ROOM.search(str(error))
+    is_other = code and not isinstance(error, UserError) and not is_disk_full(error)
     return os.strerror(int(code[1])) if code and is_other else None
 
 
@@ -56,7 +42,7 @@ def _scratch_for(path: Path) -> Iterator[Path]:
                 _remove_abandoned(folder, prefix)
             scratch = Path(tempfile.mkdtemp(prefix=prefix, suffix=".partial", dir=home))
         except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror} ({error.filename}).") from error
+            raise cannot_write(path, error) from error
         try:
             with FileLock(scratch / "lock"):
                 yield scratch
@@ -85,12 +71,6 @@ def _streamed(path: Path) -> Iterator[Path]:
             shutil.copyfileobj(source, stream)
 
 
-def _is_stream(path: Path) -> bool:
-    """Tell whether the path is a pipe or a device, which a rename would replace by a plain file."""
-    special = path.exists() and not (path.is_file() or path.is_dir())
-    return special or (path.is_file() and str(path.absolute().parent) in _DESCRIPTORS)
-
-
 def sync(handle: int) -> None:
     """Write a file's data to the disk. On macOS, fsync alone leaves it in the drive's cache."""
     if hasattr(fcntl, "F_FULLFSYNC"):
@@ -117,7 +97,7 @@ def new_file(path: Path, *, may_be_input: bool = False) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` if the block ends without an error."""
     if not may_be_input:
         check_not_an_input(path)
-    if _is_stream(path):
+    if is_stream(path):
         with _streamed(path) as draft:
             yield draft
         return
@@ -153,7 +133,7 @@ def new_folder(path: Path, marker: str, ours: Callable[[str], object]) -> Iterat
     for old in path.iterdir() if occupied else ():
         if ours(old.name):
             check_not_an_input(old)
-    with _scratch_for(path) as scratch:
+    with reserved(path), _scratch_for(path) as scratch:
         draft = scratch / "new"
         draft.mkdir()
         yield draft

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.core.flag import flag_name
+from edge_rec.core.locking import reserved
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions, Parallelism
 from edge_rec.remote.device import Device, ready_devices
@@ -73,7 +74,7 @@ def pack_study(
         raise UserError("A pack holds the models of one seed. Give the study one.")
     if study.latency_from:  # The search needs the device's runs of this pack first.
         study = replace(study, budgets=Budgets(), latency_from=None)
-    with claimed(out, study):
+    with claimed(out, study), reserved(pack):
         evaluation, _ = _build(study, tracker := Tracker(out, watch), None, rebuild)
         return write_pack(evaluation, tracker.evaluations, tracker.failed_rows, pack)
 

@@ -4,9 +4,11 @@ import os
 import resource
 import shutil
 import signal
+from contextvars import Context
 
 import pytest
 
+from edge_rec.core.locking import reserved
 from edge_rec.core.writing import new_file
 from tests.support.processes import start, wait_for
 
@@ -38,6 +40,40 @@ def test_no_command_overwrites_its_input(cli, data, dense, run, tmp_path, monkey
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     assert cli(*command.split()).refused()
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "prepare LOG --out",
+        "index DATA --out",
+        "train --data DATA --out",
+        "compress MODEL --data DATA --out",
+        "convert MODEL --data DATA --rounding learned --quant q4_0 --out",
+        "convert FILE --data DATA --out",
+        "update FILE --withdraw LOG --out",
+        "eval markov --data DATA --out",
+        "score LOG --data DATA --out",
+        "compare RUN --csv",
+        "run MODEL --data DATA --out",
+        "run MODEL --data DATA --out RUN --pack",
+        "demo --out",
+    ],
+)
+def test_a_second_writer_of_an_output_is_refused(
+    cli, data, dense, titles_gguf, tmp_path, command, exists
+):
+    (log := tmp_path / "log.csv").write_text("user,item\n1,2\n")
+    given = {"LOG": log, "DATA": data, "MODEL": dense, "FILE": titles_gguf, "RUN": tmp_path / "run"}
+    out = tmp_path / "new/out"
+    if exists:
+        out.mkdir(parents=True)
+    before = set(tmp_path.rglob("*"))
+    with reserved(out):  # Another process or thread has a context of its own.
+        second = Context().run(cli, *(given.get(word, word) for word in command.split()), out)
+    assert second.refused("Another edge-rec is writing", out)
+    assert set(tmp_path.rglob("*")) == before
 
 
 def test_a_pipe_is_written_to(cli, run, tmp_path):

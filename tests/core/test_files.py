@@ -1,3 +1,4 @@
+from contextvars import Context
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,23 @@ def test_a_replaced_folder_keeps_what_the_user_added(tmp_path):
     with new_folder(out, "ours.1", lambda name: name.startswith("ours")) as draft:
         (draft / "ours.1").write_text("new")
     assert {f.name: f.read_text() for f in out.iterdir()} == {"ours.1": "new", "notes": "old"}
+
+
+def test_two_writers_never_mix_their_files_in_one_folder(tmp_path):
+    def write(text, meanwhile):
+        with new_folder(tmp_path / "out", "record", lambda name: name[0] != ".") as draft:
+            (draft / "weights").write_text(text)
+            meanwhile()
+            (draft / "record").write_text(f'"format_version" {text}')
+
+    def second_writer():
+        with pytest.raises(UserError, match="Another edge-rec is writing"):
+            Context().run(write, "second", bool)
+
+    for text in ("new", "replaced"):
+        write(text, second_writer)
+        files = {f.name: f.read_text().split()[-1] for f in tmp_path.rglob("*") if f.is_file()}
+        assert files == {"weights": text, "record": text}
 
 
 def test_a_folder_of_other_things_is_never_replaced(tmp_path):

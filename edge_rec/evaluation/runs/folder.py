@@ -12,7 +12,6 @@ from typing import cast
 
 from edge_rec import __version__
 from edge_rec.core.errors import UserError
-from edge_rec.core.locking import locked
 from edge_rec.core.provenance import origin_of
 from edge_rec.core.reading import check_version, file_digest, read_json_lines, read_json_object
 from edge_rec.core.records import damaged, validated
@@ -130,7 +129,7 @@ def summarise(
 @contextmanager
 def new_run(path: Path) -> Iterator[Path]:
     """Yield a folder for `write_run`, which takes the name `path` once it is whole."""
-    with locked(path), new_folder(path, SUMMARY, (SUMMARY, USERS, TIMING).__contains__) as folder:
+    with new_folder(path, SUMMARY, (SUMMARY, USERS, TIMING).__contains__) as folder:
         yield folder
 
 
