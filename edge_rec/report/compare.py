@@ -10,12 +10,15 @@ from typing import cast
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
 from edge_rec.core.text import printable
+from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.metrics import CUTOFFS
 from edge_rec.evaluation.runs.folder import SUMMARY, TIMING, USERS, Run, read_run
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.records import ComparisonRecord, Row, SearchRecord, Verdict
+from edge_rec.report.render.exports import as_csv, as_markdown
 from edge_rec.report.render.inline import as_html, as_text
+from edge_rec.report.render.latex import as_latex
 from edge_rec.report.render.notes import comparison_notes, notes_on_undecided
 from edge_rec.report.render.sentences import verdict_record
 from edge_rec.report.render.table import Table, table_of
@@ -86,17 +89,30 @@ class Comparison:
         label: str = "tab:edge-rec",
     ) -> None:
         """Write the reports that are given a path, as the flags of `edge-rec compare` do."""
-        from edge_rec.report.render.exports import FORMS, export  # It imports this module.
+        table = self.table
+        if html:
+            from edge_rec.report.render.page import page  # matplotlib takes a second to import.
 
-        for form, path in zip(FORMS, (html, markdown, csv, latex), strict=True):
-            if path:
-                export(self, form, Path(path), columns, label)
+            _write(html, page(self.entries, table, self.verdict, self.search))
+        if markdown:
+            verdict = printable(self.verdict["text"])
+            _write(markdown, as_markdown(table.chosen(columns or "all"), verdict))
+        if csv:
+            _write(csv, as_csv(self.rows))
+        if latex:
+            usual = table.only([*table.main, "HR@5", "NDCG@5"])
+            _write(latex, as_latex(self.rows, table.chosen(columns) if columns else usual, label))
 
     def __repr__(self) -> str:
         return as_text(self.table.only(self.table.main), printable(self.verdict["text"]))
 
     def _repr_html_(self) -> str:
         return as_html(self.table, printable(self.verdict["text"]))
+
+
+def _write(path: str | PathLike[str], text: str) -> None:
+    with new_file(Path(path)) as draft:
+        draft.write_bytes(text.encode())
 
 
 def compare(

@@ -1,20 +1,14 @@
-"""A comparison as a file: a page, or a table for a README, a spreadsheet or a paper."""
+"""A comparison as Markdown and as CSV."""
 
 import csv
 import io
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from edge_rec.core.text import printable
-from edge_rec.core.writing import new_file
 from edge_rec.evaluation.metrics import METRICS, metrics_of, primary_of
-from edge_rec.report.compare import Comparison
 from edge_rec.report.records import Row
-from edge_rec.report.render.latex import latex
 from edge_rec.report.render.table import Table, retained
-
-FORMS = ("html", "markdown", "csv", "latex")
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=//)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -25,28 +19,7 @@ _CSV_KEYS = (
 )
 
 
-def export(
-    comparison: Comparison, form: str, path: Path, columns: str | None = None, label: str = ""
-) -> None:
-    """Write a report in one of the `FORMS`. `columns` apply to Markdown and LaTeX."""
-    table = comparison.table
-    if form == "html":
-        from edge_rec.report.render.page import page  # matplotlib takes a second to import.
-
-        text = page(comparison, table)
-    elif form == "csv":
-        text = _csv(comparison.rows)
-    elif form == "markdown":
-        text = _markdown(table.chosen(columns or "all"), printable(comparison.verdict["text"]))
-    else:
-        shown = table.chosen(columns) if columns else table.only([*table.main, "HR@5", "NDCG@5"])
-        text = latex(comparison, shown, label)
-    with new_file(path) as draft:
-        # Excel reads a CSV file as UTF-8 only if it starts with a BOM.
-        draft.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8"))
-
-
-def _markdown(table: Table, verdict: str) -> str:
+def as_markdown(table: Table, verdict: str) -> str:
     def escaped(text: str) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", text.replace("\n", " "))
 
@@ -101,7 +74,7 @@ def flat_record(row: Row) -> dict[str, object]:
     }
 
 
-def _csv(rows: list[Row]) -> str:
+def as_csv(rows: list[Row]) -> str:
     def inert(value: object) -> object:
         if not isinstance(value, str):
             return value
@@ -112,4 +85,4 @@ def _csv(rows: list[Row]) -> str:
     records, stream = [flat_record(row) for row in rows], io.StringIO()
     keys = [*dict.fromkeys(key for record in records for key in record)]
     csv.writer(stream).writerows([keys, *([inert(r.get(key)) for key in keys] for r in records)])
-    return stream.getvalue()
+    return "\ufeff" + stream.getvalue()  # Excel reads UTF-8 only after a byte order mark.

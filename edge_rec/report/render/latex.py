@@ -4,7 +4,7 @@ import re
 from operator import add
 
 from edge_rec.core.errors import UserError
-from edge_rec.report.compare import Comparison
+from edge_rec.evaluation.metrics import primary_of
 from edge_rec.report.records import Row
 from edge_rec.report.render.table import Column, Table
 
@@ -29,19 +29,19 @@ _LATEX = {
 _MARKS = {-1: r"$^\dagger$", 0: "", 1: r"$^\ddagger$"}
 
 
-def latex(comparison: Comparison, table: Table, label: str) -> str:
+def as_latex(rows: list[Row], table: Table, label: str) -> str:
     if not re.fullmatch(r"[\w:.-]+", label, re.ASCII):
         raise UserError(f"--label takes letters, digits and : . - _, not {label!r}.")
-    metric = str(comparison.entries[0].run.metric)
-    marks = [_MARKS[_significance(row)] for row in comparison.rows] + [""] * len(comparison.failed)
+    metric = str(primary_of(rows[0]["protocol"]))
+    marks = [_MARKS[_significance(row)] for row in rows] + [""] * (len(table.names) - len(rows))
     marked = metric if metric in table.headings else "retained"
     columns = [
         [*map(add, _cells(column), marks)] if column.heading == marked else _cells(column)
         for column in table.columns
     ]
     headings = [*map(_escaped, ["Model", *table.headings])]
-    rows = [headings, *zip(map(_escaped, table.names), *columns, strict=True)]
-    heading, *body = (" & ".join(row) + r" \\" for row in rows)
+    cells = [headings, *zip(map(_escaped, table.names), *columns, strict=True)]
+    heading, *body = (" & ".join(row) + r" \\" for row in cells)
     caption = f"{_escaped(table.title)}. The best is in bold."
     if any(marks) and marked in table.headings:
         caption += (

@@ -8,24 +8,25 @@ from jinja2 import Environment, StrictUndefined
 from edge_rec import __version__
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
 from edge_rec.evaluation.metrics import PRIMARY
-from edge_rec.report.compare import Comparison
+from edge_rec.report.records import SearchRecord, Verdict
 from edge_rec.report.render.plots import pictures
 from edge_rec.report.render.table import Table
 from edge_rec.report.stats.rows import ComparedRun
 
 
-def page(comparison: Comparison, table: Table) -> str:
+def page(
+    entries: list[ComparedRun], table: Table, verdict: Verdict, search: SearchRecord | None
+) -> str:
     source = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    entries = comparison.entries
     return printable(
         template.render(
             table=table,
-            shipped=[printable(choice["run"]) for choice in comparison.verdict["ship"]],
-            search=comparison.search,
+            shipped=[printable(choice["run"]) for choice in verdict["ship"]],
+            search=search,
             bytes=amount_of_bytes,
             ms=milliseconds,
-            verdict=comparison.verdict["text"],
+            verdict=verdict["text"],
             pictures=pictures(entries),
             samples=_samples(entries),
             files=[entry.row for entry in entries if entry.is_file],
