@@ -3,7 +3,7 @@
 from edge_rec.core.reading import digest
 
 REVISIONS = {
-    "prepare": 2,
+    "prepare": 3,
     "train": 5,
     "sasrec": 1,
     "compress": 4,

@@ -25,7 +25,11 @@ _PLACEHOLDER = re.compile(r"0+|-1?|9{4,}|guest|gast|anon(ymous)?|unknown|walk-?i
 
 
 def select_rows(
-    log: Log, listed: Collection[str] | None, options: PrepareOptions, dropped: Counter[str]
+    log: Log,
+    listed: Collection[str] | None,
+    charges: Mapping[str, str],
+    options: PrepareOptions,
+    dropped: Counter[str],
 ) -> tuple[Ints, Ints]:
     """Return the rows that pass the filters, and separately those from the --hold-out date on.
 
@@ -51,6 +55,9 @@ def select_rows(
                 raise UserError(f"{flag} names {min(unknown)!r}, and the log has no such {kind}.")
             wanted = np.array([id not in unwanted for id in ids])
             keep(wanted[column[rows]], f"named by {flag}", f"are of the {kind}s in {flag}.")
+    for id, title in charges.items():
+        reason = f"the charge {title!r}, which is no product (--keep-ids {id!r} keeps it)"
+        keep(log.items[rows] != log.item_ids.index(id), reason, f"are {reason}.")
     guest = _guest_id(log.users[rows], log.user_ids, listed_ids(options.keep_ids))
     if guest is not None:
         reason = f"guests, under the id {log.user_ids[guest]!r} (--keep-ids keeps it)"

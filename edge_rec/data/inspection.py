@@ -1,21 +1,13 @@
 """Measures a dataset's size, and the things in it that can make results mislead."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 from typing import Any
 
+from edge_rec.data.charges import is_charge
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import MIN_ITEMS, training_counts, training_part
-
-_NOT_A_PRODUCT = re.compile(
-    r"((dotcom|next day|standard|express|international|free|flat rate|bank|amazon|service|card) )?"
-    r"(postage|carriage|shipping|delivery|freight|packing|handling|discount|commission|fees?|"
-    r"charges?|gift wrap(ping)?)( (and|&) (handling|packing))?( (charges?|costs?|fees?))?"
-    r"|manual|samples|adjustment|deposit|tip|(sales )?tax|vat|versand(kosten)?|frais de port",
-    re.IGNORECASE,
-)
 
 
 def repeat_share(sequences: Iterable[Sequence[object]]) -> float:
@@ -58,7 +50,7 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
         "not_products": {
             item: name
             for item, _ in counts.most_common()
-            if _NOT_A_PRODUCT.fullmatch(name := dataset.titles.get(item) or item)
+            if is_charge(name := dataset.titles.get(item) or item)
         },
         "held_out_by": dataset.held_out.by if dataset.held_out else "item",
         "cases": len(tested),

@@ -25,7 +25,7 @@ from edge_rec.data.raw.ids import listed_ids
 from edge_rec.data.raw.item_file import ItemFile, read_item_file
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.table import DroppedRows
-from edge_rec.data.sales import has_order_lines, with_defaults
+from edge_rec.data.sales import charges_in, has_order_lines, has_sales, with_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -89,12 +89,14 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
             _check_item_file(listed, log, reading.items)
         dropped = sum((drops.counts for drops in files.drops.values()), Counter[str]())
         read = len(log.users) + dropped.total()
-        is_shop = options.hold_out != "item" and has_order_lines(log, files.header)
+        of_sales = has_sales(log, files.header)
+        is_shop = options.hold_out != "item" and of_sales and has_order_lines(log)
         asked, options = options.hold_out, with_defaults(options, is_shop=is_shop)
         _check_older_codes(out, options)
-        rows, later = select_rows(log, listed.texts if listed else None, options, dropped)
         texts = listed.texts if listed else {id: (title, "") for id, title in log.titles.items()}
-        unwanted = listed_ids(options.drop_items)
+        charges = charges_in(log, texts, listed_ids(options.keep_ids), of_sales=of_sales)
+        rows, later = select_rows(log, texts if listed else None, charges, options, dropped)
+        unwanted = listed_ids(options.drop_items).union(charges)
         dataset = as_dataset(out.resolve().name, log, rows, later, str(options.hold_out))
         texts = {id: text for id, text in texts.items() if id not in unwanted}
         dataset = with_titles(dataset, texts, log.item_ids, keep_all=options.keep_listed)

@@ -1,29 +1,43 @@
 """Recognizes a shop's log, whose rows are the lines of orders, and gives it a shop's defaults."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from edge_rec.data.charges import is_charge
 from edge_rec.data.log import Ints, Log
 from edge_rec.data.raw.columns import normalize_name
-from edge_rec.data.raw.log_columns import QUANTITY_NAMES
+from edge_rec.data.raw.log_columns import ORDER_NAMES, QUANTITY_NAMES
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.split import MIN_ITEMS
 
-_SALES_NAMES = {*QUANTITY_NAMES, "price", "unitprice", "lineitemprice", "salesvalue"}
+_SALES_NAMES = {*QUANTITY_NAMES, *ORDER_NAMES, "price", "unitprice", "lineitemprice", "salesvalue"}
 _REVIEW_NAMES = {"rating", "overall", "stars", "score"}
+_UNAMBIGUOUS = re.compile(r"postage|shipping|versand|(bank|delivery) (charge|fee)", re.IGNORECASE)
 
 
-def has_order_lines(log: Log, header: Iterable[str]) -> bool:
-    """Tell whether most users' last two rows are lines of one order.
-
-    Reviews tie in time too. So without order ids, only a log with quantities or prices counts.
-    """
+def has_sales(log: Log, header: Iterable[str]) -> bool:
+    """Tell whether a log has order ids, or else quantities or prices and no ratings."""
     names = set(map(normalize_name, header))
+    return log.orders is not None or (bool(names & _SALES_NAMES) and not names & _REVIEW_NAMES)
+
+
+def charges_in(
+    log: Log, texts: Mapping[str, tuple[str, str]], kept: set[str], *, of_sales: bool
+) -> dict[str, str]:
+    """Map the ids of charges to their titles. Outside sales, "Delivery" may well be a film."""
+    names = {id: texts.get(id, ("",))[0] or id for id in log.item_ids if id not in kept}
+    found = {id: name for id, name in names.items() if is_charge(name)}
+    return {id: name for id, name in found.items() if of_sales or _UNAMBIGUOUS.search(name)}
+
+
+def has_order_lines(log: Log) -> bool:
+    """Tell whether most users' last two rows are lines of one order."""
     keys: tuple[Ints, ...] = log.times or ()
     if log.orders is not None:
         keys = (np.where(log.orders < 0, -1 - np.arange(len(log.orders)), log.orders),)
-    elif not keys or names.isdisjoint(_SALES_NAMES) or names & _REVIEW_NAMES:
+    elif not keys:
         return False
     rows = np.lexsort((*reversed(log.times or ()), log.users))
     users = log.users[rows]

@@ -256,10 +256,10 @@ def test_other_zips(prepared):
         prepared(zipped({"a.csv": " " * 2**26}))
 
 
-def order_lines(header, row):
+def order_lines(header, row, title="Pen"):
     baskets = ["a b P", "a c P", "d b P", "a e P"]
     return header + "".join(
-        f"\n{user},{item},{'POSTAGE' if item == 'P' else item * 3},2024-01-0{day} 10:30,"
+        f"\n{user},{item},{title if item == 'P' else item * 3},2024-01-0{day} 10:30,"
         + row.format(order=f"{user}{day}")
         for user in "uv"
         for day, basket in enumerate(baskets, 1)
@@ -284,14 +284,41 @@ def test_reviews_of_one_day_are_not_an_order(prepared, columns, values):
     assert dataset.sequences["u"] == tuple("abPcde")
 
 
-def test_a_charge_is_named_with_a_remedy_that_works(cli, prepared, tmp_path):
-    log = order_lines("user,item,title,time,order_id", "{order}")
-    prepared(log)
+@pytest.mark.parametrize("options", [{}, {"hold_out": "item"}])
+@pytest.mark.parametrize(
+    "title",
+    ["DOTCOM POSTAGE", "Shipping & Handling", "Delivery (Next Day)", "PayPal fee", "Manual"],
+)
+def test_a_charge_is_dropped_and_counted(prepared, title, options):
+    dataset, report = prepared(order_lines("user,item,title,time,qty", "1", title), **options)
+    assert dataset.items == tuple("abcde")
+    assert [count for why, count in report["dropped"].items() if title in why] == [8]
+
+
+def test_a_charge_is_dropped_from_a_bare_log_and_from_the_item_file(prepared):
+    items = "item,title\nP,Postage\n" + "".join(f"{item},Mug {item}\n" for item in "abcde")
+    dataset, _ = prepared(order_lines("user,item,x,time,y", "1"), items, keep_listed=True)
+    assert dataset.items == tuple("abcde")
+
+
+@pytest.mark.parametrize(
+    ("column", "title"),
+    [
+        *(("qty", title) for title in ("Shipping Box", "Fitbit Charge", "Postage Stamp Tin")),
+        *(("qty", title) for title in ("Toffee", "Card", "French Carriage Lantern", "Express")),
+        ("rating", "Delivery"),
+        ("plays", "Manual"),
+    ],
+)
+def test_a_product_or_a_film_is_no_charge(prepared, column, title):
+    assert "P" in prepared(order_lines(f"user,item,title,time,{column}", "1", title))[0].items
+
+
+def test_a_charge_that_is_kept_is_named(cli, prepared, tmp_path):
+    prepared(order_lines("user,item,title,time,order_id", "{order}", "POSTAGE"), keep_ids="P")
     said = " ".join(cli("inspect", tmp_path / "out").out.split())
     assert all(part in said for part in ("POSTAGE (P)", "--drop-items 'P'", "update --withdraw"))
     assert "33% of the items are repeats" in said
-    dataset, report = prepared(log, drop_items="P")
-    assert "P" not in dataset.items and not report["not_products"]
 
 
 def test_codes_do_not_outlive_their_split(prepared, tmp_path):
@@ -308,7 +335,7 @@ def test_a_real_shop(prepared):
     assert report["time_span"] == ["2010-12-01T08:26:00", "2011-12-09T12:50:00"]
     assert report["dropped"]["a return, with a negative quantity"] == 10_624
     assert (report["held_out_by"], round(report["repeat_share"], 2)) == ("order", 0.32)
-    assert list(report["not_products"])[:3] == ["POST", "M", "C2"]
+    assert {"POST", "M", "C2", "DOT", "BANK CHARGES"}.isdisjoint(dataset.items)
     assert dataset.sequences["17850"][:2] == ("85123A", "71053")
     assert dataset.titles["85123A"] == "WHITE HANGING HEART T-LIGHT HOLDER"
     assert all(dataset.titles[item] for item in dataset.items)

@@ -29,7 +29,7 @@ _TITLES = ("title", "movietitle", "producttitle", "itemtitle", "booktitle")
 TITLE_NAMES = (*_TITLES, "name", "productname", "itemname")
 LOG_TITLE_NAMES = (*_TITLES, "productname", "itemname", "lineitemname", "description")
 QUANTITY_NAMES = ("quantity", "qty", "quantityordered", "orderquantity", "lineitemquantity")
-_ORDERS = _with_ids(("order", "invoice", "transaction", "basket", "receipt"))
+ORDER_NAMES = _with_ids(("order", "invoice", "transaction", "basket", "receipt"))
 HISTORY_NAMES = ("history", "historyitemid", "historyitemids", "itemidlist")
 ITEM_LIST_NAMES = (
     *(noun + end for end in ("s", "ids", "list", "idlist", "seq", "sequence") for noun in _ITEMS),
@@ -61,7 +61,7 @@ def log_roles(
         role("quantity", QUANTITY_NAMES, options.quantity_column),
         role("title", LOG_TITLE_NAMES, "none" if options.items else options.title_column),
         role("history", HISTORY_NAMES if options.item_column is None else (), None),
-        role("order", _ORDERS, options.order_column if options.hold_out != "item" else "none"),
+        role("order", ORDER_NAMES, options.order_column if options.hold_out != "item" else "none"),
     ]
 
 

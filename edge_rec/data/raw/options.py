@@ -110,7 +110,7 @@ class PrepareOptions(Options):
     ] = None
     drop_users: Annotated[Ids, _flag("User ids to drop, such as 0,guest.")] = None
     drop_items: Annotated[Ids, _flag("Item ids to drop, such as POST,BANK CHARGES.")] = None
-    keep_ids: Annotated[Ids, _flag("Ids that only look like a missing value, such as NA.")] = None
+    keep_ids: Annotated[Ids, _flag("Ids that only look like a missing value or a charge.")] = None
     quantity_column: Annotated[
         Column, _column("The column of quantities, or none. A negative one is a return.")
     ] = None
