@@ -35,8 +35,16 @@ def _mac_setting(name: str) -> str:
 
 
 @cache
-def _performance_cores() -> int | None:
-    return int(count) if (count := _mac_setting("hw.perflevel0.physicalcpu")) else None
+def _performance_cores() -> int:
+    """Return how many of a Mac's cores are not for efficiency, or 0 on any other machine.
+
+    An M5 Pro's levels are Super and Performance. A macOS that names none has one fast level.
+    """
+    levels = [f"hw.perflevel{n}" for n in range(int(_mac_setting("hw.nperflevels") or 0))]
+    more = [
+        level for level in levels[1:] if _mac_setting(f"{level}.name") not in ("Efficiency", "")
+    ]
+    return sum(int(_mac_setting(f"{level}.physicalcpu")) for level in levels[:1] + more)
 
 
 def usable_cores() -> set[int]:

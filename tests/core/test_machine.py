@@ -40,7 +40,8 @@ def eight_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
     memory = SimpleNamespace(total=16 * GB, available=9 * GB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    monkeypatch.setattr(machine, "_performance_cores", lambda: None)
+    monkeypatch.setattr(machine, "_mac_setting", lambda _: "")
+    monkeypatch.setattr(machine, "_performance_cores", machine._performance_cores.__wrapped__)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,19 @@ def test_the_tightest_limit_above_the_process_counts(tmp_path, membership, files
     assert (machine.default_threads(), machine.memory_bytes()) == (cores, memory)
 
 
-def test_a_macs_efficiency_cores_are_left_out(monkeypatch):
-    monkeypatch.setattr(machine, "_performance_cores", lambda: 6)
-    assert (machine.usable_cores(), machine.default_threads()) == ({2, 3, 4, 5, 6, 7}, 6)
+@pytest.mark.parametrize(
+    ("levels", "fast"),
+    [
+        ([("Performance", 6), ("Efficiency", 2)], 6),
+        ([("Super", 2), ("Performance", 6)], 8),
+        ([("Super", 2), ("Performance", 2), ("Efficiency", 4)], 4),
+        ([("", 4), ("", 4)], 4),
+        ([("Standard", 8)], 8),
+    ],
+)
+def test_only_a_macs_efficiency_cores_are_left_out(monkeypatch, levels, fast):
+    sysctl = {"hw.nperflevels": str(len(levels))}
+    for n, (name, cores) in enumerate(levels):
+        sysctl |= {f"hw.perflevel{n}.name": name, f"hw.perflevel{n}.physicalcpu": str(cores)}
+    monkeypatch.setattr(machine, "_mac_setting", sysctl.__getitem__)
+    assert (machine.usable_cores(), machine.default_threads()) == (set(range(8 - fast, 8)), fast)
