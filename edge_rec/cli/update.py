@@ -23,7 +23,7 @@ def command(
     ],
     json: Json = False,
 ) -> None:
-    """Add, rename or withdraw the items of a GGUF file, without training."""
+    """Add, rename, withdraw or restore the items of a GGUF file, without training."""
     from edge_rec.conversion.update.update import update
 
     with reserved(out):

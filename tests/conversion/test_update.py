@@ -263,18 +263,22 @@ def test_a_list_is_not_reused_once_a_title_has_changed(cli, titles_gguf, dataset
 
 
 @pytest.mark.parametrize("item_format", ["title", "atomic"])
-def test_a_renamed_item_ranks_as_before_and_one_listed_again_returns(
+def test_a_renamed_item_ranks_as_before_and_a_withdrawn_one_returns_only_if_asked(
     cli, base, earlier, tmp_path, item_format
 ):
     old = to_gguf(base, earlier, tmp_path / "old.gguf", item_format=item_format)
     (gone := tmp_path / "gone.txt").write_text("7\n8\n")
     cli("update", old, "--withdraw", gone, "--out", less := tmp_path / "less.gguf")
     (items := tmp_path / "items.csv").write_text("item_id,title\n4,Halo Anniversary\n7,\n8,\n")
-    gone.write_text("8\n")
-    flags = ("--items", items, "--withdraw", gone, "--out", new := tmp_path / "new.gguf", "--json")
-    outcome = cli("update", less, *flags)
-    assert [outcome.json[key] for key in ("renamed", "restored", "withdrawn")] == [1, 1, 0]
-    assert "'7'" in outcome.err
+    flags = ("--items", items, "--out", new := tmp_path / "new.gguf", "--json")
+    counts = ("renamed", "restored", "withdrawn")
+    assert [*map(cli("update", less, *flags).json.get, counts)] == [1, 0, 0]
+    with Recommender(new, threads=1) as exported:
+        assert not {"7", "8"} & {item.id for item in exported.recommend(["1"], 30)}
+
+    (back := tmp_path / "back.txt").write_text("7\n")
+    assert cli("update", less, *flags, "--restore", back, "--withdraw", gone).refused("'7'")
+    assert [*map(cli("update", less, *flags, "--restore", back).json.get, counts)] == [1, 1, 0]
     with Recommender(old, threads=1) as before, Recommender(new, threads=1) as after:
         wanted = before.recommend(["Halo"], 30, excluded=["8"])
         found = after.recommend(["Halo Anniversary"], 30)

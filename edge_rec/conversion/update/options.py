@@ -14,12 +14,11 @@ LEAST_EXPOSURE = -2.0
 
 
 class UpdateOptions(Options):
-    items: Annotated[
-        Path | None, Flag("An item file. Its items are added, renamed or offered again.")
-    ] = None
+    items: Annotated[Path | None, Flag("An item file. Its items are added or renamed.")] = None
     withdraw: Annotated[
         Path | None, Flag("Items to stop recommending: an id or a title on each line.")
     ] = None
+    restore: Annotated[Path | None, Flag("Withdrawn items to recommend again, one a line.")] = None
     exposure: Annotated[
         float | None,
         Ge(LEAST_EXPOSURE),
@@ -36,6 +35,6 @@ class UpdateOptions(Options):
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
-        if not (self.items or self.withdraw):
-            raise UserError("Nothing would change. Pass --items, --withdraw or both.")
+        if not (self.items or self.withdraw or self.restore):
+            raise UserError("Nothing would change. Pass --items, --withdraw or --restore.")
         return self

@@ -1,6 +1,5 @@
 """Add, rename and withdraw the items of a GGUF file's catalogue, without training."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -29,15 +28,11 @@ from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
 
-log = logging.getLogger(__name__)
-
-_NAMED = 3
-
 
 def update(
     source: Path, out: Path, options: UpdateOptions, reading: PrepareOptions
 ) -> dict[str, Any]:
-    protect(source, options.items, options.withdraw)
+    protect(source, options.items, options.withdraw, options.restore)
     check_not_an_input(out)
     file = read_gguf(source)
     check_weights(file)
@@ -50,9 +45,10 @@ def update(
     titles = [
         renamed.get(item, title) for item, title in zip(before.ids, before.titles, strict=True)
     ]
-    withdrawn, unknown = _withdrawn(before, titles, texts, options.withdraw)
     contents = _with_catalog(contents_of_file(file, bundle, as_is=True), titles=titles)
     new_titles, descriptions = ({item: text[part] for item, text in new.items()} for part in (0, 1))
+    earlier = {before.ids[number] for number in before.withdrawn}
+    withdrawn, unknown = _withdrawn(before, earlier, titles, new_titles, options)
     added = Dataset(str(options.items), {}, new_titles, descriptions)
     add = item_adder(contents, file, added, options.embedder)
     kinds = {name: tensor.type for name, tensor in file.tensors.items()}
@@ -73,13 +69,6 @@ def update(
         fingerprint = digest([bundle.fingerprint, new, numbers, renamed])
         write(replace(contents, bundle=replace(contents.bundle, fingerprint=fingerprint)))
         file_bytes = draft.stat().st_size
-    earlier = {before.ids[number] for number in before.withdrawn}
-    if restored := sorted(earlier - withdrawn):
-        log.warning(
-            "%d withdrawn items are listed in %s, and can be recommended again, such as %s. To "
-            "keep them out, name them in --withdraw too.",
-            *(len(restored), options.items, ", ".join(map(repr, restored[:_NAMED]))),
-        )
     return {
         "file": str(out),
         "file_bytes": file_bytes,
@@ -87,7 +76,7 @@ def update(
         "added": len(new),
         "already_known": len(texts) - len(new),
         "renamed": len(renamed),
-        "restored": len(restored),
+        "restored": len(earlier - withdrawn),
         "withdrawn": len(withdrawn - earlier),
         "unknown": unknown,
         "exposure": exposure if new and bundle.prompter.spec.item_format != "title" else None,
@@ -116,16 +105,20 @@ def _renamed(catalog: Catalog, titles: Mapping[str, str], path: Path | None) -> 
 
 
 def _withdrawn(
-    catalog: Catalog, titles: list[str], listed: Mapping[str, tuple[str, str]], path: Path | None
+    catalog: Catalog,
+    earlier: set[str],
+    titles: list[str],
+    new: Mapping[str, str],
+    options: UpdateOptions,
 ) -> tuple[set[str], list[str]]:
-    """Return the items that are withdrawn from now on, and the lines of `path` that name none."""
-    withdrawn = {catalog.ids[number] for number in catalog.withdrawn}.difference(listed)
-    if not path:
-        return withdrawn, []
-    new = {item: title for item, (title, _) in listed.items() if item not in catalog}
-    # A renamed item may be withdrawn by its old title or its new one.
+    """Return the items that are withdrawn from now on, and the lists' lines that name no item."""
+    # A renamed item may be named by its old title or its new one.
     ids, titles = [*catalog.ids, *catalog.ids, *new], [*catalog.titles, *titles, *new.values()]
-    named, unknown = Lookup(replace(catalog, ids=ids, titles=titles)).read_list(path)
-    if len(withdrawn := withdrawn.union(named)) == len(catalog.ids) + len(new):
-        raise UserError(f"{path} withdraws every item, so nothing could be recommended.")
-    return withdrawn, unknown
+    lookup = Lookup(replace(catalog, ids=ids, titles=titles))
+    gone, unknown = lookup.read_list(options.withdraw) if options.withdraw else ([], [])
+    restored, more = lookup.read_list(options.restore) if options.restore else ([], [])
+    if both := set(gone).intersection(restored):
+        raise UserError(f"Both --withdraw and --restore name {min(both)!r}. Remove it from one.")
+    if len(withdrawn := earlier.union(gone).difference(restored)) == len(catalog.ids) + len(new):
+        raise UserError(f"{options.withdraw} withdraws every item, so none could be recommended.")
+    return withdrawn, unknown + more
