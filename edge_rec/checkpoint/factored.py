@@ -28,7 +28,8 @@ class FactoredEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = nn.functional.embedding(tokens, self.weight)
-        return nn.functional.linear(rows, self.left) * self.scale
+        # Under autocast, the residual stream and RoPE take their precision from this.
+        return nn.functional.linear(rows, self.left).to(rows.dtype) * self.scale
 
 
 class FactoredHead(nn.Module):

@@ -49,8 +49,6 @@ class _Outputs(nn.Module):
         super().__init__()
         whole = checkpoint.without_weights()
         whole.model.embed_tokens.padding_idx = None
-        if bfloat16:  # The fused kernel is slow at that precision, on short prompts.
-            whole.set_attn_implementation("eager")
         self.model, self.lm_head, self._bfloat16 = whole.model, whole.lm_head, bfloat16
 
     def forward(self, tokens: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:

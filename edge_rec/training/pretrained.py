@@ -116,22 +116,11 @@ def tune_on_next_token(
     return Trainer(model, objective, recipe, keep_initial_if_best=True).fit(job)
 
 
-def _set_up(
-    model: PreTrainedModel, teacher: Checkpoint, job: TrainingJob, recipe: FineTuneRecipe
-) -> SmallModelTeacher:
-    """Prepare the model to learn from the teacher. Return that."""
-    bfloat16 = uses_bfloat16(recipe, model.device.type)
-    small = SmallModelTeacher(job.prompter, teacher, job.dataset, model.device)
-    if bfloat16 and model.device.type == "cpu":  # The fused kernel is slow there, on short prompts.
-        model.set_attn_implementation("eager")
-    return small
-
-
 def tune_at_forks(
     model: PreTrainedModel, teacher: Checkpoint, job: TrainingJob, recipe: FineTuneRecipe
 ) -> tuple[TrainingState, float, RepeatFit]:
     """Tune the model for title answers. Return where that ended, its scale and its repeat term."""
-    small = _set_up(model, teacher, job, recipe)
+    small = SmallModelTeacher(job.prompter, teacher, job.dataset, model.device)
     student = ForkLoss(model, small, bfloat16=uses_bfloat16(recipe, model.device.type))
     trainer = Trainer(student, student, job.sized(recipe), _TITLE, keep_initial_if_best=True)
     epoch = partial(job.shuffled_epoch, teacher=small)
@@ -148,7 +137,7 @@ def tune_from_teacher(
     recipe: FineTuneRecipe,
 ) -> TrainingState:
     prompter, bfloat16 = job.prompter, uses_bfloat16(recipe, model.device.type)
-    small = _set_up(model, teacher, job, recipe)
+    small = SmallModelTeacher(job.prompter, teacher, job.dataset, model.device)
     student = AnswerTokens(model, small, new_tokens, bfloat16=bfloat16)
     student.lower_text(
         sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))[:_SAMPLE]
