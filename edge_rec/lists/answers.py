@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_rec.lists.titles import YEAR
+from edge_rec.lists.titles import ASCII_PUNCTUATION, YEAR
 
 PLAIN = "plain"
 
@@ -21,31 +21,36 @@ _CLOSING = (
 _THOUGHTS = re.compile(rf"(?:{_OPENING}).*?(?:{_CLOSING}|\Z)", re.IGNORECASE | re.DOTALL)
 _END_OF_THOUGHTS = re.compile(_CLOSING, re.IGNORECASE)
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\ufeff]")
-_ODD_SPACE = re.compile(r"[^\S\n\r\t]")
+_ODD_SPACE = re.compile(r"[^\S\n\r]{32,}|[^\S\n\r\t]")
+"""A long run counts as one space, since patterns that backtrack over it take quadratic time."""
 _WRAPPERS = re.compile(r"</?(?:answer|output|[ou]l)>|</s>\s*\Z|<\|\w+\|>|</li>|<br ?/?>")
 
 _NUMBERED = re.compile(
-    r"[\s>#*_\[-]*(?:(?:rank|no\.|top|pick|recommendation|movie|item) ?#?(?=\d+[.):]))?"
-    r"[(#]?(\d{1,3})(?:[.):\]](?!\d)|[、．）\t]|\ufe0f?\u20e3|\s+[-–—]\s|(?<=#\d) |(?<=#\d\d) )"
-    r"(?:[*_]+(?=\s))?\s*(.*)",
+    r"[\s>#*_\[-]*(?:(?:rank|no\.|top|pick|recommendation|movie|item) ?#?(?=\d+[.):])|第)?"
+    r"[(#]?(\d{1,3})(?:[.):\]](?!\d)|[、\t]|[位名][: ]|\ufe0f?\u20e3|\s+[-–—]\s|(?<=#\d) "
+    r"|(?<=#\d\d) )(?:[*_]+(?=\s))?\s*(.*)",
     re.IGNORECASE,
 )
 _BARE_NUMBER = re.compile(r"(\d{1,3})[ ,]\s*(.*)")
-_BULLETED = re.compile(r"(\s*)(?:[-*+–—]\s+|[•·▪]\s*|<li>)(.*)")
+_BULLETED = re.compile(
+    r"(\s*)(?:[-*+–—]\s+|(?:[•·▪・●①-⑳]|[一二三四五六七八九十]{1,2}、)\s*|<li>)(.*)"
+)
 _TABLE_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 _LITERAL = re.compile(r"""(?:^|[:=])[ \t]*(\[\s*[\[{"']|\{\s*["'])""", re.MULTILINE)
 _TITLE_KEYS = ("title", "name", "movie|film|item|product|game|book|song|recommend")
 _MOST_LITERALS = 200
 
 _ROLES = {
-    "aside": r"(?:^\W*|\b(?:to|would|should) )(?:avoid|skip)\b|rejected|(?:\bnot|n't) recommend",
+    "aside": r"(?:^\W*|\b(?:to|would|should) )(?:avoid|skip)\b|rejected|(?:\bnot|n't) recommend"
+    r"|不推[荐薦]|避免",
     "final": r"\bfinal\b",
     "extra": r"\b(?:other|more|additional|also|bonus|honou?rable)\b.{0,30}$",
-    "answer": r"recommend|suggest|based on|here (?:are|is)|\b(?:picks|answer|enjoy|try|next|top)\b",
+    "answer": r"recommend|suggest|based on|here (?:are|is)|\b(?:picks|answer|enjoy|try|next|top)\b"
+    r"|推[荐薦]|お(?:すす|勧)め",
 }
 _THINKING = re.compile(
     r"history|\b(?:seen|watched|rated|liked|bought|purchased|played|reasoning|thinking|thoughts"
-    r"|analysis|candidates|ideas|options|brainstorm\w*|consider\w*)\b"
+    r"|analysis|candidates|ideas|options|brainstorm\w*|consider\w*)\b|历史|[看买读]过|履歴"
 )
 _RECAP = re.compile(r"here (?:are|is) .{0,30}(?:history|you(?:'ve| have)? (?:seen|watched|bought))")
 
@@ -76,7 +81,7 @@ def without_thoughts(text: str) -> str:
 def blocks_in(text: str) -> list[Block]:
     """Return the JSON or Python lists of an answer, then its tables, lists and plain lines."""
     text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", without_thoughts(text)))
-    text = _WRAPPERS.sub("\n", text)
+    text = _WRAPPERS.sub("\n", text.translate(ASCII_PUNCTUATION))
     literals, text = _literal_blocks(text)
     lines = [line for line in text.splitlines() if line.strip() and "```" not in line]
     if sum(bool(_NUMBERED.fullmatch(line)) for line in lines) < 2:
@@ -138,7 +143,7 @@ class _LineReader:
             continued = (b.style for b in self._open.values() if b.numbers[-1:] == [number - 1])
             style = next(continued, style)
         before = self._open[style].numbers if style in self._open else []
-        if number == 2 and [(b.style, len(b.entries)) for b in self.blocks] == [(PLAIN, 1)]:
+        if number == 2 and [(b.style, len(b.entries)) for b in self.blocks[:2]] == [(PLAIN, 1)]:
             self._heading = ""
             self.add(style, self.blocks[0].entries.pop())  # The prompt ended with "1.".
         counts_down = before[-1:] == [2] and before[0] == len(before) + 1

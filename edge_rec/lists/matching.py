@@ -8,12 +8,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from edge_rec.lists.answers import PLAIN, Block, blocks_in, without_thoughts
-from edge_rec.lists.entries import is_lead_in, mentions, readings, split_at_cues
+from edge_rec.lists.entries import is_full_name, is_lead_in, mentions, readings, split_at_cues
 from edge_rec.lists.title_index import TitleIndex
+from edge_rec.lists.titles import words_of
 
 KINDS = ("exact", "fuzzy", "unknown", "ambiguous", "repeated")
 
-_BETWEEN_ENTRIES = re.compile(r"([,;]\s*(?:and\s+|or\s+)?|\s+(?:and|[|>])\s+|: )")
+_BETWEEN_ENTRIES = re.compile(
+    r"([,;、]\s*(?:and\s+|or\s+)?|\s+(?:and|[|>])\s+|: |(?<=[》」』])[和与及或とや ]?(?=[《「『]))"
+)
+_AUTHOR = re.compile(r"(?: [Bb]y | [-–—] )(?=([^:()\d–—]{2,60}?)(?:$| \(|: ))(?!.{,60} [Bb]y )")
+_SENTENCE_END = re.compile(r"(?: \w+|[^\x00-\u303f])[.!?]$")
 _MOST_PARTS, _MOST_PARTS_A_TITLE, _MOST_INLINE_LINES = 200, 10, 3
 _JUDGED_ENTRIES = 20
 """How many entries of each list in an answer are matched, to choose between those lists."""
@@ -63,7 +68,7 @@ class Matcher:
         """Read the first `k` entries of the list that an answer recommends."""
         seen = frozenset(history)
         matches = self._code_matches(text)[:k] or [
-            self._match_entry(entry, seen) for entry in self._entries(text, seen)[:k]
+            self._match_entry(entry, seen) for entry in self._entries(text, seen, k)
         ]
         counts, named = Counter[str](), dict[tuple[str, ...], None]()
         written: list[str | None] = []
@@ -102,7 +107,7 @@ class Matcher:
         found = [tuple(self._by_code.get(code, ())) for code in codes if "|" not in code]
         return [_Match("exact" if items else "unknown", items) for items in found] * any(found)
 
-    def _entries(self, text: str, seen: frozenset[str]) -> list[str]:
+    def _entries(self, text: str, seen: frozenset[str], k: int) -> list[str]:
         """Choose the recommended list among an answer's remarks, recaps and drafts."""
         blocks = blocks_in(text)
         for block in blocks:
@@ -137,18 +142,27 @@ class Matcher:
         # A list may go on under further headings, such as one for each genre.
         later = [b for b in blocks[order[id(first)] + 1 :] if b.style == first.style]
         more = [b for b in later if named[id(b)] and b.role != "aside"]
-        return [entry for block in (first, *more) for entry in block.entries]
+        return self._with_authors_marked([e for b in (first, *more) for e in b.entries][:k])
+
+    def _with_authors_marked(self, entries: list[str]) -> list[str]:
+        """Write "Title - Name" and "Title by Name" as "Title, by Name", if most entries are so.
+
+        In one entry alone, the name could be the end of a title that the catalogue lacks.
+        """
+        tails = [found[1] for entry in entries if (found := _AUTHOR.search(entry))]
+        names = [t for t in tails if is_full_name(t) and words_of(t) not in self._index.subtitles]
+        if 2 * sum(not name.startswith(("The ", "A ")) for name in names) <= max(len(entries), 4):
+            return entries
+        unknown = {entry for entry in entries if self._leading_title(entry).kind == "unknown"}
+        return [_AUTHOR.sub(", by ", e, 1) if e in unknown else e for e in entries]
 
     def _plain_entries(self, lines: list[str]) -> list[str]:
         """Split the lines that list several titles, and drop the sentences around a list."""
         if len(lines) <= _MOST_INLINE_LINES:
             lines = [entry for line in lines for entry in self._between_commas(line) or [line]]
-        kept = [
-            line
-            for line in lines
-            if not re.search(r" \w+[.!?]$", line) or self._leading_title(line).kind != "unknown"
-        ]
-        return kept or lines
+        sentences = filter(_SENTENCE_END.search, lines)
+        talk = {line for line in sentences if self._leading_title(line).kind == "unknown"}
+        return [line for line in lines if line not in talk] or lines
 
     def _between_commas(self, line: str) -> list[str]:
         """Split "Try these: A, B and C." into its entries, if at least two of them are titles."""
@@ -162,9 +176,7 @@ class Matcher:
             if end := next(whole, 0):
                 titles += parts[end : end + 1] != [": "]
             end = end or start + 1
-            if (
-                parts[end : end + 1] == [": "] and found
-            ):  # The title has a subtitle that is unknown.
+            if parts[end : end + 1] == [": "] and found:  # An unknown subtitle follows.
                 end += 2
             if parts[end : end + 1] != [": "]:
                 found.append("".join(parts[start:end]))
@@ -199,9 +211,12 @@ class Matcher:
             ("exact", self._index.exact, certain),
             ("fuzzy", self._index.exact, guesses),
             ("fuzzy", self._index.fuzzy, sorted(certain, key=lambda option: not option.rest)),
+            ("fuzzy", self._index.fuzzy, [guess for guess in guesses if not guess.may_be_variant]),
         ):
             for title, rest, _ in group:
                 if len(found := find(title)) == 1:
+                    if " by " in rest[:5] and " by " in found[0].removeprefix(title):
+                        break  # It is by someone else.
                     return _Match(kind, tuple(self._by_title[found[0]]), rest)
                 if found:
                     return _Match("ambiguous")

@@ -11,6 +11,8 @@ from rapidfuzz.distance import OSA
 from edge_rec.data.text import clean
 from edge_rec.lists.titles import (
     ARTICLES,
+    ASCII_PUNCTUATION,
+    MARKS,
     Title,
     Words,
     key_of,
@@ -42,11 +44,12 @@ class TitleIndex:
             defaultdict[str, list[str]](list) for _ in range(3)
         )
         for text, title in self._parsed.items():
-            self._by_folded[text.casefold()].append(text)
+            self._by_folded[_folded(text)].append(text)
             if title.name:
                 self._add(text, title)
         self._longest = 200 + 2 * max(map(len, self._parsed), default=0)
         self._keys = sorted(self._by_full_name.keys() | self._by_name.keys())
+        self.subtitles = {part for title in self._parsed.values() for part in title.parts[1:]}
         self._vocabulary = {word for title in self._parsed.values() for word in title.full_name}
 
     def _add(self, text: str, title: Title) -> None:
@@ -68,9 +71,10 @@ class TitleIndex:
         """Return the titles that have this name, in any of the usual ways of writing it."""
         if len(text) > self._longest:
             return []
-        if (text := clean(text)) in self._parsed:
-            return [text]
-        return self._by_folded.get(text.casefold()) or _first(self._exact(text, parse_title(text)))
+        for name in (text := clean(text), text.strip(MARKS), text.removesuffix(".").strip(MARKS)):
+            if found := [name] if name in self._parsed else self._by_folded.get(_folded(name)):
+                return found
+        return _first(self._exact(text, parse_title(text)))
 
     def fuzzy(self, text: str) -> list[str]:
         """Return the titles of which this is a shortened or misspelled form."""
@@ -173,6 +177,10 @@ class TitleIndex:
 
     def _with_key(self, key: str) -> list[str]:
         return [*self._by_full_name.get(key, ()), *self._by_name.get(key, ())]
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.translate(ASCII_PUNCTUATION).casefold().split())
 
 
 def _first(attempts: Iterable[list[str]]) -> list[str]:

@@ -9,13 +9,22 @@ from typing import NamedTuple
 
 Words = tuple[str, ...]
 
+LONGEST_TITLE = 2000
+"""Only this many characters of a title or an entry are parsed, which bounds the time."""
 YEAR = r"(?:18|19|20)\d\d"
 BRACKETED_YEAR = re.compile(
-    rf"[(\[](?:[^()\[\]]{{0,40}}[,;] ?|released (?:in )?)?({YEAR})"
+    rf"[(\[](?:[^()\[\]]{{0,40}}[,;] ?|released (?:in )?)?({YEAR})年?"
     rf"(?: ?[-–] ?\d{{0,4}}|[,;] ?[^()\[\]]{{0,60}}| (?:film|movie|remake|version))?[)\]]"
 )
 """It matches (1994), [1994], (2006–2007), (1994 film) and (Drama, 1994)."""
 ARTICLES = frozenset({"the", "a", "an"})
+MARKS = " \t*_`\"'“”„‘’«»《》〈〉「」『』"
+"""Quotation marks and emphasis, which may stand around a title and are no part of it."""
+ASCII_PUNCTUATION = str.maketrans(
+    dict(zip("０１２３４５６７８９．！？）【】｜－", "0123456789.!?)[]|-", strict=True))
+    | {"：": ": ", "，": ", ", "；": "; ", "。": ". ", "（": " ("}
+)
+"""Translates full-width punctuation, which includes the space that its ASCII form needs."""
 
 _MOVED_ARTICLE = re.compile(
     r"(.+?), (the|an?|l[aeo]s?|l['’]|il?|el|gli|de[rnt]?|die|das|het|un[ea]?|eine?|en|ett|os?)"
@@ -68,7 +77,7 @@ class Title(NamedTuple):
 
 
 def parse_title(text: str) -> Title:
-    year, others = None, list[Words]()
+    text, year, others = text[:LONGEST_TITLE].translate(ASCII_PUNCTUATION), None, list[Words]()
     while (")" in text or "]" in text) and (bracket := _LAST_BRACKET.fullmatch(text)):
         text, inside = bracket[1].rstrip(), bracket[2]
         if not year and (dated := BRACKETED_YEAR.fullmatch(f"({inside})")):

@@ -249,3 +249,104 @@ def test_no_text_makes_the_parser_fail():
     for _ in range(2000):
         matched = matcher.match("".join(rng.choices(pieces, k=rng.randint(1, 14))), 10, {"h"})
         assert len(set(matched.items)) == len(matched.items) and set(matched.items) <= set(FILMS)
+
+
+@pytest.mark.parametrize(
+    ("entry", "title", "same"),
+    [
+        ("Salt Orchard by Mira Tolvane", "Salt Orchard (novel)", True),
+        ("Glass Ferry by Odo Brenwick: a quiet book", "Glass Ferry (Harbour Tales, #1)", True),
+        ("**Glass Ferry by Odo Brenwick** - Moving", "Glass Ferry (Harbour Tales, #1)", True),
+        ("Salt Orchard - a quiet novel", "Salt Orchard (novel)", True),
+        ("Paper Comet by Teleandros", "Paper Comet", True),
+        ("Paper Comet By 50 Cent (2003)", "Paper Comet", True),
+        ("Paper Comet by bell hooks", "Paper Comet", True),
+        ("Meadow by Lise de Varnoux", "Meadow", True),
+        ("Meadow by Émile Zola", "Meadow", True),
+        ("Meadow by J.R.R. Tolvane", "Meadow", True),
+        ("Meadow by The Ferrymen", "Meadow", True),
+        ("Meadow, by Teleandros", "Meadow", True),
+        ("Meadow (by Teleandros)", "Meadow", True),
+        ("Meadow directed by Teleandros", "Meadow", True),
+        ("Hobbit by J. R. R. Tolkien", "The Hobbit", True),
+        ("Stand by Me by Ben E. King", "Stand by Me", True),
+        ("Stand by Me by Ben E. King", "Stand", False),
+        ("Stand By Your Man", "Stand", False),
+        ("North by Northwest", "North (1994)", False),
+        ("North by Northwest is a Hitchcock film", "North", False),
+        ("The House by the Cemetery", "The House", False),
+        ("Salt Orchard 2 by Mira Tolvane", "Salt Orchard (novel)", False),
+        ("Salt Orchard: The Return by Mira Tolvane", "Salt Orchard", False),
+        ("Salt Orchard by Mira Tolvane (2001)", "Salt Orchard (1990)", False),
+        ("Braided Instrument Cable by Odo", "Braided Instrument Cable by Mira Tolvane", False),
+        ("Guitar Strap (red)", "Guitar Strap (Black)", False),
+        ("盐湖果园：节奏舒缓，适合你。", "盐湖果园", True),
+        ("**盐湖果园**：温情", "盐湖果园", True),
+        ("盐湖果园——一部温情的家庭剧", "盐湖果园", True),
+        ("盐湖果园（作者：米拉）", "盐湖果园", True),
+        ("书名：《盐湖果园》（2014年）", "盐湖果园 (2014)", True),
+        ("米拉的《盐湖果园》很好看", "盐湖果园", True),
+        ("村上春樹『紙の彗星』", "紙の彗星", True),
+        ("【盐湖果园】温情", "盐湖果园", True),
+        ("盐湖果园: 失落的月亮", "盐湖果园：失落的月亮", True),
+        ("盐湖果园：失落的月亮：节奏舒缓。", "盐湖果园：失落的月亮", True),
+        ("你好，李焕英：节奏舒缓。", "你好，李焕英", True),
+        ("锡色草原", "锡色草原（2014）", True),
+        ("锡色草原（２０１４）", "锡色草原（1990）", False),
+        ("盐湖果园：失落的月亮", "盐湖果园", False),
+        ("盐湖果园：失落的月亮 - 节奏舒缓。", "盐湖果园", False),
+        ("盐湖果园2：节奏舒缓。", "盐湖果园", False),
+        ("《盐湖果园》第二部", "盐湖果园", False),
+        ("「紙の彗星」の続編", "紙の彗星", False),
+        ("《玻璃渡船》：类似《盐湖果园》。", "盐湖果园", False),
+        ("玻璃渡船：类似《盐湖果园》。", "盐湖果园", False),
+    ],
+)
+def test_an_author_or_a_comment_in_any_script_is_no_part_of_a_title(entry, title, same):
+    assert Matcher({"a": title}).match(f"1. {entry}", 10).items == ["a"] * same
+
+
+def test_a_list_whose_entries_mostly_name_authors_has_them_after_dashes_too():
+    matcher = Matcher({"a": "Emma", "b": "Candide", "c": "Salt - Sea Air", "d": "Salt"})
+    text = "- Emma - Jane Austen\n- Candide by Voltaire\n- Salt - Sea Air\n"
+    assert matcher.match(text, 10).items == ["c"]
+    assert matcher.match(text + "- X - Odo Bren\n- Y - A. Tol", 10).items == ["a", "b", "c"]
+    games = Matcher({"a": "Halo", "b": "Doom - Nintendo Wii"})
+    assert not games.match("".join(f"- {g} - Nintendo Wii\n" for g in ("Halo", "X", "Y")), 9).items
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1、{0}\n2、{1}\n3、{2}",
+        "１．{0}\n２．{1}\n３．{2}",
+        "（1）{0}\n（2）{1}\n（3）{2}",
+        "①{0}\n②{1}\n③{2}",
+        "一、{0}\n二、{1}\n三、{2}",
+        "・{0}\n・{1}\n・{2}",
+        "第3位：{2}\n第2位：{1}\n第1位：{0}",
+        "好的！\n{0}\n{1}\n{2}\n希望你喜欢。",
+        "{0}、{1}、{2}",
+        "推荐：{0}，{1}，{2}。",
+        "我推荐《{0}》、《{1}》和《{2}》。",
+        "「{0}」「{1}」「{2}」",
+        "你看过：\n1. {2}\n\n为你推荐：\n1. {0}\n2. {1}\n3. {2}\n\n不推荐：\n1. 旧年鉴",
+        "1. 因为你喜欢《旧年鉴》，推荐《{0}》。\n2. {1}\n3. {2}",
+        "| 排名 | 片名 |\n|-|-|\n| 1 | 《{0}》 |\n| 2 | {1} |\n| 3 | {2} |",
+        '["{0}"，"{1}"，"{2}"]',
+    ],
+)
+def test_each_way_of_writing_a_chinese_or_japanese_list_reads_the_same(text):
+    titles = {
+        "a": "盐湖果园",
+        "b": "你好，李焕英",
+        "c": "けいおん！",
+        "d": "けいおん！！",
+        "h": "旧年鉴",
+    }
+    assert Matcher(titles).match(text.format(*titles.values()), 10, {"h"}).written == [*"abc"]
+
+
+def test_a_long_run_of_spaces_is_one_space():
+    gap = " " * 40_000
+    assert Matcher(TITLES).match(f"{gap}\n1.{gap}{A}{gap}- a classic\n{gap}|", 10).items == ["a"]
