@@ -208,9 +208,10 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions
 def unfitted_prompter(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
     """Return the prompter without the fit of catalogue scoring, which can take long to make."""
     spec, longest = spec_for(checkpoint, dataset, prompt), checkpoint.config.max_position_embeddings
-    prompter = build_prompter(
-        spec, checkpoint.with_own_codes(dataset), checkpoint.tokenizer, longest
-    )
+    build = partial(build_prompter, spec, checkpoint.with_own_codes(dataset), checkpoint.tokenizer)
+    prompter, fit = build(longest), checkpoint.metadata.fit
+    if fit and len(fit.priors) < len(prompter.catalog.paths.tokens):
+        prompter = build(longest, whole=False)  # Earlier releases cut titles inside characters.
     if checkpoint.context < prompter.longest_sequence:
         raise UserError(
             f"{checkpoint.name} has a sliding window of {checkpoint.context} tokens, and a prompt "

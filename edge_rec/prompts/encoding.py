@@ -1,8 +1,11 @@
 """From a spec, a dataset and a tokenizer to the pieces that prompts are joined from."""
 
 import logging
+import re
+import sys
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -21,8 +24,6 @@ log = logging.getLogger(__name__)
 
 _LONGEST_TOKEN = 32
 """No token has more characters. A long text is cut by this before it is tokenized."""
-
-
 _FEWEST_OF_DESCRIPTION = 4
 """A description needs this many tokens, with the colon before them."""
 
@@ -47,10 +48,14 @@ class Tokenizer(Protocol):
 
 
 def build_prompter(
-    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
+    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int, *, whole: bool = True
 ) -> Prompter:
-    build = _title_prompter if spec.item_format == "title" else _code_prompter
-    return build(spec, dataset, tokenizer, context)
+    """Tokenize the template and the catalogue. Unless `whole`, a cut may split a character."""
+    if spec.item_format != "title":
+        return _code_prompter(spec, dataset, tokenizer, context)
+    cuts = whole and (spec.title_tokens or spec.item_tokens)
+    inner = _inner_tokens(tokenizer) if cuts else set()
+    return _title_prompter(spec, dataset, tokenizer, context, inner)
 
 
 def _catalog(dataset: Dataset, ids: list[str], answers: list[list[int]], end: list[int]) -> Catalog:
@@ -77,9 +82,7 @@ def _code_prompter(
     )
     [terminator] = continuing(code, [spec.terminator], tokenizer, control=True)
     before = [from_start(spec.opening + code, tokenizer), *between]
-    if any(
-        piece[-1] != vocabulary[code] for piece in before
-    ):  # Its codes match only after a space.
+    if any(piece[-1] != vocabulary[code] for piece in before):  # Codes match only after a space.
         before = [
             from_start(spec.opening, tokenizer),
             *continuing(code, [spec.separator, spec.closing], tokenizer, control=True),
@@ -94,16 +97,10 @@ def _code_prompter(
 
     coded = dict(zip(codes, answers, strict=True))
     if spec.descriptions:
-        _warn_if_no_room(
-            spec, coded_mentions(replace(spec, descriptions=False), dataset, coded, tokenizer)
-        )
-    return Prompter(
-        spec,
-        pieces,
-        catalog,
-        context,
-        TokenLists.of(coded_mentions(spec, dataset, coded, tokenizer)),
-    )
+        plain = replace(spec, descriptions=False)
+        _warn_if_no_room(spec, coded_mentions(plain, dataset, coded, tokenizer))
+    mentions = TokenLists.of(coded_mentions(spec, dataset, coded, tokenizer))
+    return Prompter(spec, pieces, catalog, context, mentions)
 
 
 def coded_mentions(
@@ -112,40 +109,51 @@ def coded_mentions(
     """Return each item as a history shows it: its code's tokens, and then its text's."""
     texts, budget = history_texts(dataset, spec), spec.item_tokens
     words = _tokenized([texts.get(item, "") for item in codes], True, budget, tokenizer)
-    pairs = zip(codes.values(), words, strict=True)
-    return [(code + text)[: budget and max(budget, len(code) + 1)] for code, text in pairs]
+    pairs, inner = zip(codes.values(), words, strict=True), _inner_tokens(tokenizer)
+    return [code + _cut(text, budget and max(budget - len(code), 1), inner) for code, text in pairs]
 
 
 def _tokenized(
     texts: list[str], spaced: bool, budget: int | None, tokenizer: Tokenizer
 ) -> list[list[int]]:
-    """Return each text, cut to `budget` tokens. A space before it belongs to its first word."""
+    """Return at least `budget` tokens of each text. A space before it belongs to its first word."""
     space = " " * spaced
     cut = [space + text[: budget and budget * _LONGEST_TOKEN] for text in texts]
-    return [t[:budget] for t in continuing("a" if space else "\n", cut, tokenizer, control=False)]
+    return continuing("a" if space else "\n", cut, tokenizer, control=False)
+
+
+def _inner_tokens(tokenizer: Tokenizer) -> set[int]:
+    """Return the tokens that begin inside a character, with a UTF-8 byte from 0x80 to 0xBF."""
+    vocabulary = tokenizer.vocabulary
+    is_byte_level = tokenizer.encode(["\n"], control=False)[0][-1:] == [vocabulary.get("Ċ")]
+    # Byte-level BPE writes those bytes as these characters, and SentencePiece in hexadecimal.
+    inner = re.compile("[¡-¿Ģ-Ń]" if is_byte_level else "<0x[89AB].>")
+    return {token for text, token in vocabulary.items() if inner.match(text)}
+
+
+def _cut(tokens: list[int], budget: int | None, inner: set[int]) -> list[int]:
+    """Return the whole characters among the first `budget` tokens, and at least one."""
+    if not budget or len(tokens) <= budget:
+        return tokens
+    ends = chain(range(budget, 0, -1), range(budget + 1, len(tokens)))
+    return tokens[: next((end for end in ends if tokens[end] not in inner), None)]
 
 
 def _warn_if_no_room(spec: PromptSpec, titles: list[list[int]]) -> None:
     """Warn if many `titles`, the items' tokens, leave no room for a description."""
-    budget = min(filter(None, [spec.item_tokens, spec.prompt_tokens]), default=None)
-    if (
-        budget
-        and (full := sum(len(t) + _FEWEST_OF_DESCRIPTION > budget for t in titles))
-        > len(titles) / 4
-    ):
+    budget = min(spec.item_tokens or sys.maxsize, spec.prompt_tokens or sys.maxsize)
+    full = sum(len(title) + _FEWEST_OF_DESCRIPTION > budget for title in titles) / len(titles)
+    if full > 1 / 4:
+        flag = "--item-tokens" if budget == spec.item_tokens else "--prompt-tokens"
         log.warning(
             "For %.0f%% of the items, the title leaves no room for a description in %d tokens. "
             "Raise %s.",
-            *(
-                100 * full / len(titles),
-                budget,
-                "--item-tokens" if budget == spec.item_tokens else "--prompt-tokens",
-            ),
+            *(100 * full, budget, flag),
         )
 
 
 def _title_prompter(
-    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int
+    spec: PromptSpec, dataset: Dataset, tokenizer: Tokenizer, context: int, inner: set[int]
 ) -> Prompter:
     dataset = dataset.with_texts()
     titles = answer_texts(dataset, "title")
@@ -154,18 +162,20 @@ def _title_prompter(
 
     @cache
     def written(spaced: bool, in_history: bool) -> list[list[int]]:
-        if not spec.title_tokens:
-            texts = history_texts(dataset, spec) if in_history else titles
-            budget = spec.item_tokens if in_history else None
-            return _tokenized([*texts.values()], spaced, budget, tokenizer)
         if not in_history:
             whole = _tokenized([*titles.values()], spaced, None, tokenizer)
-            return _shortened(whole, spec.title_tokens, pieces.terminator)
-        described = history_texts(dataset, spec)
-        rests = [described[item].removeprefix(title) for item, title in titles.items()]
-        more = _tokenized(rests, False, spec.item_tokens, tokenizer)
-        pairs = zip(written(spaced, False), more, strict=True)
-        return [(name + rest)[: spec.item_tokens] for name, rest in pairs]
+            length = spec.title_tokens
+            return _shortened(whole, length, pieces.terminator, inner) if length else whole
+        texts, budget = history_texts(dataset, spec), spec.item_tokens
+        if spec.title_tokens:
+            rests = [texts[item].removeprefix(title) for item, title in titles.items()]
+            more = _tokenized(rests, False, budget, tokenizer)
+            mentions = [
+                name + rest for name, rest in zip(written(spaced, False), more, strict=True)
+            ]
+        else:
+            mentions = _tokenized([*texts.values()], spaced, budget, tokenizer)
+        return [_cut(mention, budget, inner) for mention in mentions]
 
     opening, *after_item = (
         text.removesuffix(" ") for text in (spec.opening, spec.separator, spec.closing)
@@ -188,11 +198,15 @@ def _title_prompter(
     )
 
 
-def _shortened(titles: list[list[int]], length: int, terminator: list[int]) -> list[list[int]]:
-    """Return each title's first tokens, and the later ones at which it differs from another."""
+def _shortened(
+    titles: list[list[int]], length: int, terminator: list[int], inner: set[int]
+) -> list[list[int]]:
+    """Return the characters of each title's first tokens, and of those at which it forks."""
     paths = TokenLists.of([title + terminator for title in titles])
     in_title = paths.depths < (paths.lengths - len(terminator)).repeat(paths.lengths)
-    names = paths.where(((paths.depths < length) | Trie(paths).forks_along(paths)) & in_title)
+    needed = (paths.depths < length) | Trie(paths).forks_along(paths)
+    character = np.cumsum(~np.isin(paths.tokens, [*inner]))
+    names = paths.where(np.isin(character, character[needed]) & in_title)
     return [names[number] for number in range(len(names))]
 
 
@@ -225,7 +239,8 @@ def share_joined_differently(prompter: Prompter, dataset: Dataset, tokenizer: To
     if spec.descriptions or spec.item_tokens or spec.titles or spec.title_tokens:
         # They are compared as their whole answers are written.
         spec = replace(spec, descriptions=False, item_tokens=None, titles=False, title_tokens=None)
-        prompter = build_prompter(spec, dataset, tokenizer, prompter.context)
+        spec = replace(spec, prompt_tokens=None)
+        prompter = build_prompter(spec, dataset, tokenizer, context=sys.maxsize)
     texts = list(answer_texts(dataset, spec.item_format).values())
     starts = range(0, len(texts), max(1, len(texts) // 50))
     prompts = [prompter.prompt([start, (start + 1) % len(texts)]) for start in starts]

@@ -148,3 +148,28 @@ def test_a_budget_that_leaves_descriptions_no_room_gives_a_warning(
     assert not caplog.text
     prompter(dataset, tokenizer, item_format=item_format, descriptions=True, item_tokens=6)
     assert "no room for a description in 6 tokens" in caplog.text
+
+
+CHINESE = ("盐湖果园茶具", "盐湖果园茶壶", "玻璃渡船", "Café 🎮🎮🎮", "🎮")
+
+
+@pytest.mark.parametrize("budget", range(1, 9))
+def test_a_cut_keeps_whole_characters(dataset, tokenizer, budget):
+    titles = {item: CHINESE[n % 5] for n, item in enumerate(dataset.items)}
+    shop, longest = replace(dataset, titles=titles), 3 + max(budget, 5)
+    named = prompter(shop, tokenizer, title_tokens=budget).catalog.paths
+    names = [tokenizer.decode(named[n]) for n in range(5)]
+    assert len(set(names)) == 5 and "\ufffd" not in "".join(names)
+    for asked in ({}, {"title_tokens": 7}, {"item_format": "semantic", "titles": True}):
+        built = prompter(shop, tokenizer, item_tokens=budget, **asked)
+        for number, title in enumerate(CHINESE):
+            tokens = built.mention(number, first=False)
+            text = tokenizer.decode(tokens[3 * ("titles" in asked) :]).strip()
+            assert title[:2].startswith(text[:2]) and "\ufffd" not in text
+            assert 0 < len(tokens) <= longest
+
+
+def test_a_title_longer_than_the_context_fits_once_it_is_cut(dataset, tokenizer):
+    shop = replace(dataset, titles=dataset.titles | {"3": "Long " * 300})
+    built = prompter(shop, tokenizer, context=200, title_tokens=9)
+    assert share_joined_differently(built, shop, CheckpointTokenizer(tokenizer)) == 0
