@@ -16,7 +16,7 @@ from edge_rec.evaluation.options import EvalProtocol
 
 def command(
     lists: Annotated[
-        Path, Argument(metavar="LISTS.jsonl", help="A line for each user, with user and items.")
+        Path, Argument(metavar="LISTS", help="JSON Lines of user and items, or rows with scores.")
     ],
     *,
     data: Data,

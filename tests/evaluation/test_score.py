@@ -8,6 +8,7 @@ import pytest
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import HeldOut, numbered
 from edge_rec.evaluation.given_lists import score as scoring
+from edge_rec.evaluation.given_lists.rank_rows import read_rank_rows
 from edge_rec.evaluation.metrics import rank_of
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.runs.folder import read_run
@@ -161,3 +162,71 @@ def test_short_lists_of_the_whole_catalogue_cannot_rank_candidates(score, datase
     assert score(lines, "--candidates", 5).refused("no candidates", "Leave out --candidates")
     lines = [{"user": user, "items": dataset.items} for user in dataset.sequences]
     assert score(lines, "--candidates", 5).json["metrics"]["HR@5"] == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "file", "hit_rate", "ndcg"),
+    [
+        ("by-author", "lists.jsonl", 1, 1),
+        ("chinese-japanese-lists", "lists.jsonl", 1, 1),
+        ("number-title", "lists.jsonl", 0.8, 0.8),
+        ("rank-rows", "recs.tsv", 1, 0.8155),
+    ],
+)
+def test_lists_as_people_have_them(cli, tmp_path, folder, file, hit_rate, ndcg):
+    metrics = scored_case(cli, folder, tmp_path, file, "data")[0]["metrics"]
+    assert (metrics["HR@10"], metrics["NDCG@10"]) == pytest.approx((hit_rate, ndcg), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("line", "rank"),
+    [
+        ({"items": ["3", "Why Not...", "47"]}, None),
+        ({"items": ["1", "2", "300", "3"]}, 4),
+        ({"items": ['"Why Not..."', '"Why Not"\n'], "target": '"Why Not"\n'}, 2),
+        ({"items": ["“why not”"], "target": "3"}, 1),
+    ],
+)
+def test_a_files_entries_are_all_ids_or_all_titles_without_marks(dataset, tmp_path, line, rank):
+    titles = {"1": "47", "2": "Why Not...", "3": "Why Not", "4": "300"}
+    shop = replace(dataset, sequences={"u": ("1", "2", "3")}, titles=titles, codes={})
+    (tmp_path / "l").write_text(json.dumps({"user": "u", **line}))
+    metrics = scoring.score(tmp_path / "l", shop, None, EvalProtocol())["metrics"]
+    assert metrics["MRR@10"] == (1 / rank if rank else 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "u\tb\t0.2\nv\tc\t-inf\nu\ta\t1e3\n",
+        "u\ta\t2\nu\tb\t1\nv\tc\t2\n",
+        "u\tb\t4\nu\ta\t9\nv\tc\t2\n",
+        "u a 1\nu b 2\nv c 1\n",
+        "u,a\nu,b\nv,c\n",
+        "u Q0 b 0 0.1 run\nu Q0 a 0  0.7 run\nv Q0 c 0 0.7 run\n",
+        "\ufeffItem ID;User;Score\r\nb;u;0,25\r\na;u;0,5\r\n\r\nc;v;1\r\n",
+        ",user_id,item_id,score,rank\n0,u,b,0.9,2\n1,u,a,0.1,1\n2,v,c,0.3,1\n",
+    ],
+)
+def test_rows_are_ordered_by_rank_or_score(tmp_path, text):
+    (tmp_path / "r").write_bytes(text.encode())
+    assert read_rank_rows(tmp_path / "r") == {"u": ["a", "b"], "v": ["c"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("u,5,7\nv,2,3\n", "ranks, scores or items"),
+        ("u,a,2\nu,b,1\nu,c,3\n", "ranks, scores or items"),
+        ("u,a,1,0.5\nu,b,2,0.4\n", "header"),
+        ("user,item,distance\nu,a,0.5\n", "either rank or score"),
+        ("u\ta\t0.5\nu\tb\tnan\n", "line 2"),
+        ("u\ta\t1,250\nu\tb\t900\n", "line 1"),
+        ("u\ta\t0.5\nu\ta\t0.4\n", "repeats"),
+        ("u\ta\t0.5\nu\tb\t0.4\nu\tc", "line 3"),
+    ],
+)
+def test_rows_whose_order_is_unclear_are_refused(tmp_path, text, cause):
+    (tmp_path / "r").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_rank_rows(tmp_path / "r")

@@ -1,5 +1,6 @@
 """Read the file of lists that `score` is given."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
@@ -11,12 +12,14 @@ from edge_rec.core.reading import read_json_lines
 from edge_rec.data.dataset import Dataset, Split
 from edge_rec.data.lcrec import as_id
 from edge_rec.data.split import MIN_ITEMS
+from edge_rec.evaluation.given_lists.rank_rows import read_rank_rows
 
 
 class GivenList(NamedTuple):
     """Holds a case's line as it was given: ids, codes or titles in `items`, or else `text`."""
 
     items: Sequence[str | None] = ()
+    """An empty entry is None, and keeps its rank."""
     text: str | None = None
     target: str | None = None
 
@@ -29,6 +32,8 @@ def case_ids(dataset: Dataset) -> set[str]:
 
 def read_lists(path: Path, dataset: Dataset, split: Split) -> dict[str, GivenList]:
     """Read the lists by case id. A user's lines are their cases in order, unless they name one."""
+    if not _is_json(path):
+        return {case: GivenList(items) for case, items in read_rank_rows(path).items()}
     lines = [
         (where, {k.strip().lower(): v for k, v in line.items()} if isinstance(line, dict) else {})
         for where, line in read_json_lines(path)
@@ -52,21 +57,25 @@ def read_lists(path: Path, dataset: Dataset, split: Split) -> dict[str, GivenLis
     return given
 
 
+def _is_json(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return True
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
+    return start[:1] in b"[{" or bool(re.search(rb'\n *{ *"', start))
+
+
 def _given_list(line: dict[str, Any], where: str) -> GivenList:
     target = None if line.get("target") is None else as_id(line["target"], where)
     match line:
         case {"user": _, "items": list(items)}:
-            return GivenList(_names(items, where), None, target)
+            names = [None if i is None or not str(i).strip() else as_id(i, where) for i in items]
+            return GivenList(names, None, target)
         case {"user": _, "text": str(text)}:
             return GivenList((), text, target)
     raise UserError(
         f'{where}: expected {{"user": "7", "items": ["3", "5"]}}, or "text" in place of "items".'
     )
-
-
-def _names(items: list[object], where: str) -> list[str | None]:
-    """Read a list's ids, codes or titles. An empty one keeps its rank, and names nothing."""
-    return [None if item is None or not str(item).strip() else as_id(item, where) for item in items]
 
 
 def _predictions(

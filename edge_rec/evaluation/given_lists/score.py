@@ -1,7 +1,8 @@
 """Compute the metrics of lists that another system made, for `score`."""
 
 import logging
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def score(
     protect(lists)
     given = read_lists(lists, dataset, protocol.split)
     cases = _cases_to_score(given, lists, dataset, protocol, listed_users)
-    reader = _ListReader(dataset, lists, protocol)
+    reader = _ListReader(dataset, lists, protocol, given.values())
     lines = [reader.line(case, given.get(case.id, GivenList())) for case in cases]
     _check_items(lines, lists, dataset)
     for line, case in zip(lines, cases, strict=True):
@@ -107,10 +108,13 @@ def _cases_to_score(
 class _ListReader:
     """Turns given lists into lines of item ids. Lists of ids alone need no titles."""
 
-    def __init__(self, dataset: Dataset, path: Path, protocol: EvalProtocol) -> None:
+    def __init__(
+        self, dataset: Dataset, path: Path, protocol: EvalProtocol, lists: Iterable[GivenList]
+    ) -> None:
         self._dataset, self._path, self._k = dataset, path, protocol.list_length
         self._known, self._by_answer = set(dataset.items), protocol.preset.hit == "answer"
         self._reranks = protocol.reranks
+        self._items = self._resolved({name for given in lists for name in given.items if name})
 
     @cached_property
     def _titles(self) -> dict[str, str]:
@@ -118,31 +122,30 @@ class _ListReader:
 
     @cached_property
     def _matcher(self) -> Matcher:
-        dataset = self._dataset.with_texts(needed=not self._dataset.codes)
+        dataset = self._dataset.with_texts(needed=False)
         titles = {item: dataset.titles.get(item) or f"Item {item}" for item in dataset.items}
         codes = {item: dataset.codes[item] for item in dataset.items if item in dataset.codes}
         return Matcher(titles, codes, item_codes(dataset, "atomic"))
 
     def line(self, case: Case, given: GivenList) -> Line:
         target = given.target
-        if target not in (None, *case.targets) and {*self._items(target)}.isdisjoint(case.targets):
+        if target and not self._is_target(target, case):
             raise UserError(
                 f"{self._path} gives user {case.user!r} the target {target!r}, but here it is "
                 f"{case.target!r}. Were the lists made for another --split or dataset?"
             )
         line: Line = {"user": case.user, "target": case.target, "items": []}
         if given.text is None:
-            line["items"] = self._ranked([*map(self._items, given.items)], case)
-            return line
+            groups = [self._items[name] if name else [None] for name in given.items]
+            return {**line, "items": self._ranked(groups, case)}
         if self._reranks:
             shown = {i: self._titles[i] for i in case.candidates or () if i in self._titles}
             matched = read_order(given.text, shown, case.history)
         else:
             matched = self._matcher.match(given.text, self._k, case.history)
         if self._by_answer:
-            line["items"] = self._ranked([group or [None] for group in matched.groups], case)
-            line["text"] = given.text
-            return line
+            groups = [group or [None] for group in matched.groups]
+            return {**line, "items": self._ranked(groups, case), "text": given.text}
         return {**line, "items": matched.items, **text_details(given.text, matched, case.target)}
 
     def _ranked(self, groups: list[Sequence[str | None]], case: Case) -> list[str | None]:
@@ -151,15 +154,24 @@ class _ListReader:
             return [item for group in groups for item in group]
         return [next((t for t in case.targets if t in group), group[0]) for group in groups]
 
-    def _items(self, name: str | None) -> Sequence[str | None]:
-        """Return the items of an id, a code or a title, or else the name, which keeps its rank."""
-        if name is None or name in self._known:
-            return [name]
-        if (plain := plain_id(name) or "") in self._known:
-            return [plain]
-        # An unknown id is not looked up among the titles, where "300" would be a film.
-        is_id = name.isdigit() or (name.isalnum() and not name.isalpha() and name.isascii())
-        return (not is_id and self._matcher.items_named(name)) or [name]
+    def _is_target(self, name: str, case: Case) -> bool:
+        is_id = name in case.targets or plain_id(name) in case.targets
+        return is_id or not {*self._matcher.items_named(name)}.isdisjoint(case.targets)
+
+    def _resolved(self, names: set[str]) -> Mapping[str, Sequence[str | None]]:
+        """Return each entry's items. A file holds ids, or else titles or codes: whichever fit more.
+
+        So the title "47" is not item 47, and the unknown id 300 is not the film.
+        """
+        ids = {name: name if name in self._known else plain_id(name) or name for name in names}
+        as_ids = sum(item in self._known for item in ids.values())
+        named = {n: self._matcher.items_named(n) for n in names} if as_ids < len(names) else {}
+        as_titles = sum(map(bool, named.values()))
+        has_words = any(items and not re.search(r"\d", name) for name, items in named.items())
+        if as_titles + has_words <= as_ids:
+            return {name: [item] for name, item in ids.items()}
+        # An unknown entry keeps its rank and its text, in quotes if that is also an item's id.
+        return {n: items or [repr(n) if n in self._known else n] for n, items in named.items()}
 
 
 def _check_items(lines: list[Line], path: Path, dataset: Dataset) -> None:
@@ -176,7 +188,8 @@ def _check_items(lines: list[Line], path: Path, dataset: Dataset) -> None:
         )
     if unknown:
         log.warning(
-            "%d listed items are not in the dataset, such as %r. Each still takes its rank.",
+            "%d listed items are not in the dataset, such as %r. Each still takes its rank. A "
+            "file's entries are all ids or all titles.",
             *(len(unknown), unknown[0]),
         )
 
