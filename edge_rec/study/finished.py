@@ -36,7 +36,8 @@ def pack_finished(out: Path, pack: Path, data: str | None, index: Path | None) -
             raise UserError(f"{out} has a file of candidates. Repeat its command with --pack.")
         protocol = EvalProtocol.model_validate(first["protocol"])
         evaluation = Evaluation(out, _dataset(out, first, data, index), protocol, ROUNDS)
-        is_refitted = stored["verdict"].get("all_data_files") and (out / SHIP).is_file()
+        verdict = stored["verdict"]
+        is_refitted = verdict["ship"] and verdict.get("all_data_files") and (out / SHIP).is_file()
         return write_pack(evaluation, steps, {}, pack, [out / SHIP] if is_refitted else [])
 
 

@@ -51,7 +51,8 @@ def claimed(out: Path, study: Study | None) -> Iterator[None]:
 def publish(comparison: Comparison, out: Path, models: Path, recipe: str | None = None) -> None:
     """Replace the report, ship.gguf and a search's recipe, once all the new ones are whole.
 
-    `models` is the folder of the evaluated GGUF files.
+    `models` is the folder of the evaluated GGUF files. Only a verdict under budgets removes
+    ship.gguf without replacing it.
     """
     verdict, drafts = comparison.verdict, dict[str, Path]()
     with ExitStack() as renaming:  # It gives the drafts their names, the last one first.
@@ -66,7 +67,8 @@ def publish(comparison: Comparison, out: Path, models: Path, recipe: str | None 
         comparison.write(html=renaming.enter_context(new_file(out / _REPORT)))
         write_json(renaming.enter_context(new_file(out / COMPARISON)), comparison.as_json())
         # The old files go first, so that they never stand under the new report.
-        for name in [SHIP, *[RECIPE] * bool(comparison.search)]:
+        had_file, keeps_file = (out / SHIP).exists(), verdict["fits"] is None and SHIP not in drafts
+        for name in [] if keeps_file else [SHIP, *[RECIPE] * bool(comparison.search)]:
             check_not_an_input(out / name)
             (out / name).unlink(missing_ok=True)
         hashes = {name: file_digest(draft) for name, draft in drafts.items()}
@@ -74,6 +76,10 @@ def publish(comparison: Comparison, out: Path, models: Path, recipe: str | None 
     log.info("Wrote %s", out / _REPORT)
     if verdict["ship"]:
         log.info("Wrote %s, a copy of the file to ship.", out / SHIP)
+    elif had_file and keeps_file:
+        log.warning("Kept %s, an earlier run's choice. This run has chosen no file.", out / SHIP)
+    elif had_file:
+        log.warning("Removed the earlier %s, since no file can be shipped now.", out / SHIP)
 
 
 def _published(out: Path, study: Study | None) -> dict[str, str]:

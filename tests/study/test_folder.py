@@ -85,6 +85,16 @@ def test_the_file_to_ship_is_a_copy_that_changes_only_with_the_verdict(
     assert not published[0].exists()
 
 
+def test_a_study_that_is_run_again_without_budgets_still_has_a_file_to_ship(
+    study, tmp_path, caplog
+):
+    edge_rec.run_study(study, tmp_path, FITS)
+    edge_rec.run_study(study, tmp_path)
+    assert (tmp_path / "ship.gguf").read_bytes() == (tmp_path / "gguf/dense-q8_0.gguf").read_bytes()
+    edge_rec.run_study(study, tmp_path, Budgets(size=1))
+    assert not (tmp_path / "ship.gguf").exists() and "Removed the earlier" in caplog.text
+
+
 def test_an_earlier_releases_link_becomes_a_file_before_anything_is_built(
     cli, tmp_path, monkeypatch
 ):
