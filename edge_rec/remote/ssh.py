@@ -25,7 +25,7 @@ _SSH_FAILED = 255
 _LINES_KEPT, _LINES_REPEATED = 20, 5
 """A failure quotes this many of the last lines, or the fewer if they were shown as they came."""
 # A Mac's openrsync has these options too. Checksums find a file that a power cut has damaged.
-_RSYNC = ("rsync", "-rLcv", "--partial", "--exclude", "__pycache__", "-e", "sh rsh")
+_RSYNC = ("rsync", "-rcv", "--partial", "-e", "sh rsh")
 _IN_ROOT = f'cd "$HOME/{ROOT}"'
 
 OnLine = Callable[[str], None]
@@ -33,6 +33,20 @@ OnLine = Callable[[str], None]
 
 class DeviceError(UserError):
     """A device cannot be reached or used, which is not the fault of any one file."""
+
+
+def _stage(source: Path, target: Path) -> None:
+    """Hard-link or copy a file or a folder. A Mac's openrsync cannot checksum a symbolic link."""
+    if source.is_dir():
+        target.mkdir()
+        for entry in source.iterdir():
+            if entry.name != "__pycache__":
+                _stage(entry, target / entry.name)
+        return
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # It is on another file system, or is another user's.
+        shutil.copyfile(source, target)
 
 
 class Connection:
@@ -64,7 +78,7 @@ class Connection:
         """Copy files or folders into the folder `to`, under new names, unless they are there."""
         with self._rsync_folder() as folder:
             for name, source in sources.items():
-                (folder / "copied" / name).symlink_to(source.resolve())
+                _stage(source, folder / "copied" / name)
             self._call([*_RSYNC, "copied/", f"device:{to}/"], on_line, cwd=folder)
 
     @contextmanager
@@ -80,7 +94,8 @@ class Connection:
 
         Versions of rsync differ in how they quote, so it sees no host or path of the user's.
         """
-        with TemporaryDirectory() as name:
+        # /tmp is often in memory, where no model can be linked and a large one does not fit.
+        with TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as name:
             folder = Path(name)
             (folder / "copied").mkdir()
             ssh = shlex.join([*self._ssh, f"{_IN_ROOT} &&"])

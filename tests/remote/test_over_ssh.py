@@ -1,5 +1,6 @@
 """`--on`, against a real sshd."""
 
+import errno
 import filecmp
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -146,6 +148,23 @@ def test_names_reach_the_device_as_they_are(pi, tmp_path, monkeypatch):
     connection.send({"copy": Path(awkward)}, "sent")
     with connection.fetched("sent") as copy:
         assert (copy / "copy").read_text() == "text"
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_rsync_is_given_no_symbolic_link(pi, tmp_path, monkeypatch, can_link):
+    """A Mac's openrsync fails on one, and so does this wrapper."""
+    (rsync := tmp_path / "rsync").write_text(
+        f'#!/bin/sh\n[ -z "$(find . -type l)" ] && exec {shutil.which("rsync")} "$@"\n'
+    )
+    rsync.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    if not can_link:
+        monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=OSError(errno.EXDEV, "")))
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "link").symlink_to(rsync)
+    Connection("pi").send({"file": folder / "link", "folder": folder}, "sent")
+    for name in ("file", "folder/link"):
+        assert (pi.home / ".edge-rec/sent" / name).read_bytes() == rsync.read_bytes()
 
 
 @pytest.mark.parametrize("host", ["", "-V", "two words", "it's", "a;b", "$(a)", "..", "pi\n"])
