@@ -48,6 +48,7 @@ for group, modules in _GROUPS.items():
         name = module.__name__.rpartition(".")[2]
         app.command(name, rich_help_panel=group)(with_flags(module.command))
 app.command("device-job", hidden=True)(device_job.command)
+app.command("device-ship", hidden=True)(device_job.ship)
 
 
 def _show_version(asked: bool) -> None:

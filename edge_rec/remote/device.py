@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from edge_rec.core.errors import UserError
+from edge_rec.core.errors import UserError, is_disk_full
 from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.remote import package
@@ -46,7 +46,6 @@ set -- venv/bin/python -P -m edge_rec "$@"
 [ ! -x /usr/bin/caffeinate ] || set -- /usr/bin/caffeinate -i "$@"
 exec "$@"
 """
-_SHIP = 'cmp -s "$1" "$2" || { cp "$1" "$2.new"; sync; mv -f "$2.new" "$2"; }'
 
 
 class Device:
@@ -81,14 +80,21 @@ class Device:
             if file := files.get(name):
                 self._show(f"Sending {file.name} ({amount_of_bytes(file.stat().st_size)}).")
 
-        self.connection.send(files, FILES, show)
+        try:
+            self.connection.send(files, FILES, show)
+        except DeviceError as error:
+            if not is_disk_full(error):
+                raise
+            self.connection.run('rm -f "$@"', *(f"{FILES}/{name}" for name in files))
+            raise DeviceError(
+                f"The disk of {self.host} is full. Free some space there, and repeat the command."
+            ) from error
 
-    def ship(self, file: Path, name: str, engine: str) -> None:
-        """Put a file where a server can load it. One that is running keeps the file before."""
-        sha256, safe_name = file_digest(file), re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-")
-        path = f"ship/{safe_name or 'model'}.gguf"
+    def ship(self, file: Path, name: str, engine: str, study_id: str) -> None:
+        """Put a file where a server can load it. A running server keeps the file that it has."""
+        sha256, name = file_digest(file), re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
         self.send({sha256: file})
-        self.connection.run(_SHIP, f"{FILES}/{sha256}", path)
+        path = self.run("device-ship", sha256, name, study_id)["file"]
         command = f"~/{ROOT}/bin/edge-rec serve ~/{ROOT}/{path} --engine {engine}"
         log.info("The file to ship is on %s. To serve it there as measured: %s", self.host, command)
 

@@ -26,6 +26,7 @@ _LINES_KEPT, _LINES_REPEATED = 20, 5
 """A failure quotes this many of the last lines, or the fewer if they were shown as they came."""
 # A Mac's openrsync has these options too. Checksums find a file that a power cut has damaged.
 _RSYNC = ("rsync", "-rcv", "--partial", "-e", "sh rsh")
+_ON_DISK = "/var/tmp"  # /tmp is often in memory, where a large model does not fit.
 _IN_ROOT = f'cd "$HOME/{ROOT}"'
 
 OnLine = Callable[[str], None]
@@ -94,8 +95,8 @@ class Connection:
 
         Versions of rsync differ in how they quote, so it sees no host or path of the user's.
         """
-        # /tmp is often in memory, where no model can be linked and a large one does not fit.
-        with TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as name:
+        on_disk = "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK)
+        with TemporaryDirectory(dir=_ON_DISK if on_disk else None) as name:
             folder = Path(name)
             (folder / "copied").mkdir()
             ssh = shlex.join([*self._ssh, f"{_IN_ROOT} &&"])

@@ -1,6 +1,7 @@
 """Keeps `run` from replacing a user's files, and publishes a verdict with its file to ship."""
 
 import logging
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +18,7 @@ from edge_rec.study.study_file import Study, stem_of
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 COMPARISON, RECIPE, SHIP = "comparison.json", "recipe.toml", "ship.gguf"
 _REPORT, _RECORD = "report.html", "outputs.json"
 """It marks the folder as one that `run` writes, and holds the hashes of what was published."""
@@ -112,7 +113,19 @@ def _stored(path: Path) -> dict[str, Any]:
 
 
 def _record(out: Path, published: dict[str, str], data: dict[str, str]) -> None:
-    replace_json(out / _RECORD, {"format_version": FORMAT_VERSION, "published": published, **data})
+    record = {"id": study_id(out), "folder": str(out.resolve()), "published": published, **data}
+    replace_json(out / _RECORD, {"format_version": FORMAT_VERSION, **record})
+
+
+def study_id(out: Path) -> str:
+    """Return the id by which devices know the study. It follows a moved folder, but no copy."""
+    record = _stored(out / _RECORD)
+    if "id" not in record:  # Up to version 3, a device's file is known only by its contents.
+        has_shipped = (out / "devices").is_dir() and record.get("published", {}).get(SHIP)
+        return has_shipped or secrets.token_hex()
+    original = Path(record["folder"])
+    is_copy = original != out.resolve() and _stored(original / _RECORD).get("id") == record["id"]
+    return secrets.token_hex() if is_copy else record["id"]
 
 
 def _data_of(study: Study) -> dict[str, str]:

@@ -17,6 +17,7 @@ from edge_rec.report.compare import Comparison
 from edge_rec.report.stats.device_rows import DeviceRuns
 from edge_rec.study.device_job import JOBS
 from edge_rec.study.evaluation import Evaluation
+from edge_rec.study.folder import study_id
 from edge_rec.study.pack import MANIFEST, fill_pack
 from edge_rec.study.progress import Tracker
 from edge_rec.study.steps import Evaluate
@@ -66,11 +67,12 @@ def measure_rows(
     return measured
 
 
-def ship(devices: Sequence[Device], comparison: Comparison, models: Path, name: str) -> None:
+def ship(devices: Sequence[Device], comparison: Comparison, models: Path, out: Path) -> None:
     """Put each device's chosen file on it. `models` is the folder of the evaluated files."""
     chosen = {choice.get("host"): choice["run"] for choice in comparison.verdict["ship"]}
     rows, refitted = {row["name"]: row for row in comparison.rows}, comparison.selection.refitted
     for device in devices:
         if row := rows.get(chosen.get(device.host, "")):
             file = models / row["model"]
-            device.ship((refitted or {}).get(file.stem, file), name, str(row["engine"]))
+            file = (refitted or {}).get(file.stem, file)
+            device.ship(file, out.resolve().name, str(row["engine"]), study_id(out))

@@ -62,7 +62,7 @@ def run_study(
         if others:
             add_spread(comparison, others)
         publish(comparison, out, out / "gguf", recipe)
-        ship(devices, comparison, out / "gguf", out.resolve().name)
+        ship(devices, comparison, out / "gguf", out)
         return comparison
 
 
@@ -106,7 +106,7 @@ def run_pack(
         failed = unbuilt | tracker.failed_rows
         comparison = compare(runs, budgets, failed, dataset=evaluation.dataset, devices=measured)
         publish(comparison, out, pack)
-        ship(devices, comparison, pack, out.resolve().name)
+        ship(devices, comparison, pack, out)
         return comparison
 
 

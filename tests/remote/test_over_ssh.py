@@ -20,6 +20,7 @@ import requests
 from edge_rec import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.remote import package
+from edge_rec.remote.device import Device
 from edge_rec.remote.ssh import Connection
 from tests.support.processes import PATIENCE, lists_of, wait_for
 
@@ -119,6 +120,24 @@ def test_a_study_survives_a_dropped_connection_and_then_sends_nothing_again(
     sent = sum(map(int, re.findall(r"Transferred: sent (\d+)", log.read_text())))
     assert 0 < sent < 100_000
     check_the_manuals_unit(pi.home, out / "ship.gguf")
+
+
+def test_a_full_disk_on_the_device_is_named_and_leaves_no_part_of_a_file(pi, tmp_path, monkeypatch):
+    (device := Device("pi")).install()
+    (model := tmp_path / "m.gguf").write_bytes(b"earlier")
+    device.ship(model, "店", "ggml", "id")
+    model.write_bytes(os.urandom(2_000_000))
+    device.send({file_digest(model): model})
+    root = pi.home / ".edge-rec"
+    before = set(root.glob("files/*"))
+
+    monkeypatch.setattr(device.connection, "_ssh", [*device.connection._ssh, "ulimit -f 1000;"])
+    for _ in ("copying it into ship/", "sending it"):
+        with pytest.raises(UserError, match=r"disk .*is full"):
+            device.ship(model, "店", "ggml", "id")
+        assert {f.name: f.read_bytes() for f in root.glob("ship/*")} == {"店.gguf": b"earlier"}
+        assert set(root.glob("files/*")) == before
+        model.write_bytes(os.urandom(2_000_000))
 
 
 def test_doctor_checks_this_very_code_on_the_device(cli, pi):
