@@ -286,6 +286,14 @@ def test_a_renamed_item_ranks_as_before_and_a_withdrawn_one_returns_only_if_aske
     assert {i.id: i.title for i in found}["4"] == "Halo Anniversary"
 
 
+def test_the_charges_in_a_product_export_are_not_recommended(cli, titles_gguf, tmp_path):
+    (items := tmp_path / "items.csv").write_text("item_id,title\nP,POSTAGE\nN,Postage Album\n")
+    outcome = cli("update", titles_gguf, "--items", items, "--out", new := tmp_path / "new.gguf")
+    assert "'POSTAGE' is a charge" in outcome.err
+    with Recommender(new, threads=1) as updated:
+        assert {"P", "N"} & {item.id for item in updated.recommend(["1"], 99)} == {"N"}
+
+
 def test_an_item_file_with_shifted_ids_is_refused(cli, titles_gguf, dataset, tmp_path):
     shifted = {str(n): {"title": dataset.titles[str(n + 1)]} for n in range(20)}
     (items := tmp_path / "items.json").write_text(json.dumps(shifted))

@@ -1,5 +1,6 @@
 """Add, rename and withdraw the items of a GGUF file's catalogue, without training."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from edge_rec.core.inputs import check_not_an_input, protect
 from edge_rec.core.provenance import with_origin
 from edge_rec.core.reading import digest, file_digest
 from edge_rec.core.writing import new_file
+from edge_rec.data.charges import is_charge
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.prepare import read_all_items
 from edge_rec.data.raw.options import PrepareOptions
@@ -27,6 +29,8 @@ from edge_rec.prompts.catalog import Catalog
 from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
+
+log = logging.getLogger(__name__)
 
 
 def update(
@@ -119,6 +123,10 @@ def _withdrawn(
     restored, more = lookup.read_list(options.restore) if options.restore else ([], [])
     if both := set(gone).intersection(restored):
         raise UserError(f"Both --withdraw and --restore name {min(both)!r}. Remove it from one.")
-    if len(withdrawn := earlier.union(gone).difference(restored)) == len(catalog.ids) + len(new):
+    charges = [item for item, title in new.items() if is_charge(title) and item not in restored]
+    for item in charges:
+        log.warning("%r is a charge, so it is withdrawn. --restore recommends it.", new[item])
+    withdrawn = earlier.union(gone, charges).difference(restored)
+    if len(withdrawn) == len(catalog.ids) + len(new):
         raise UserError(f"{options.withdraw} withdraws every item, so none could be recommended.")
     return withdrawn, unknown + more
