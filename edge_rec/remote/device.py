@@ -11,6 +11,7 @@ from edge_rec.core.errors import UserError, is_disk_full
 from edge_rec.core.reading import file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.remote import package
+from edge_rec.remote.installer import CHECK_PYTHON
 from edge_rec.remote.ssh import ROOT, Connection, DeviceError
 
 log = logging.getLogger(__name__)
@@ -23,18 +24,17 @@ command -v rsync >/dev/null || { echo 'Error: It has no rsync: apt install rsync
 chmod 700 .; mkdir -p "$@"
 """
 # ssh starts no login shell, so a Mac's PATH lacks the folders of Homebrew and of python.org.
-_INSTALL = """
+_INSTALL = f"""
 PATH=$PATH:/opt/homebrew/bin:/usr/local/bin:$HOME/.local/bin
 code=$1; shift
-for python in python3 python3.14 python3.13 python3.12 python3.11 /opt/homebrew/bin/python3 \
-    /usr/local/bin/python3; do
-  if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+for python in python3 python3.14 python3.13 python3.12 python3.11; do
+  if "$python" -c '{CHECK_PYTHON}' 2>/dev/null; then
     "$python" -I "$code/edge_rec/remote/installer.py" "$@"
     [ ! -e "$code/checked" ] || echo checked
     exit
   fi
 done
-echo 'Error: It has no Python 3.11 or later. On a Mac: brew install python' >&2; exit 2
+echo 'Error: It has no Python 3.11 to 3.14. On a Mac: brew install python@3.13' >&2; exit 2
 """
 _PYTHON = 'export PYTHONPATH="$PWD/$1" PYTHONUTF8=1; code=$1; shift'
 _DOCTOR = f"""{_PYTHON}

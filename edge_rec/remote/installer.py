@@ -15,8 +15,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+CHECK_PYTHON = "import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))"
+"""Only these versions have wheels of all that constraints.txt names."""
 _VENV, _WHEELS, _LAUNCHER = Path("venv"), Path("wheels"), Path("bin/edge-rec")
-_REQUIREMENTS = Path("requirements.txt")
+_REQUIREMENTS, _CONSTRAINTS = Path("requirements.txt"), Path("constraints.txt")
 _PYTHON, _INSTALLED, _UNFINISHED = _VENV / "bin/python", _VENV / "installed", _VENV / "unfinished"
 _BYTES_FOR_A_COMPILER, _BYTES_RESERVED = 450_000_000, 400_000_000
 
@@ -46,6 +48,10 @@ def _venv_has(module: str) -> bool:
     return _PYTHON.exists() and _succeeds(_PYTHON, "-I", "-c", code)
 
 
+def _venv_is_usable() -> bool:
+    return not _UNFINISHED.exists() and _venv_has("pip") and _succeeds(_PYTHON, "-c", CHECK_PYTHON)
+
+
 def _build_settings() -> dict[str, str]:
     """Return the environment in which llama-cpp-python compiles within this machine's memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -61,7 +67,7 @@ def _build_settings() -> dict[str, str]:
 
 def _install() -> None:
     """Make a virtual environment unless there is a whole one, and install into it."""
-    if _UNFINISHED.exists() or not _venv_has("pip"):
+    if not _venv_is_usable():
         shutil.rmtree(_VENV, ignore_errors=True)
         _VENV.mkdir()
         _UNFINISHED.touch()
@@ -85,8 +91,9 @@ def _install() -> None:
     if not succeeded:
         sys.exit(
             f"Error: pip could not install what {_REQUIREMENTS.absolute()} lists. Without a "
-            f"network, {_WHEELS.absolute()} needs a wheel of each, and of its dependencies. On a "
-            "like machine that is online: pip wheel -r requirements.txt --wheel-dir wheels"
+            f"network, {_WHEELS.absolute()} needs wheels of the versions in {_CONSTRAINTS}. Copy "
+            "both files to a like machine that is online, and there: "
+            f"pip wheel -r {_REQUIREMENTS} --wheel-dir wheels"
         )
 
 
@@ -104,10 +111,10 @@ def main(requirements: list[str]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if sys.maxsize < 2**32:
         sys.exit("Error: Its Python is 32-bit. Install a 64-bit system.")
-    wanted, code = (
-        "".join(f"{line}\n" for line in requirements),
-        Path(__file__).absolute().parents[2],
-    )
+    code = Path(__file__).absolute().parents[2]
+    listed = "".join(f"{line}\n" for line in (f"--constraint {_CONSTRAINTS}", *requirements))
+    versions = Path(__file__).with_name(_CONSTRAINTS.name).read_text()
+    wanted = listed + versions
     with Path("install.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -115,9 +122,10 @@ def main(requirements: list[str]) -> None:
             _say("Waiting for an earlier install, which is still running.")
             fcntl.flock(lock, fcntl.LOCK_EX)
         is_current = _INSTALLED.exists() and _INSTALLED.read_text() == wanted
-        if not is_current or _UNFINISHED.exists() or not _venv_has("pip"):
+        if not is_current or not _venv_is_usable():
             (code / "checked").unlink(missing_ok=True)
-            _REQUIREMENTS.write_text(wanted)
+            _REQUIREMENTS.write_text(listed)
+            _CONSTRAINTS.write_text(versions)
             _install()
             _INSTALLED.write_text(wanted)
         _write_launcher(code)

@@ -150,6 +150,19 @@ def test_doctor_checks_this_very_code_on_the_device(cli, pi):
     assert [path.name for path in pi.home.iterdir()] == [".edge-rec"]
 
 
+def test_a_device_is_held_to_the_tested_versions(pi, tmp_path, monkeypatch):
+    """Its pip has no index, so it fails if it is asked for a version that is not installed."""
+    Device("pi").install()
+    ignored = shutil.ignore_patterns("__pycache__")
+    monkeypatch.setattr(package, "FOLDER", tmp_path / "edge_rec")
+    shutil.copytree(ROOT / "edge_rec", package.FOLDER, ignore=ignored)
+    versions = package.FOLDER / "remote/constraints.txt"
+    assert versions.read_text() == (ROOT / "constraints.txt").read_text()
+    versions.write_text("tenacity==9.0.0\n")
+    with pytest.raises(UserError, match="pip could not install"):
+        Device("pi").install()
+
+
 def test_an_unknown_host_key_is_refused_before_any_work(cli, pi, data, tmp_path):
     known = (pi.folder / "known_hosts").read_bytes()
     outcome = cli("run", data, "--on", "stranger", "--out", tmp_path / "out")
