@@ -1,4 +1,3 @@
-PYTHON ?= python3
 RUN := .venv/bin/python -m
 # Only Linux can pin each test process to its own cores. In file order, the slow walks start early.
 PARALLEL := $(if $(filter Linux,$(shell uname)),--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder)

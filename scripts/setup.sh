@@ -1,10 +1,10 @@
 #!/bin/sh
 # Installs edge-rec into .venv, at the versions in constraints.txt, with one of its extras:
 #   sh scripts/setup.sh serve|build|dev
+# $PYTHON names the Python to use. Without it, .venv keeps its own, and a new one gets python3.
 # `serve` is all that a device needs. It does nothing if that is already done.
 set -eu
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
 extra=${1:-build}
 
 fail() {
@@ -24,9 +24,23 @@ llama_works() {
     .venv/bin/python -c 'from edge_rec.runtime.bindings.ggml import ggml; ggml()' 2>/dev/null
 }
 
+# Only these versions have wheels of all that constraints.txt names.
+is_supported() {
+    "$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'
+}
+
+installation_of() {
+    "$1" -c 'import os, sys; print(os.path.realpath(sys.base_prefix), sys.version)'
+}
+
+venv_is_usable() {
+    .venv/bin/python -m pip --version >/dev/null 2>&1 && is_supported .venv/bin/python || return 1
+    [ -z "${PYTHON:-}" ] || [ "$(installation_of "$PYTHON")" = "$(installation_of .venv/bin/python)" ]
+}
+
 # torch has no wheels for an older system, and that should show before minutes of compiling.
 check_system() {
-    "$python" - <<'END' || fail "torch needs 64-bit Linux with glibc 2.28, or macOS 14 on Apple silicon.
+    .venv/bin/python - <<'END' || fail "torch needs 64-bit Linux with glibc 2.28, or macOS 14 on Apple silicon.
 To evaluate and serve only, which needs no torch: make device"
 import platform, sys
 mac = platform.mac_ver()[0]
@@ -67,10 +81,14 @@ install_cpu_torch() {
         echo "PyTorch's CPU builds cannot be reached, so torch comes with the other packages."
 }
 
-if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
-        fail "edge-rec needs Python 3.11 or later. Name one: make PYTHON=python3.11"
-    "$python" -m venv .venv ||
+if ! venv_is_usable; then
+    python=${PYTHON:-python3}
+    is_supported "$python" ||
+        fail "edge-rec needs Python 3.11 to 3.14, and '$python' is not one. Name one: make PYTHON=python3.13"
+    # The command may be that of .venv itself, which is about to be emptied.
+    python=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
+    echo "Making a new .venv with $python."
+    "$python" -m venv --clear .venv ||
         fail "Python cannot make a virtual environment. On Debian: sudo apt install python3-venv"
 fi
 
