@@ -1,20 +1,21 @@
-"""How often do the intervals of `compare` hold the true difference?
+"""How often do the intervals of `compare` hold the true retention?
 
     python benchmarks/interval_coverage.py REFERENCE_RUN RUN...
 
 The runs' users stand for a whole population, whose differences are then known. Samples of
-several sizes are drawn from it with replacement, and compared as `compare` would.
+several sizes are drawn from it with replacement, and compared as `compare` would. The last
+size is a study's: it starts from 200 users, and grows until the interval is ±2.5 points.
 """
 
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import typer
 
 from edge_rec.evaluation.runs.folder import Run, read_run
-from edge_rec.report.stats.paired import run_difference, z_for
+from edge_rec.report.stats.paired import run_difference
+from edge_rec.report.verdict.sample_size import next_users
 
 
 def sample_of(run: Run, drawn: list[str]) -> Run:
@@ -23,25 +24,28 @@ def sample_of(run: Run, drawn: list[str]) -> Run:
     return sample
 
 
+def holds(reference: Run, run: Run, drawn: list[str], users: int | None) -> bool:
+    """Tell whether the interval of retention holds the truth, on a fixed or a grown sample."""
+    size, wanted = 0, users or 200
+    while wanted > size:
+        size = wanted
+        found = run_difference(sample_of(reference, drawn[:size]), sample_of(run, drawn[:size]))
+        if not found or found.retained_half_width is None:
+            return True  # It claims nothing.
+        reach, change = found.retained_half_width, found.mean / found.reference
+        wanted = users or min(next_users(size, reach), len(drawn))
+    truth = sum(run.gains[case] for case in reference.gains) / sum(reference.gains.values())
+    return abs(1 + change - truth) <= reach
+
+
 def main(folders: list[Path], trials: int = 1000) -> None:
-    runs = [read_run(folder, brief=True) for folder in folders]
-    cases, rows = list(runs[0].lines), len(runs) - 1
-    truths = [fmean(run.gains[c] - runs[0].gains[c] for c in cases) for run in runs[1:]]
-    rng = np.random.default_rng(0)
-    print(f"{trials} samples of each size, {rows} rows against the first")
-    print("users   one row alone (lowest to highest)   all rows together")
-    for users in (200, 500, 1000):
-        held = np.zeros((2, trials, rows), bool)
-        for trial in range(trials):
-            drawn = [cases[number] for number in rng.integers(len(cases), size=users)]
-            reference, *others = (sample_of(run, drawn) for run in runs)
-            for row, (other, truth) in enumerate(zip(others, truths, strict=True)):
-                found = run_difference(reference, other, 1)
-                assert found
-                reach = (found.high - found.low) / 2 * np.array([1, z_for(rows) / z_for(1)])
-                held[:, trial, row] = abs(found.mean - truth) <= reach
-        alone, together = held[0].mean(axis=0), held[1].all(axis=1).mean()
-        print(f"{users:5}   {alone.min():16.1%} to {alone.max():6.1%}   {together:24.1%}")
+    reference, *runs = (read_run(folder, brief=True) for folder in folders)
+    cases, rng = list(reference.lines), np.random.default_rng(0)
+    print(f"{trials} samples of each size. The lowest and highest coverage of {len(runs)} rows:")
+    for users in (200, 500, 1000, None):
+        samples = (rng.choice(cases, users or len(cases)).tolist() for _ in range(trials))
+        held = np.mean([[holds(reference, run, s, users) for run in runs] for s in samples], axis=0)
+        print(f"{users or 'grown':>5}   {held.min():.1%} to {held.max():.1%}")
 
 
 if __name__ == "__main__":

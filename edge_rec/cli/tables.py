@@ -68,18 +68,21 @@ def _stacked(table: Table, width: int) -> list[Table]:
     return parts
 
 
-def _table_view(table: Table, verdict: str, columns: str | None, width: int) -> RenderableType:
+def _table_view(
+    table: Table, verdict: list[str], columns: str | None, width: int
+) -> RenderableType:
     if columns:
         table = table.chosen(columns)
     else:
         # On a terminal of the usual width, a comparison has only the main columns.
-        room = width if width > _USUAL_WIDTH or len(table.names) == 1 else 0
-        table = table.widened(partial(_fits, room))
+        is_short = width <= _USUAL_WIDTH and len(table.names) > 1
+        table = (table.only(table.main) if is_short else table).widened(partial(_fits, width))
     parts = _stacked(table, width) if columns or width < _USUAL_WIDTH else [table]
     shown: list[RenderableType] = [plain(table.title, "bold"), ""]
     for part in parts:
         shown += [grid(_wrapped(part, width)), ""]
-    shown += [plain(verdict, "bold"), ""] if verdict else []
+    for number, paragraph in enumerate(verdict):
+        shown += [plain(paragraph, "" if number else "bold"), ""]
     return Group(
         *shown,
         *(plain(note, "dim") for note in (table.legend, *table.notes, *table.details) if note),
@@ -90,7 +93,7 @@ def run_view(summary: RunSummary, width: int) -> RenderableType:
     row = as_row(summary, summary["model"])
     table = table_of([row], leakage_notes([row]) + _measured(row))
     return _table_view(
-        replace(table, notes=table.notes + table.details, details=[]), "", None, width
+        replace(table, notes=table.notes + table.details, details=[]), [], None, width
     )
 
 
@@ -119,11 +122,11 @@ def _measured(summary: Row) -> list[str]:
 
 
 def timed_view(table: Table, columns: str | None, width: int) -> RenderableType:
-    return _table_view(table, "", columns or "all", width)
+    return _table_view(table, [], columns or "all", width)
 
 
 def comparison_view(comparison: "Comparison", columns: str | None, width: int) -> RenderableType:
-    return _table_view(comparison.table, comparison.verdict["text"], columns, width)
+    return _table_view(comparison.table, comparison.paragraphs, columns, width)
 
 
 def items_view(items: list[dict[str, Any]], target: str | None = None) -> Grid:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
@@ -20,11 +20,13 @@ from edge_rec.report.render.exports import as_csv, as_markdown
 from edge_rec.report.render.inline import as_html, as_text
 from edge_rec.report.render.latex import as_latex
 from edge_rec.report.render.notes import comparison_notes, notes_on_undecided
-from edge_rec.report.render.sentences import verdict_record
+from edge_rec.report.render.sentences import paragraphs_of, verdict_record
 from edge_rec.report.render.table import Table, table_of
 from edge_rec.report.stats.allowance import expected_figures
 from edge_rec.report.stats.device_rows import DeviceRuns, name_on, with_device_costs
 from edge_rec.report.stats.rows import ComparedRun, entries_of
+from edge_rec.report.verdict.findings import Finding, findings_of
+from edge_rec.report.verdict.sample_size import users_to_decide
 from edge_rec.report.verdict.selection import Selection, select
 
 _EXPECTED_KEYS = {"expected_retained", "expected_retained_ci", "expected_users"}
@@ -52,13 +54,26 @@ class Comparison:
         return [entry.shown for entry in self.entries]
 
     @cached_property
+    def _findings(self) -> list[Finding]:
+        return findings_of(self.selection)
+
+    @cached_property
     def verdict(self) -> Verdict:
-        return verdict_record(self.selection)
+        return verdict_record(self._findings, self.selection)
+
+    @property
+    def paragraphs(self) -> list[str]:
+        """The verdict's text: its message, and then what supports it."""
+        return paragraphs_of(self._findings, self.selection)
 
     @property
     def table(self) -> Table:
-        table = table_of(self.rows, self.notes, self.selection.budgets.margin, self.details)
+        table = table_of(self.rows, self.notes, self.selection.budgets, self.details)
         return table.with_failed(self.failed)
+
+    def users_to_decide(self, most: int) -> dict[str, int]:
+        """Return how many users each run that needs more should have next, up to `most`."""
+        return users_to_decide(self.selection, most)
 
     def with_refitted(self, files: Mapping[str, Path]) -> "Comparison":
         """Add the files that were refitted on all the data, by their variants' names."""
@@ -179,11 +194,14 @@ def _add_expected(
 
 
 def _carry_expected(entries: list[ComparedRun], earlier: Sequence[Mapping[str, object]]) -> None:
-    """Copy the earlier expected retention to each row whose run and reference are unchanged."""
-    unchanged = [
-        all(entry.row.get(key) == row.get(key) for key in ("model_sha256", "protocol", "metrics"))
-        for entry, row in zip(entries, earlier, strict=True)
-    ]
+    """Copy the earlier expected retention where a run and the reference have only gained users."""
+
+    def is_unchanged(row: Mapping[str, Any], old: Mapping[str, Any]) -> bool:
+        same = ["model_sha256", "prompt", *["metrics"] * (row["users"] == old.get("users"))]
+        protocols = [{**each.get("protocol", {}), "users": None} for each in (row, old)]
+        return all(row.get(key) == old.get(key) for key in same) and protocols[0] == protocols[1]
+
+    unchanged = [is_unchanged(e.row, row) for e, row in zip(entries, earlier, strict=True)]
     for entry, row, same in zip(entries, earlier, unchanged, strict=True):
         if same and unchanged[0] and row.keys() >= _EXPECTED_KEYS:
             old = cast(Row, row)  # Version 0.1.0 stored the sampling interval alone.

@@ -7,10 +7,13 @@ from typing_extensions import TypedDict
 from edge_rec.evaluation.runs.records import Energy, RunSummary
 
 Judgement = Literal["the same", "better", "no worse", "worse", "too few users"]
+Evidence = Literal["measured", "expected", "overlap"]
+"""Hits, expected retention, or the overlap of the lists: the strongest first."""
 
 
 class ListAgreement(TypedDict, total=False):
     overlap: float
+    overlap_ci: list[float] | None
     identical: float
     target_score_delta: float | None
     target_score_delta_ci: list[float] | None
@@ -25,6 +28,8 @@ class PairedFigures(ListAgreement, total=False):
     paired_users: int
     differing_users: int
     too_few_users: bool
+    paired_metrics: dict[str, float]
+    """Its metrics over the users that it shares with the reference."""
     reference_mean: float
     retained_ci: list[float] | None
     users_needed: int | None
@@ -57,7 +62,7 @@ class JoinedFigures(PairedFigures):
     users: int
     metrics: dict[str, float]
     mean_target_score: float | None
-    coverage: float
+    coverage: float | None
 
 
 class JoinAgreement(ListAgreement):
@@ -68,7 +73,7 @@ class Row(RunSummary, PairedFigures, ExpectedFigures, LatencyRatio, total=False)
     name: str
     host: str | None
     """After --on: the device that gave its costs, or None if none did."""
-    coverage: float
+    coverage: float | None
     timed_requests: int
     energy: Energy
     joined: JoinedFigures
@@ -92,9 +97,9 @@ class Verdict(TypedDict):
     withheld: Literal["below_baseline", "hardly_trained"] | None
     """Why the best file is not recommended, if it is not."""
     best: list[ChosenFile]
-    """The best file in budget on each device, or without budgets of all, even if it is withheld."""
-    evidence: Literal["measured", "expected"]
-    """Whether the choice rests on hits alone, or on expected retention."""
+    """The best file in budget on each device, even if it is withheld."""
+    evidence: Evidence
+    """What the choice rests on."""
     all_data_files: NotRequired[list[str]]
 
 

@@ -12,7 +12,7 @@ from tests.support.runs import TOP, file_facts, ranks, write
 
 
 @pytest.mark.parametrize("others", [1, 4])
-def test_the_difference_and_its_interval_equal_scipys_paired_test(cli, run, others):
+def test_the_interval_equals_scipys_paired_test_however_many_rows_there_are(cli, run, others):
     rng = random.Random(0)
     first = [rng.randint(1, 40) for _ in range(3000)]
     second = [max(1, rank + rng.randint(-2, 3)) for rank in first]
@@ -22,23 +22,22 @@ def test_the_difference_and_its_interval_equal_scipys_paired_test(cli, run, othe
     assert [row["name"] for row in rows] == [folder.name for folder in folders]
     assert "delta" not in rows[0]
     assert rows[1]["delta"] == pytest.approx((sum(gains[0]) - sum(gains[1])) / 3000)
-    expected = stats.ttest_rel(*gains).confidence_interval(1 - 0.05 / others)
+    expected = stats.ttest_rel(*gains).confidence_interval()
     assert rows[1]["delta_ci"] == pytest.approx(list(expected), abs=1e-5)
 
 
 @pytest.mark.parametrize(("users", "most"), [(100, 1), (3000, 0.975)])
-@pytest.mark.parametrize("rows", [1, 5])
-def test_all_intervals_together_hold_the_truth_about_95_times_in_100(users, most, rows):
+def test_an_interval_holds_the_truth_about_95_times_in_100(users, most):
     rng, held = np.random.default_rng(0), 0
     for _ in range(1500):
         reference = (rng.random(users) < 0.12) * rng.choice([1, 0.63, 0.5, 0.3], users)
         # A row loses 30% of the hits, and gains 0.4 on 2% of the misses.
-        draws = rng.random((rows, users))
-        others = np.where(reference > 0, reference * (draws > 0.3), 0.4 * (draws < 0.02))
+        draws = rng.random(users)
+        other = np.where(reference > 0, reference * (draws > 0.3), 0.4 * (draws < 0.02))
         truth = -0.3 * 0.12 * np.mean([1, 0.63, 0.5, 0.3]) + 0.88 * 0.02 * 0.4
         of_lists = 0.3 * 0.12 * np.mean(np.square([1, 0.63, 0.5, 0.3])) + 0.88 * 0.02 * 0.4**2
-        found = [difference(reference, other, rows, of_lists=of_lists) for other in others]
-        held += all(each.low <= truth <= each.high for each in found)
+        found = difference(reference, other, of_lists=of_lists)
+        held += found.low <= truth <= found.high
     assert 0.93 <= held / 1500 <= most
 
 

@@ -10,8 +10,9 @@ import pytest
 from edge_rec import api
 from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.report.budgets import Budgets
 from edge_rec.report.stats.allowance import expected_figures
-from edge_rec.report.verdict.loss import evidence_of_small_loss
+from edge_rec.report.verdict.evidence import evidence_of_small_loss
 from tests.support.models import factor, to_gguf
 from tests.support.oracles import brute_force_with_term, load_with_transformers, prompter_of
 
@@ -103,8 +104,9 @@ def test_the_interval_holds_measured_figures_that_sampling_alone_missed(sampling
 
 def test_hits_overrule_it():
     row = {"judgement": "worse", "reference_mean": 0.1, "expected_retained_ci": [0.991, 1]}
-    assert evidence_of_small_loss(row | {"delta_ci": [-0.003, -0.0001]}, 0.02) == "expected"
-    assert evidence_of_small_loss(row | {"delta_ci": [-0.006, -0.003]}, 0.02) is None
+    row |= {"paired_users": 1000, "delta": -0.002}
+    assert evidence_of_small_loss(row | {"delta_ci": [-0.003, -0.0001]}, Budgets()) == "expected"
+    assert evidence_of_small_loss(row | {"delta_ci": [-0.006, -0.003]}, Budgets()) is None
 
 
 def test_the_references_file_must_be_there(cli, runs, data, tmp_path):

@@ -147,8 +147,9 @@ def test_a_sweep_draws_variants_that_differ_in_a_second_option(run, second):
 
 def test_groups_hold_the_users_of_their_range(run):
     folder = run("a", ranks(100, 40), None, lambda user: {"history_length": user})
-    groups = quality_by_group(read_run(folder), "history_length", [0, 30, 50, 95])
+    groups = quality_by_group(whole := read_run(folder), whole, "history_length", [0, 30, 50, 95])
     assert groups == {0: (1, 30), 1: (0.5, 20), 2: (0, 45)}
+    assert not quality_by_group(read_run(run("b", ranks(50, 40))), whole, "history_length", [0])
 
 
 def test_the_page_in_a_real_browser(written):

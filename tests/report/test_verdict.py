@@ -65,8 +65,9 @@ def test_when_none_fits_the_exit_status_is_3(cli, study, tmp_path, budgets, caus
 def test_without_budgets_it_sets_quantization_against_svd(cli, study):
     verdict = cli("compare", *study, "--json").json["verdict"]
     assert verdict["fits"] is None
-    assert verdict["text"].startswith("Quantization alone (q4) ranks better than SVD alone (svd).")
-    assert verdict["text"].endswith("under 2% is q4.gguf (3.0 MB).")
+    assert verdict["text"].startswith("Ship q4.gguf (3.0 MB, 99.8% ±0.5 of NDCG@10 retained).")
+    assert "quantization alone (q4, 3.0 MB) keeps more than SVD alone (svd, 5.0" in verdict["text"]
+    assert "by hits (NDCG@10 0.7980 against 0.7200)" in verdict["text"]
 
 
 @pytest.mark.parametrize("differing", ["origin", "training", "file"])
@@ -82,7 +83,7 @@ def test_compression_is_not_credited_with_a_difference_between_models(cli, run, 
             del facts["provenance"]["training"]
     folders = run("svd", ranks(200, 50), svd), run("small", ranks(200, 100), small)
     assert cli("compare", *folders, "--json").json["verdict"]["text"] == (
-        "The other model, small (NDCG@10 0.5000), is better than the best file, svd.gguf."
+        "The other model small (NDCG@10 0.5000) is measurably better than svd.gguf (0.2500)."
     )
 
 
@@ -112,7 +113,7 @@ def test_each_device_is_judged_by_its_own_costs_and_the_workstations_quality(cli
         ("Pi", "Pi-both"),
         ("Mac", "Mac-q4"),
     ]
-    assert "Pi: Ship both.gguf (2.0 MB, 80.0% of NDCG@10 retained)" in verdict["text"]
+    assert "Pi: Ship both.gguf (2.0 MB, 80.0% ±2.8 of NDCG@10 retained)" in verdict["text"]
     assert verdict["text"].endswith("so they are left out: f16, svd.")
     assert cli("compare", *study, *on_devices, "--max-latency", 100).status == 3
     assert "Ship f16.gguf" in cli("compare", *study, *on_devices, "--max-loss", 0).out

@@ -54,6 +54,27 @@ def test_a_baseline_in_the_first_row_counts_and_other_reference_lists_do_not(run
 def test_a_baseline_that_is_ahead_by_chance_withholds_nothing(file, baseline):
     verdict = verdict_of([file("q4", 50), baseline("markov", 51)], size="9MB")
     assert verdict["text"].startswith("Ship q4.gguf") and verdict["withheld"] is None
+    assert "is ahead of q4.gguf" in verdict["text"] and "as good" not in verdict["text"]
+
+
+@pytest.mark.parametrize(("wins", "losses", "rank"), [(14, 2, 1), (14, 2, 9), (10, 1, 5)])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_baseline_that_wins_on_few_users_withholds_the_file(run, wins, losses, rank, rows):
+    def hitting(users):
+        others = [f"{users.start}-{n}" for n in range(9)]
+        items = [*others[: rank - 1], "1", *others[rank - 1 :]]
+        return lambda user: {"items": items if user in users else others}
+
+    own, theirs = hitting(range(losses)), hitting(range(20, 20 + wins))
+    files = [run(f"f{n}", [1] * 80, file_facts(f"f{n}", 2), own) for n in range(rows)]
+    verdict = verdict_of([*files, run("similar", [1] * 80, BASELINE, theirs)], size="9MB")
+    assert (verdict["withheld"], verdict["ship"]) == ("below_baseline", [])
+
+
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_a_verdict_on_validation_targets_says_that_the_model_was_fitted_on_them(run, split):
+    folder = run("q4", ranks(USERS, 50), file_facts("q4", 2), split=split)
+    assert ("was fitted" in verdict_of([folder], size="9MB")["text"]) == (split == "valid")
 
 
 def test_a_file_in_budget_that_beats_the_baseline_ships_in_its_place(file, baseline):
@@ -82,6 +103,7 @@ def test_an_untuned_model_that_does_not_beat_popularity_gets_the_line_that_tunes
     comparison = compare([model, baseline("popularity", 10)], Budgets())
     assert comparison.verdict["text"].startswith("The uncompressed model does not ")
     assert "--base org/llm" in comparison.verdict["text"]
+    assert not compare(comparison.folders, Budgets(size="9MB")).verdict["ship"]
     named = comparison.with_training_arguments(["--data", "no such data", "--base", "llm"])
     program, *arguments = shlex.split(named.verdict["text"].split("`")[1])
     assert program == "edge-rec" and cli(*arguments).refused("no such data")

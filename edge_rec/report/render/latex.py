@@ -46,7 +46,7 @@ def as_latex(rows: list[Row], table: Table, label: str) -> str:
     if any(marks) and marked in table.headings:
         caption += (
             rf" $\dagger$ ($\ddagger$): {_escaped(metric)} is significantly lower (higher) "
-            r"than in the first row (paired, 95\%, Bonferroni-corrected)."
+            r"than in the first row (paired, 95\%)."
         )
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",

@@ -54,7 +54,8 @@ def notes_on_flags(rows: list[Row]) -> list[str]:
 
 
 def warnings_on(rows: list[Row]) -> list[str]:
-    notes = [note for note in (*map(_parse_figures, rows), *map(_proven, rows)) if note]
+    unproven = [row for row in rows if row.get("proven", 1) < 1]
+    notes = [note for note in (*map(_parse_figures, rows), *map(_proven, unproven)) if note]
     if rows[0]["dataset"].get("held_out_by") == "random":
         notes.append(
             "This is a random split: training holds later rows than the test, so the figures are "
@@ -169,11 +170,10 @@ def comparison_notes(entries: list[ComparedRun]) -> list[str]:
             f"Whether seen items were excluded is not known for {', '.join(unstated)}. If they "
             "were, pass --exclude-seen to `score`."
         )
-    if len({row["users"] for row in rows} | {row["paired_users"] for row in rows[1:]}) > 1:
-        counts = ", ".join(f"{row['name']} {row['paired_users']:,}" for row in rows[1:])
+    if any(row["paired_users"] < rows[0]["users"] for row in rows[1:]):
         notes.append(
-            "The runs cover different users. Each row's metrics are over its own, and its "
-            f"difference over those it shares with the first row: {counts}."
+            "The rows have different users. One with fewer than the first row shows only the "
+            "figures that are paired with it."
         )
     hosts = [*dict.fromkeys(host for row in rows if (host := row.get("host")))]
     notes += [_host_note([row for row in rows if row.get("host") == host]) for host in hosts] or [
@@ -228,8 +228,8 @@ def _host_note(rows: list[Row]) -> str:
 
 def _join_note(entry: ComparedRun) -> str:
     taken = f"{entry.name} takes its quality from {entry.quality_run.name}, a run of the same file."
-    if not (agreement := entry.row.get("agreement")):
-        return f"{taken} They share no user, so their lists could not be checked."
+    if "overlap" not in (agreement := entry.row.get("agreement", {"users": 0})):
+        return f"{taken} They share no user's list, so their lists could not be checked."
     return (
         f"{taken} On the {agreement['users']:,} users they share, the top {PRIMARY.k} overlap by "
         f"{agreement['overlap']:.0%}, and {agreement['identical']:.0%} of the lists are identical."

@@ -7,10 +7,10 @@ from jinja2 import Environment, StrictUndefined
 
 from edge_rec import __version__
 from edge_rec.core.text import amount_of_bytes, milliseconds, printable
-from edge_rec.evaluation.metrics import PRIMARY
 from edge_rec.report.records import SearchRecord, Verdict
 from edge_rec.report.render.plots import pictures
 from edge_rec.report.render.table import Table
+from edge_rec.report.stats.paired import top_of
 from edge_rec.report.stats.rows import ComparedRun
 
 
@@ -39,7 +39,7 @@ def _samples(entries: list[ComparedRun]) -> list[dict[str, Any]]:
     """Collect the first few users' lists from every run that has those users."""
     samples = []
     for user, first in entries[0].quality_run.lines.items():
-        if "recent" not in first:
+        if "recent" not in first or first["items"] is None:
             break
         lines = [
             (e.name, e.quality_run.lines[user]) for e in entries if user in e.quality_run.lines
@@ -50,8 +50,8 @@ def _samples(entries: list[ComparedRun]) -> list[dict[str, Any]]:
                 "recent": first["recent"],
                 "target": first["target"],
                 "titles": titles,
-                "reference": first["items"][: PRIMARY.k],
-                "lists": [(name, line["items"][: PRIMARY.k]) for name, line in lines],
+                "reference": top_of(first),
+                "lists": [(name, top_of(line)) for name, line in lines],
             }
         )
     return samples

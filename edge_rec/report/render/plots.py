@@ -131,7 +131,7 @@ def _by_group(
     legend: Legend = []
     users: dict[int, int] = {}
     for number, entry in enumerate(entries):
-        if groups := quality_by_group(entry.quality_run, key, starts):
+        if groups := quality_by_group(entry.quality_run, entry.reference, key, starts):
             means = [mean for mean, _ in groups.values()]
             legend.append((axes.plot(list(groups), means, **_look(number))[0], entry.name))
             users = {group: count for group, (_, count) in groups.items()} | users
@@ -142,10 +142,10 @@ def _by_group(
 
 
 _INTERVALS = (
-    "The grey line joins the files that no cheaper one beats. Bars are 95% confidence "
-    "intervals of the difference from the first row."
+    "Each point is the first row's quality plus the paired difference from it, with that "
+    "difference's 95% interval. The grey line joins the files that no cheaper one is above."
 )
-_GROUPS = "Groups of under 20 users are left out."
+_GROUPS = "Groups of under 20 users are left out, and so are rows with fewer users than the first."
 _by_size = partial(_against_cost, "size (MB)", lambda row: (row["file_bytes"] or 0) / 1e6, False)
 _by_latency = partial(
     _against_cost, "latency, 95th percentile (ms)", lambda row: row["latency_ms"]["p95"], True

@@ -2,35 +2,46 @@
 
 import shlex
 from pathlib import Path
-from typing import Literal, assert_never
+from typing import assert_never
 
 from edge_rec.core.provenance import FROM_SCRATCH
 from edge_rec.core.text import amount_of_bytes, milliseconds
-from edge_rec.report.records import ChosenFile, Verdict
-from edge_rec.report.render.table import retained
+from edge_rec.report.records import ChosenFile, Evidence, Row, Verdict
+from edge_rec.report.render.table import retained_text
 from edge_rec.report.stats.rows import ComparedRun
 from edge_rec.report.verdict import findings as found
-from edge_rec.report.verdict.objections import BelowBaseline, HardlyTrained
+from edge_rec.report.verdict.objections import (
+    BelowBaseline,
+    BelowPopularity,
+    HardlyTrained,
+    Objection,
+)
 from edge_rec.report.verdict.selection import Choice, Overrun, Selection
 
-_CAUSES: dict[type, Literal["below_baseline", "hardly_trained"]] = {
-    BelowBaseline: "below_baseline",
-    HardlyTrained: "hardly_trained",
-}
+_EVIDENCE = {"measured": "hits", "expected": "expected retention", "overlap": "overlap"}
 
 
-def verdict_record(selection: Selection) -> Verdict:
-    findings = found.findings_of(selection)
+def paragraphs_of(findings: list[found.Finding], selection: Selection) -> list[str]:
+    return [*dict.fromkeys(_sentence(finding, selection) for finding in findings)]
+
+
+def verdict_record(findings: list[found.Finding], selection: Selection) -> Verdict:
     chosen = [f for f in findings if isinstance(f, Choice) and not f.overruns]
     fits = bool(chosen) and len(chosen) == len(selection.choices)
     record: Verdict = {
-        "text": " ".join(dict.fromkeys(_sentence(finding, selection) for finding in findings)),
+        "text": " ".join(paragraphs_of(findings, selection)),
         "ship": [_chosen_file(choice.entry) for choice in chosen],
         "fits": fits if selection.budgets.are_set else None,
-        "withheld": next((_CAUSES[type(f)] for f in findings if type(f) in _CAUSES), None),
+        "withheld": None,
         "best": [*map(_chosen_file, selection.best)],
-        "evidence": "expected" if any(c.evidence == "expected" for c in chosen) else "measured",
+        "evidence": "measured",
     }
+    for choice in selection.choices:
+        if (evidence := choice.evidence or choice.ranked_by) and evidence != "measured":
+            record["evidence"] = evidence
+    if objection := next((f for f in findings if isinstance(f, Objection)), None):
+        is_brief = isinstance(objection, HardlyTrained)
+        record["withheld"] = "hardly_trained" if is_brief else "below_baseline"
     if files := [str(file) for f in findings if isinstance(f, found.Refitted) for file in f.files]:
         record["all_data_files"] = files
     return record
@@ -43,27 +54,24 @@ def _chosen_file(entry: ComparedRun) -> ChosenFile:
 
 def _sentence(finding: found.Finding, selection: Selection) -> str:
     margin = f"{100 * selection.budgets.margin:g}%"
-    best = "the best file in budget" if selection.choices else "the best file"
     match finding:
-        case found.BelowPopularity(model, popularity):
-            beat = "measurably beat" if model.paired_quality > popularity.paired_quality else "beat"
+        case BelowPopularity(model, popularity):
+            own, theirs = _paired_means(model, popularity)
             return (
-                f"The uncompressed model does not {beat} popularity ({model.run.metric} "
-                f"{model.quality:.4f} against {popularity.quality:.4f}), so these rows say little "
-                f"about compression. {_how_to_improve(model, selection)}"
+                f"The uncompressed model does not {'measurably ' * (own > theirs)}beat popularity "
+                f"({model.run.metric} {own:.4f} against {theirs:.4f}), so no file is recommended. "
+                + _how_to_improve(model, selection)
             )
         case BelowBaseline(file, baseline):
-            return (
-                f"{_rival(baseline)} is measurably better than {best}, {file.row['model']} "
-                f"({file.quality:.4f}), so that file is not recommended."
-            )
+            text = _rivalry(baseline, "is measurably better than", file)
+            is_tuned = "training" in file.row["provenance"]
+            advice = "" if is_tuned else f" {_how_to_improve(file, selection)}"
+            return f"{text}, so no file is recommended.{advice}"
         case HardlyTrained(file, epochs):
             return (
-                f"The model of {best}, {file.row['model']}, has hardly trained ({epochs:.1%} of "
-                "one pass over the data), so it is not recommended. Train it for more --minutes."
+                f"The model of {file.row['model']} has hardly trained ({epochs:.1%} of one pass "
+                "over the data), so it is not recommended. Train it for more --minutes."
             )
-        case found.Untuned(file):
-            return _how_to_improve(file, selection)
         case found.NoHits(entries):
             rows = selection.entries
             which = "file" if any(entry.has_hits for entry in rows) else "row"
@@ -78,33 +86,25 @@ def _sentence(finding: found.Finding, selection: Selection) -> str:
             return _on(device, f"No file fits: the nearest is {entry.row['model']}, but {faults}.")
         case found.NoFile():
             return "No file fits: none of these runs is of one."
-        case found.QuantizedOrSvd(device, quantized, svd, judgement):
-            first, second = f"alone ({quantized.name})", f"SVD alone ({svd.name})"
-            sentences = {
-                "the same": f"Quantization {first} gives the same lists as {second}.",
-                "better": f"Quantization {first} ranks better than {second}.",
-                "no worse": f"Quantization {first} ranks at most {margin} worse than {second}.",
-                "worse": f"Quantization {first} ranks worse than {second}.",
-            }
-            unclear = f"No measurable difference between quantization {first} and {second}."
-            return _on(device, sentences.get(judgement, unclear))
-        case found.SmallestGood(Choice(entry=entry, evidence=evidence)):
-            named = f"{entry.row['model']} ({amount_of_bytes(entry.file_bytes)})"
-            if "judgement" not in entry.shown:
-                return f"No file smaller than {named} is shown to lose under {margin}."
-            if evidence == "measured":
-                return f"The smallest file shown to lose under {margin} is {named}."
+        case found.BestVersion(choice):
+            best = "file in budget" if selection.budgets.are_set else "version of this model"
+            name, why = _file_name(choice, selection), _reason(choice, selection, margin)
+            text = f"The best {best} is {name} ({_figures(choice.entry)}). {why}"
+            return _on(choice.device, text)
+        case found.FittedOnTargets():
             return (
-                f"The smallest file expected to lose under {margin} is {named}. That is an "
-                "estimate from the first row's probabilities: there are too few hits to measure it."
+                "These are the validation targets, on which the model was fitted, so the figures "
+                "are too high. Confirm them with --split test."
             )
-        case found.Rival(rival, file, judgement):
-            name = "this file" if len(selection.choices) == 1 else file.row["model"]
-            name = name if selection.choices else f"the best file, {name}"
-            if judgement == "too few users":
-                return f"{_rival(rival)} may be as good: no measurable difference from {name}."
-            relation = "better than" if judgement == "better" else "as good as"
-            return f"{_rival(rival)} is {relation} {name}."
+        case found.QuantizedOrSvd():
+            return _quantized_or_svd(finding)
+        case found.Rival(rival, file, difference):
+            if difference.low > 0:
+                return _rivalry(rival, "is measurably better than", file) + "."
+            if difference.mean > 0:
+                return _rivalry(rival, "is ahead of", file) + ", though not measurably."
+            is_shown = difference.judge(selection.budgets.margin) != "too few users"
+            return _rivalry(rival, "is as good as" if is_shown else "may be as good as", file) + "."
         case found.Untimed(entries):
             names = ", ".join(entry.name for entry in entries)
             return f"These have no run on a device, so they are left out: {names}."
@@ -115,7 +115,7 @@ def _sentence(finding: found.Finding, selection: Selection) -> str:
             if excess:
                 over = f"{excess:,} bytes over --max-size"
                 return f"No file fits: refitted on all the data, {where} is {over}."
-            use = ", to ship" * bool(selection.choices)
+            use = ", to ship" * selection.budgets.are_set
             return f"The figures are from before the refit. Refitted on all the data{use}: {where}"
         case _:
             assert_never(finding)
@@ -139,17 +139,52 @@ def _on(device: str, sentence: str) -> str:
     return f"{device}: {sentence}" if device else sentence
 
 
-def _rival(entry: ComparedRun) -> str:
-    name = f"{entry.row['model'].removesuffix('.jsonl')} baseline"
-    name = f"other model, {Path(entry.row['model']).stem}" if entry.is_file else name
-    return f"The {name} ({entry.run.metric} {entry.quality:.4f}){',' * entry.is_file}"
+def _paired_means(first: ComparedRun, second: ComparedRun) -> tuple[float, float]:
+    """Return two rows' primary metric on the users that they share."""
+    both = first.against(second)
+    return (both.reference + both.mean, both.reference) if both else (first.quality, second.quality)
+
+
+def _rivalry(rival: ComparedRun, relation: str, file: ComparedRun) -> str:
+    theirs, own = _paired_means(rival, file)
+    name = f"{rival.row['model'].removesuffix('.jsonl')} baseline"
+    name = f"other model {Path(rival.row['model']).stem}" if rival.is_file else name
+    return f"The {name} ({file.run.metric} {theirs:.4f}) {relation} {file.row['model']} ({own:.4f})"
 
 
 def _figures(entry: ComparedRun) -> str:
     size, metric = amount_of_bytes(entry.file_bytes), entry.run.metric
-    if share := retained(entry.shown):
-        return f"{size}, {share[0]:.1%} of {metric} retained"
+    if share := retained_text(entry.shown):
+        return f"{size}, {share} of {metric} retained"
     return f"{size}, {metric} {entry.quality:.4f}"
+
+
+def _quantized_or_svd(finding: found.QuantizedOrSvd) -> str:
+    quantized, svd, ahead, evidence = finding
+    first, second = (
+        f"{method} alone ({entry.name}, {amount_of_bytes(entry.file_bytes)})"
+        for method, entry in (("quantization", quantized), ("SVD", svd))
+    )
+    is_equal = found.size_gap(quantized, svd) <= found.ABOUT_EQUAL
+    at = "At about equal bytes" if is_equal else "At the nearest sizes"
+    if not evidence:
+        return f"{at}, neither hits nor lists tell {first} from {second}."
+    behind = svd if ahead is quantized else quantized
+    first, second = (first, second) if ahead is quantized else (second, first)
+    text = f"{at}, {first} keeps more than {second}, by"
+    if evidence == "measured":
+        own, theirs = _paired_means(ahead, behind)
+        return f"{text} hits ({ahead.run.metric} {own:.4f} against {theirs:.4f})."
+    figures = _of_lists(evidence, ahead.shown, behind.shown)
+    return f"{text} {figures}. Their hits do not differ measurably."
+
+
+def _of_lists(evidence: Evidence, *rows: Row) -> str:
+    """Name the evidence from the rows' lists, with its figures."""
+    overlaps = " against ".join(f"{row.get('overlap', 1):.0%}" for row in rows)
+    shares = " against ".join(f"{row.get('expected_retained', 1):.1%}" for row in rows)
+    expected = f"expected retention ({shares}) and " * (evidence == "expected")
+    return f"{expected}overlap ({overlaps})"
 
 
 def _fault(entry: ComparedRun, overrun: Overrun, margin: str) -> str:
@@ -183,22 +218,22 @@ def _reason(choice: Choice, selection: Selection, margin: str) -> str:
     if choice.search:
         shown = "shown" if choice.evidence == "measured" else "expected"
         return f"The search proposed it, and on the test target it is {shown} to {little}."
-    if not choice.entry.has_hits and not choice.evidence:
-        return "Of the files in budget, its lists are the most similar to the first row's."
-    if choice.evidence == "expected":
+    file = "file in budget" if selection.budgets.are_set else "file"
+    if "judgement" not in row:
+        return f"No smaller {file} is shown to {little}."
+    if choice.evidence == "measured":
+        return f"It is the smallest {file} that is shown to {little}."
+    if choice.evidence:
         return (
-            f"It is the smallest file in budget that is expected to {little} "
-            f"({row['expected_retained']:.1%} expected). There are too few hits to measure that."
+            f"It is the smallest {file} that is expected to {little}. The hits are too few to "
+            f"prove that, so it rests on {_of_lists(choice.evidence, row)}."
         )
-    return {
-        None: f"No smaller file in budget is shown to {little}.",
-        "better": "It beats the first row.",
-        "no worse": f"It is the smallest file in budget that is shown to {little}.",
-        "the same": "It gives the same lists as the first row.",
-        "worse": "It is the best file in budget, though worse than the first row.",
-        "too few users": "It is the best file in budget, but there are too few users to "
-        f"tell if it would {little}.",
-    }[row.get("judgement")]
+    best = f"No {file} is measurably better"
+    if choice.ranked_by:
+        best = f"It is the best {file} by {_EVIDENCE[choice.ranked_by]}"
+    if row["judgement"] == "worse":
+        return f"{best}, though it is worse than the first row."
+    return f"{best}, but there are too few users to tell if it would {little}."
 
 
 def _file_name(choice: Choice, selection: Selection) -> str:

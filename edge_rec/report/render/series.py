@@ -68,10 +68,15 @@ def group_labels(starts: Sequence[int]) -> list[str]:
     return [*inner, f"{starts[-1]}+"]
 
 
-def quality_by_group(run: Run, key: str, starts: Sequence[int]) -> dict[int, tuple[float, int]]:
-    """Return the mean quality and the number of users in each large enough range of `key`."""
+def quality_by_group(
+    run: Run, reference: Run, key: str, starts: Sequence[int]
+) -> dict[int, tuple[float, int]]:
+    """Return the mean quality and the number of users in each large enough range of `key`.
+
+    The users are the reference's, so a run that lacks some has no groups.
+    """
     groups = defaultdict(list)
-    for user, line in run.lines.items():
+    for user, line in reference.lines.items() if reference.lines.keys() <= run.lines.keys() else ():
         if isinstance(value := line.get(key), int):
             groups[bisect_right(starts, value) - 1].append(run.gains[user])
     large = (group for group in sorted(groups) if len(groups[group]) >= _FEWEST_IN_GROUP)

@@ -9,16 +9,19 @@ from edge_rec.core.text import amount_of_bytes, milliseconds, printable
 from edge_rec.evaluation.metrics import PRIMARY, primary_of, shown_metrics
 from edge_rec.evaluation.protocols.presets import protocol_label
 from edge_rec.evaluation.runs.records import Energy
+from edge_rec.report.budgets import Budgets
 from edge_rec.report.records import Row
 from edge_rec.report.render.notes import details_on, shares_the_machine, warnings_on
 from edge_rec.report.stats.rows import scoring_of
 
 _MEANINGS = {
-    "retained": "{metric} as a share of the first row's, ± its 95% confidence interval",
-    "expected": "the share retained by the first row's probabilities, and its likely range",
+    "retained": "{metric} as a share of the first row's on the same users, ± its 95% interval",
+    "expected": "the share retained by the first row's probabilities",
+    "expected range": "its likely range, where that is narrow enough to tell anything",
+    "on own users": "{metric} over the row's own users",
     "over seeds": "{metric}'s mean ± its standard deviation",
     "Δ": "the difference in {metric} from the first row, paired by user",
-    "95% interval": "the confidence interval of Δ, Bonferroni-corrected",
+    "95% interval": "the confidence interval of Δ",
     "judgement": '"no worse" means shown to lose under {margin:g}%',
     "overlap": f"the share of the top {PRIMARY.k} in common with the first row",
     "log p": "the mean log-probability of the held-out item",
@@ -32,7 +35,9 @@ _MEANINGS = {
     "energy": "for one request: of the board on a Pi 5, and otherwise of the CPU package",
     "time": "latency relative to the first row, from interleaved runs",
 }
-_AS_ROOM_ALLOWS = (("over seeds",), ("HR@5", "NDCG@5"), ("expected",), ("overlap",), ("time",))
+_AS_ROOM_ALLOWS = ("over seeds", "expected", "HR@5", "NDCG@5", "time")
+_WIDE, _TELLS_NOTHING = 0.1, 0.2
+"""Half-widths of an interval of retention."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,13 @@ class Table:
     names: list[str]
     columns: list[Column]
     main: list[str]
-    """The headings that are always shown."""
+    """The headings of a short table."""
     notes: list[str]
     """What a reader must know."""
     details: list[str]
     """What is shown only with every column."""
+    optional: Sequence[str] = ()
+    """The main headings that give way on a narrow terminal, the most wanted first."""
 
     @property
     def headings(self) -> list[str]:
@@ -85,12 +92,13 @@ class Table:
         return replace(self, columns=[known[name] for name in names], details=[])
 
     def widened(self, fits: Callable[["Table"], bool]) -> "Table":
-        """Keep the main columns, and as many others as fit."""
-        headings = list(self.main)
-        for more in (*_AS_ROOM_ALLOWS, *zip(self.headings)):
-            if not fits(self.only([*headings, *more])):
+        """Keep the main columns that must stay, and as many others as fit."""
+        headings = [heading for heading in self.main if heading not in self.optional]
+        for more in dict.fromkeys((*self.optional, *_AS_ROOM_ALLOWS, *self.headings)):
+            if fits(self.only([*headings, more])):
+                headings.append(more)
+            elif more not in self.optional:
                 break
-            headings += more
         return replace(self.only(headings), details=[])
 
     def with_failed(self, causes: dict[str, str]) -> "Table":
@@ -112,10 +120,23 @@ def retained(row: Row) -> tuple[float, float | None] | None:
     return share, interval[1] - share if interval else None
 
 
-def _retained(row: Row) -> str:
+def retained_text(row: Row) -> str:
     if not (found := retained(row)):
         return ""
-    return f"{found[0]:.1%}" + (" ±?" if found[1] is None else f" ±{100 * found[1]:.1f}")
+    share, half_width = found
+    if half_width is None:
+        return f"{share:.0%} ±?"
+    digits = int(half_width < _WIDE)
+    return f"{share:.{digits}%} ±{100 * half_width:.{digits}f}"
+
+
+def _tells_nothing(row: Row) -> bool:
+    low, high = row.get("retained_ci") or (0, 1)
+    return (high - low) / 2 > _TELLS_NOTHING and row.get("judgement") not in ("better", "worse")
+
+
+def _users(row: Row) -> int:
+    return row.get("paired_users", row["users"])
 
 
 def _interval(row: Row) -> str:
@@ -124,11 +145,9 @@ def _interval(row: Row) -> str:
     return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
 
 
-def _expected(row: Row) -> str:
-    if "expected_retained" not in row:
-        return ""
-    low, high = row["expected_retained_ci"]
-    return f"{row['expected_retained']:.1%} ({100 * low:.1f}–{100 * high:.1f})"
+def _range(interval: list[float]) -> str:
+    low, high = interval
+    return f"{100 * low:.1f}–{100 * high:.1f}" if high - low < 2 * _WIDE else "wide"
 
 
 def _log_p_change(row: Row) -> str:
@@ -162,21 +181,39 @@ def _cells(rows: list[Row], key: str, form: str | Callable[[Any], str] = "{}") -
 
 
 def _quality(rows: list[Row], metric: str) -> list[Column]:
+    """Return the columns of quality. A mean is shown only if it is over the first row's users."""
+    everyone = rows[0]["users"]
+
     def of_metric(name: str) -> Column:
-        values = [row["metrics"].get(name) for row in rows]
+        values = [
+            row.get("paired_metrics", row["metrics"]).get(name)
+            if row.get("paired_users", everyone) == everyone
+            else None
+            for row in rows
+        ]
         return Column(name, ["" if value is None else f"{value:.4f}" for value in values], values)
 
     seeds = _cells(rows, "over_seeds", lambda of: "{mean:.4f} ±{sd:.4f}".format(**of[metric]))
+    is_mixed = any({_users(row), row["users"]} != {everyone} for row in rows)
+    log_p = zip(_cells(rows, "mean_target_score", "{:.2f}"), rows, strict=True)
     return [
+        Column(
+            "users", [f"{_users(row):,}" * any(_users(r) != everyone for r in rows) for row in rows]
+        ),
         *(of_metric(str(shown)) for shown in shown_metrics(rows[0]["protocol"])),
-        Column("retained", ["100%" * any(map(retained, rows)), *map(_retained, rows[1:])]),
+        Column("retained", ["100%" * any(map(retained, rows)), *map(retained_text, rows[1:])]),
         Column("over seeds", seeds),
-        Column("expected", [*map(_expected, rows)]),
+        Column("expected", _cells(rows, "expected_retained", "{:.1%}")),
+        Column("expected range", _cells(rows, "expected_retained_ci", _range)),
+        Column(
+            "on own users",
+            [f"{r['metrics'][metric]:.4f} ({r['users']:,})" * is_mixed for r in rows],
+        ),
         Column("Δ", _cells(rows, "delta", "{:+.4f}")),
         Column("95% interval", [_interval(row) if "delta" in row else "" for row in rows]),
         Column("judgement", _cells(rows, "judgement")),
         Column("overlap", _cells(rows, "overlap", "{:.0%}")),
-        Column("log p", _cells(rows, "mean_target_score", "{:.2f}")),
+        Column("log p", [cell * (_users(row) == row["users"] == everyone) for cell, row in log_p]),
         Column("Δ log p", [*map(_log_p_change, rows)]),
         Column(
             "as written", [_share(row.get("as_written_metrics"), metric, ".4f") for row in rows]
@@ -223,27 +260,41 @@ def cost_columns(rows: list[Row]) -> list[Column]:
 
 
 def table_of(
-    rows: list[Row], notes: Sequence[str] = (), margin: float = 0, details: Sequence[str] = ()
+    rows: list[Row],
+    notes: Sequence[str] = (),
+    budgets: Budgets = Budgets(),
+    details: Sequence[str] = (),
 ) -> Table:
     """Lay out run summaries as a table, with or without the figures that a comparison adds."""
     metric = primary_of(rows[0]["protocol"])
-    meanings = {h: text.format(metric=metric, margin=100 * margin) for h, text in _MEANINGS.items()}
+    meanings = {
+        h: text.format(metric=metric, margin=100 * budgets.margin) for h, text in _MEANINGS.items()
+    }
     columns = [c for c in _quality(rows, str(metric)) + _cost(rows) if any(c.cells)]
     columns = [replace(column, meaning=meanings.get(column.heading, "")) for column in columns]
-    main = [f"HR@{metric.k}", str(metric), "retained", "size", "memory", "latency"]
-    main += ["energy"] * any("energy" in row for row in rows)
     files = [row for row in rows if row.get("file_bytes")]
-    if not any(row["metrics"][str(metric)] for row in files or rows):
-        main += ["overlap", "log p"]  # Without hits, only these tell the rows apart.
+    main, optional = (
+        [str(metric), "users", "overlap", "size", "latency", "energy"],
+        [f"HR@{metric.k}"],
+    )
+    variants = [row for row in files if "expected_retained" in row]
+    if variants and all(map(_tells_nothing, variants)):
+        main, optional = [*main, "expected"], [*optional, "retained"]
+    elif any(row["metrics"][str(metric)] for row in files or rows):
+        main.append("retained")
+    else:
+        main.append("log p")
+    main += ["memory", *optional]
+    optional = ["memory"] * (budgets.memory is None) + optional
     names = [printable(row["name"]).replace("\n", " ") for row in rows]
     notes = [printable(note) for note in (*warnings_on(rows), *notes)]
     details = [printable(note) for note in (*details_on(rows), *details)]
-    return Table(_title(rows), names, columns, main, notes, details)
+    return Table(_title(rows), names, columns, main, notes, details, optional)
 
 
 def _title(rows: list[Row]) -> str:
     dataset = rows[0]["dataset"]
-    counts = sorted({row["users"] for row in rows})
+    counts = sorted({*map(_users, rows)})
     users = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if len(counts) > 1 else "")
     stated = {row["protocol"]["exclude_seen"] for row in rows} - {None}
     seen = ("excluded" if True in stated else "kept") if stated else "as the lists have them"

@@ -55,10 +55,10 @@ def with_device_costs(
             users = len(common_users(entry.run, run))
             row["agreement"] = {"users": users, **list_agreement(entry.run, run)}
             if entry is reference:  # Every row but the first has figures against the first.
-                quality = {**quality, **paired_figures(entry.run, entry.run, 1, margin)}
+                quality = {**quality, **paired_figures(entry.run, entry.run, margin)}
             elif reference.name in own:
                 row = {**row, **speed_against(own[reference.name], run)}
-            yield ComparedRun(replace(run, name=name), entry.run, row)
+            yield replace(entry, run=replace(run, name=name), quality_run=entry.run, row=row)
 
     return [each for entry in entries for each in [*on_devices(entry)] or [_unmeasured(entry)]]
 

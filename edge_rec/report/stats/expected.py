@@ -23,7 +23,8 @@ from edge_rec.evaluation.runs.folder import Run, is_same_model
 from edge_rec.evaluation.runs.records import Line
 from edge_rec.report.records import ExpectedFigures
 from edge_rec.report.stats.allowance import expected_figures
-from edge_rec.report.stats.paired import FEWEST_USERS, users_of, variance_of_mean, z_for
+from edge_rec.report.stats.overlap import listed_users
+from edge_rec.report.stats.paired import FEWEST_USERS, Z, top_of, users_of, variance_of_mean
 
 _USERS = (200, 1000)
 _SECONDS = 60
@@ -72,12 +73,12 @@ def expected_retention(
     if not variants or (cause := _why_unsuited(reference) or cause):
         return Expectation(withheld=cause if variants else "")
     each = summary["latency_ms"]["p50"] / 1000 / int(str(summary["identity"].get("batch", 1)))
-    ids = [*reference.lines][: int(np.clip(_SECONDS / each, *_USERS))]
+    ids = listed_users(reference)[: int(np.clip(_SECONDS / each, *_USERS))]
     split: Split = "valid" if summary["protocol"]["split"] == "valid" else "test"
     histories = {case.id: case.history for case in held_out(dataset, split)}
 
     def top(line: Line) -> list[str]:
-        return [item for item in line["items"][: metric.k] if item]
+        return [item for item in top_of(line, metric.k) if item]
 
     listed = [
         {item for run in (reference, *variants) if id in run.lines for item in top(run.lines[id])}
@@ -105,12 +106,13 @@ def expected_retention(
 
     by_run: dict[Run, ExpectedFigures] = {}
     for run in variants:
-        if len(shared := [id for id in ids if id in run.lines]) >= FEWEST_USERS:
+        with_list = set(listed_users(run))
+        if len(shared := [id for id in ids if id in with_list]) >= FEWEST_USERS:
             own, kept = gains(reference, shared), gains(run, shared)
             ratio = float(kept.sum() / own.sum())
             users = users_of([(reference.lines[id], run.lines[id]) for id in shared])
             spread = math.sqrt(variance_of_mean(kept - ratio * own, users)) / float(own.mean())
-            half_width = z_for(len(runs)) * spread
+            half_width = Z * spread
             sampling = [ratio - half_width, ratio + half_width]
             by_run[run] = expected_figures(ratio, sampling, len(shared))
     return Expectation(by_run)

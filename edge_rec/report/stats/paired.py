@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from edge_rec.evaluation.metrics import Metric
+from edge_rec.evaluation.metrics import PRIMARY, Metric
 from edge_rec.evaluation.runs.folder import Run, line_hits
 from edge_rec.evaluation.runs.records import Line
 from edge_rec.report.records import Judgement
@@ -16,6 +16,10 @@ from edge_rec.report.records import Judgement
 FEWEST_DIFFERING = 30
 """With fewer users on whom two runs differ, their own variance cannot be trusted."""
 FEWEST_USERS = 30
+Z = NormalDist().inv_cdf(0.975)
+"""Every interval is a 95% interval of its own pair of runs, whatever else the table holds."""
+_FEWEST_FOR_A_SIGN = 6
+"""With fewer differing users, not even a unanimous sign test reaches 95%."""
 _ASSUMED_HITS = 2
 """These are added to the observed hits, so that a sample without any does not look certain."""
 
@@ -53,11 +57,6 @@ class Difference:
         return int(float(f"{self.users * ((self.high - self.low) / 2 / distance) ** 2:.2g}"))
 
 
-def z_for(comparisons: int) -> float:
-    """Return the z of a 95% interval, Bonferroni-corrected for that many comparisons."""
-    return NormalDist().inv_cdf(1 - 0.025 / comparisons)
-
-
 def variance_of_mean(values: ArrayLike, users: Sequence[str] | None = None) -> float:
     """Return the variance of the values' mean, with each user's cases as one cluster."""
     deviations = np.asarray(values) - np.mean(np.asarray(values))
@@ -71,7 +70,6 @@ def variance_of_mean(values: ArrayLike, users: Sequence[str] | None = None) -> f
 def difference(
     reference: ArrayLike,
     other: ArrayLike,
-    comparisons: int = 1,
     users: Sequence[str] | None = None,
     of_lists: float = 0.0,
 ) -> Difference:
@@ -79,21 +77,34 @@ def difference(
 
     Hits are rare, so the lists may differ where no target happened to be. `of_lists`, the variance
     that they let one expect, is added in full if no gain differs, and fades out as more do.
+    The gains that do differ are a valid test of zero, so it never undoes a difference they show.
     """
     steps = np.subtract(other, reference)
     count, differing, mean = len(steps), int(np.count_nonzero(steps)), float(steps.mean())
     unseen = of_lists * max(0, 1 - differing / FEWEST_DIFFERING) / count
-    half_width = z_for(comparisons) * math.sqrt(variance_of_mean(steps, users) + unseen)
+    observed = variance_of_mean(steps, users)
+    half_width = Z * math.sqrt(observed + unseen)
     own, of_ratio = float(np.mean(np.asarray(reference))), None
     if (len(set(users)) if users else count) < FEWEST_USERS:
-        half_width = 2
-    elif own:  # By the delta method, since the reference's mean is uncertain too.
+        return Difference(mean, -1.0, 1.0, count, differing, own, None)
+    if own:  # By the delta method, since the reference's mean is uncertain too.
         residuals = steps - mean / own * np.asarray(reference)
-        of_ratio = z_for(comparisons) * math.sqrt(variance_of_mean(residuals, users) + unseen) / own
+        of_ratio = Z * math.sqrt(variance_of_mean(residuals, users) + unseen) / own
         if np.count_nonzero(other) < FEWEST_DIFFERING:  # Or no hits at all would look certain.
             of_ratio = max(of_ratio, half_width / own)
     low, high = max(mean - half_width, -1.0), min(mean + half_width, 1.0)
+    if differing >= _FEWEST_FOR_A_SIGN and abs(mean) > (reach := Z * math.sqrt(observed)):
+        low, high = (mean - reach, high) if mean > 0 else (low, mean + reach)
     return Difference(mean, low, high, count, differing, own, of_ratio)
+
+
+def top_of(line: Line, k: int = PRIMARY.k) -> tuple[str | None, ...]:
+    return tuple((line["items"] or ())[:k])
+
+
+def with_lists(pairs: Pairs) -> Pairs:
+    """Return the pairs in which both runs gave a whole list, and not only the target's rank."""
+    return [pair for pair in pairs if all(line["items"] is not None for line in pair)]
 
 
 def variance_of_lists(pairs: Pairs, metric: Metric) -> float:
@@ -105,20 +116,28 @@ def variance_of_lists(pairs: Pairs, metric: Metric) -> float:
         rank <= metric.k for pair in pairs for line in pair for rank in line_hits(line).ranks
     )
     at_first = (hits / 2 + _ASSUMED_HITS) / len(pairs) / sum(1 / r for r in range(1, metric.k + 1))
+    tops = [[top_of(line, metric.k) for line in pair] for pair in with_lists(pairs)]
+    disjoint = [[(side, r) for r in range(metric.k)] for side in "ab"]  # The worst case.
     total = 0.0
-    for pair in pairs:
-        first, second = (
-            {item: r for r, item in enumerate(line["items"][: metric.k], 1)} for line in pair
-        )
+    for top in tops or [disjoint]:
+        first, second = ({item: r for r, item in enumerate(items, 1)} for items in top)
         for item in first.keys() | second.keys() if first != second else ():
             ranks = first.get(item), second.get(item)
             change = metric.of(ranks[0]) - metric.of(ranks[1])
             total += min(1, at_first / min(filter(None, ranks))) * change**2
-    return total / len(pairs)
+    return total / max(len(tops), 1)
 
 
 def common_users(first: Run, second: Run) -> list[str]:
     return [user for user in first.lines if user in second.lines]
+
+
+def interval_of_mean(values: Sequence[float], pairs: Pairs) -> list[float] | None:
+    """Return the 95% interval of the mean of a value for each pair, if there are enough."""
+    if len(values) < FEWEST_USERS:
+        return None
+    mean, half_width = fmean(values), Z * variance_of_mean(values, users_of(pairs)) ** 0.5
+    return [mean - half_width, mean + half_width] if math.isfinite(half_width) else None
 
 
 def users_of(pairs: Pairs) -> list[str] | None:
@@ -126,16 +145,17 @@ def users_of(pairs: Pairs) -> list[str] | None:
     return [line["user"] for line, _ in pairs] if any("case" in line for line, _ in pairs) else None
 
 
-def run_difference(reference: Run, run: Run, comparisons: int) -> Difference | None:
+def run_difference(reference: Run, run: Run) -> Difference | None:
     """Return the difference in the primary metric over the common users, if there are any."""
     if not (cases := common_users(reference, run)):
         return None
-    pairs, k = [(reference.lines[case], run.lines[case]) for case in cases], reference.metric.k
+    pairs, metric = [(reference.lines[case], run.lines[case]) for case in cases], reference.metric
     before, after = ([r.gains[case] for case in cases] for r in (reference, run))
     few = sum(a != b for a, b in zip(before, after, strict=True)) < FEWEST_DIFFERING
-    of_lists = variance_of_lists(pairs, reference.metric) if few else 0.0
-    found = difference(before, after, comparisons, users_of(pairs), of_lists)
-    if not found.differing and all([*a["items"][:k]] == [*b["items"][:k]] for a, b in pairs):
+    of_lists = variance_of_lists(pairs, metric) if few else 0.0
+    found = difference(before, after, users_of(pairs), of_lists)
+    same = (top_of(a, metric.k) == top_of(b, metric.k) for a, b in with_lists(pairs))
+    if not found.differing and with_lists(pairs) and all(same):
         half_width = 0.0 if found.reference else None
         return replace(found, low=0.0, high=0.0, retained_half_width=half_width, same_lists=True)
     return found

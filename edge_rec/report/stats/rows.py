@@ -6,11 +6,12 @@ from edge_rec.compression.methods import METHODS
 from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import CompressionRecord
 from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
-from edge_rec.evaluation.runs.folder import Run, is_same_model
+from edge_rec.evaluation.metrics import mean_metrics, metrics_of
+from edge_rec.evaluation.runs.folder import Run, is_same_model, line_hits
 from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.report.records import PairedFigures, Row, as_row, with_joined
-from edge_rec.report.stats.overlap import coverage, list_agreement
-from edge_rec.report.stats.paired import FEWEST_DIFFERING, common_users, run_difference
+from edge_rec.report.stats.overlap import coverage, list_agreement, listed_users
+from edge_rec.report.stats.paired import FEWEST_DIFFERING, Difference, common_users, run_difference
 from edge_rec.report.stats.speeds import speed_against
 
 
@@ -20,6 +21,8 @@ class ComparedRun:
     """The run that gives the latency and the memory."""
     quality_run: Run
     """The run that gives the quality: that of the same recommender on the most users."""
+    reference: Run
+    """The first row's quality run."""
     row: Row
     """The row in `compare --json`."""
 
@@ -33,26 +36,17 @@ class ComparedRun:
 
     @property
     def quality(self) -> float:
-        return self.quality_run.summary["metrics"][str(self.run.metric)]
+        """The first row's primary metric plus the paired difference, so that samples compare."""
+        whole = self.reference.summary["metrics"][str(self.run.metric)]
+        return max(0.0, round(whole + self.shown.get("delta", 0.0), 12))
 
     @property
     def is_file(self) -> bool:
         return self.row.get("file_bytes") is not None
 
     @property
-    def paired_quality(self) -> float:
-        """The difference from the first row, which a lucky sample of users does not raise."""
-        return self.shown.get("delta", 0.0)
-
-    @property
-    def merit(self) -> tuple[float, float, float]:
-        """A key to rank runs by. Overlap and then log p break ties, as where nothing has a hit."""
-        row = self.shown
-        return self.paired_quality, row.get("overlap", 1.0), row.get("target_score_delta") or 0.0
-
-    @property
     def has_hits(self) -> bool:
-        return self.quality > 0
+        return any(self.quality_run.gains.values())
 
     @property
     def file_bytes(self) -> int:
@@ -66,7 +60,7 @@ class ComparedRun:
     @property
     def timed_requests(self) -> int:
         """The number of requests that its latencies come from."""
-        return self.row.get("timed_requests", self.run.summary["users"])
+        return self.row.get("timed_requests", len(listed_users(self.run)))
 
     @property
     def compression(self) -> CompressionRecord | None:
@@ -77,6 +71,14 @@ class ComparedRun:
         merged = self.row.get("provenance", {}).get("merged")
         method = METHODS.get(self.compression["method"]) if self.compression else None
         return bool(method and method.makes_factors and not merged)
+
+    def against(self, other: "ComparedRun") -> Difference | None:
+        """Return its difference from another row, on the users that they share."""
+        return run_difference(other.quality_run, self.quality_run)
+
+    def beats(self, other: "ComparedRun") -> bool:
+        """Tell whether its hits are measurably better than another row's."""
+        return (found := self.against(other)) is not None and found.low > 0
 
     def is_variant_of(self, other: "ComparedRun") -> bool:
         return is_same_model(self.row, other.row)
@@ -113,11 +115,12 @@ def _run_with_most_users(run: Run, runs: list[Run]) -> Run:
     return max([run, *alike], key=lambda other: len(other.lines))
 
 
-def paired_figures(reference: Run, run: Run, comparisons: int, margin: float) -> PairedFigures:
-    if (found := run_difference(reference, run, comparisons)) is None:
+def paired_figures(reference: Run, run: Run, margin: float) -> PairedFigures:
+    if (found := run_difference(reference, run)) is None:
         raise UserError(
             f"{reference.name} and {run.name} have no user in common. Use the same --seed."
         )
+    hits = [line_hits(run.lines[user]) for user in common_users(reference, run)]
     interval, judgement = None, found.judge(margin)
     if (half_width := found.retained_half_width) is not None:
         interval = [1 + found.mean / found.reference + side * half_width for side in (-1, 1)]
@@ -128,17 +131,18 @@ def paired_figures(reference: Run, run: Run, comparisons: int, margin: float) ->
         "paired_users": found.users,
         "differing_users": found.differing,
         "too_few_users": found.differing < FEWEST_DIFFERING,
+        "paired_metrics": mean_metrics(hits, metrics_of(run.summary["protocol"])),
         "reference_mean": found.reference,
         "retained_ci": interval,
         "users_needed": found.users_needed(margin) if judgement == "too few users" else None,
-        **list_agreement(reference, run, comparisons),
+        **list_agreement(reference, run),
     }
 
 
 def row_of(run: Run) -> Row:
     """Return a run's summary, with the figures of an interleaved timing in place of its own."""
     summary = run.summary
-    row: Row = {**as_row(summary, run.name), "coverage": coverage(run)}
+    row, lists = as_row(summary, run.name), len(listed_users(run))
     if not run.timing or "identity" not in summary:
         return row
     figures = run.timing["figures"]
@@ -159,31 +163,35 @@ def row_of(run: Run) -> Row:
     }
     alike &= summary["single_request"] and summary["threads"] == figures["threads"]
     alike &= "candidates" not in summary["protocol"]
-    if alike and figures["timed_requests"] < REQUESTS_FOR_A_P95 <= summary["users"]:
-        timed["latency_ms"], timed["timed_requests"] = summary["latency_ms"], summary["users"]
+    if alike and figures["timed_requests"] < REQUESTS_FOR_A_P95 <= lists:
+        timed["latency_ms"], timed["timed_requests"] = summary["latency_ms"], lists
         timed["flags"] = [*dict.fromkeys(summary["flags"] + figures["flags"])]
     return timed
 
 
 def entries_of(runs: list[Run], margin: float) -> list[ComparedRun]:
-    comparisons, reference = len(runs) - 1, _run_with_most_users(runs[0], runs)
+    quality_runs = [_run_with_most_users(run, runs) for run in runs]
+    reference = quality_runs[0]
+    # Coverage grows with the number of lists, so every row's is over equally many.
+    lists = min(filter(None, map(len, map(listed_users, quality_runs))), default=0)
     entries = []
-    for run in runs:
-        row, quality_run, is_first = row_of(run), _run_with_most_users(run, runs), run is runs[0]
+    for run, quality_run in zip(runs, quality_runs, strict=True):
+        row, is_first = row_of(run), run is runs[0]
+        row["coverage"] = coverage(run, lists)
         if not is_first:
-            paired = paired_figures(runs[0], run, comparisons, margin)
+            paired = paired_figures(runs[0], run, margin)
             row = {**row, **paired, **speed_against(runs[0], run)}
         if quality_run is not run or reference is not runs[0]:
-            paired = {} if is_first else paired_figures(reference, quality_run, comparisons, margin)
+            paired = {} if is_first else paired_figures(reference, quality_run, margin)
             row["joined"] = {
                 "quality_from": quality_run.name,
                 "users": quality_run.summary["users"],
                 "metrics": quality_run.summary["metrics"],
                 "mean_target_score": quality_run.summary.get("mean_target_score"),
-                "coverage": coverage(quality_run),
+                "coverage": coverage(quality_run, lists),
                 **paired,
             }
         if quality_run is not run and (shared := common_users(quality_run, run)):
             row["agreement"] = {"users": len(shared), **list_agreement(quality_run, run)}
-        entries.append(ComparedRun(run, quality_run, row))
+        entries.append(ComparedRun(run, quality_run, reference, row))
     return entries

@@ -3,36 +3,21 @@
 To add one, define its record, write the function that finds it, and list that in `_FINDERS`.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_rec.report.records import Judgement
-from edge_rec.report.stats.paired import run_difference
-from edge_rec.report.stats.rows import ComparedRun
-from edge_rec.report.verdict.objections import (
-    BelowBaseline,
-    Objection,
-    baselines_among,
-    is_measurably_better,
-    objections_to,
-)
-from edge_rec.report.verdict.selection import Choice, Selection, choose
+from edge_rec.report.records import Evidence
+from edge_rec.report.stats.paired import Difference
+from edge_rec.report.stats.rows import ComparedRun, scoring_of
+from edge_rec.report.verdict.evidence import best_of
+from edge_rec.report.verdict.objections import Objection
+from edge_rec.report.verdict.selection import Choice, Selection
 
 _UNROUNDED = ("f32", "f16", "bf16")
-
-
-class BelowPopularity(NamedTuple):
-    """The uncompressed model does not beat popularity, so it has no quality to lose."""
-
-    model: ComparedRun
-    popularity: ComparedRun
-
-
-class Untuned(NamedTuple):
-    """A model that edge-rec has not tuned beats popularity, but is below another baseline."""
-
-    file: ComparedRun
+ABOUT_EQUAL = math.log(1.25)
+"""Two files have about equal bytes if their `size_gap` is within this."""
 
 
 class NoHits(NamedTuple):
@@ -46,23 +31,30 @@ class NoFile(NamedTuple):
     """There are budgets, and none of the runs is of a file."""
 
 
-class QuantizedOrSvd(NamedTuple):
-    device: str
-    quantized: ComparedRun
-    svd: ComparedRun
-    judgement: Judgement
+class BestVersion(NamedTuple):
+    """The choice among several files, where none is recommended."""
 
-
-class SmallestGood(NamedTuple):
     choice: Choice
 
 
+class FittedOnTargets(NamedTuple):
+    """The runs are on the validation targets, on which training and scoring were fitted."""
+
+
+class QuantizedOrSvd(NamedTuple):
+    quantized: ComparedRun
+    svd: ComparedRun
+    ahead: ComparedRun
+    evidence: Evidence | None
+    """Without any, neither is ahead."""
+
+
 class Rival(NamedTuple):
-    """A baseline, or another model, that is not shown to be worse than the best file."""
+    """A baseline, or another model, that is not shown to be worse than the chosen file."""
 
     rival: ComparedRun
     file: ComparedRun
-    judgement: Judgement
+    difference: Difference
 
 
 class Untimed(NamedTuple):
@@ -75,95 +67,73 @@ class Refitted(NamedTuple):
     """How far the file to ship is over --max-size."""
 
 
-_Caveat = BelowPopularity | Objection | Untuned | NoHits
-Finding = _Caveat | Choice | NoFile | QuantizedOrSvd | SmallestGood | Rival | Untimed | Refitted
-
-
-def _judge(selection: Selection, reference: ComparedRun, other: ComparedRun) -> Judgement | None:
-    found = run_difference(reference.quality_run, other.quality_run, len(selection.entries) - 1)
-    return found.judge(selection.budgets.margin) if found else None
-
-
-def _below_popularity(selection: Selection) -> Iterator[Finding]:
-    """Check that the model beats popularity: on average if it is tuned, or else measurably."""
-    files, entries = selection.files, selection.entries
-    model = next((e for e in files if e.is_variant_of(files[0]) and not e.compression), None)
-    popularity = next((e for e in baselines_among(entries) if e.row["model"] == "popularity"), None)
-    if model and popularity and (model.has_hits or popularity.has_hits):
-        is_tuned = "training" in model.row["provenance"]
-        is_ahead = is_tuned and model.paired_quality > popularity.paired_quality
-        if not is_ahead and not is_measurably_better(model, popularity, len(entries)):
-            yield BelowPopularity(model, popularity)
-
-
-def _objections(selection: Selection) -> Iterator[Finding]:
-    for choice in selection.choices:
-        yield from choice.objections
-    for file in () if selection.budgets.are_set else selection.best:
-        yield from objections_to(file, selection.entries)
-
-
-def _untuned(selection: Selection) -> Iterator[Finding]:
-    beaten = [found.file for found in _objections(selection) if isinstance(found, BelowBaseline)]
-    if not [*_below_popularity(selection)]:
-        yield from (Untuned(file) for file in beaten if "training" not in file.row["provenance"])
+_Caveat = NoHits | FittedOnTargets | Untimed | Refitted
+Finding = Objection | Choice | NoFile | BestVersion | QuantizedOrSvd | Rival | _Caveat
 
 
 def _no_hits(selection: Selection) -> Iterator[Finding]:
     rows = selection.files or selection.entries
     if not any(entry.has_hits for entry in rows):
         others = [entry for entry in rows if "overlap" in entry.shown]
-        yield NoHits(sorted(others, key=lambda entry: entry.merit, reverse=True))
+        yield NoHits(sorted(others, key=lambda entry: -entry.shown["overlap"]))
 
 
-def _choices(selection: Selection) -> Iterator[Finding]:
-    yield from (choice for choice in selection.choices if not choice.objections)
-    if selection.budgets.are_set and not selection.files:
-        yield NoFile()
+def _messages(selection: Selection) -> Iterator[Finding]:
+    """Yield each device's message, the file to ship or why there is none, and what supports it."""
+    has_budgets = selection.budgets.are_set
+    for choice in selection.choices:
+        yield from choice.objections
+        yield from _no_hits(selection)
+        rivals = [] if choice.objections or choice.overruns else _rivals(choice.entry, selection)
+        is_beaten = any(rival.difference.low > 0 for rival in rivals)
+        has_options = len(selection.devices[choice.device]) > 1 and choice.entry.has_hits
+        if not choice.objections and (has_budgets or (has_options and not is_beaten)):
+            yield from (choice, *rivals)
+        else:
+            yield from (*rivals, *[BestVersion(choice)] * has_options)
+    if not selection.choices:
+        yield from _no_hits(selection)
+        yield from [NoFile()] * has_budgets
 
 
-def _quantized_or_svd(selection: Selection) -> Iterator[Finding]:
-    """Compare the best SVD-only file with its quantized dense variant that is nearest in size."""
-    for device, files in () if selection.budgets.are_set else selection.devices.items():
-        rounded = [e for e in files if not e.compression and e.quant not in (None, *_UNROUNDED)]
-        pairs = [
-            (svd, dense)
-            for svd in files
-            for dense in rounded
-            if svd.is_factored and svd.quant in _UNROUNDED and dense.is_variant_of(svd)
-            if dense.has_settings_of(svd)
-        ]
-        if pairs:
-            svd, dense = max(pairs, key=lambda pair: _fairness(*pair))
-            if (svd.has_hits or dense.has_hits) and (judgement := _judge(selection, svd, dense)):
-                yield QuantizedOrSvd(device, dense, svd, judgement)
+def _rivals(file: ComparedRun, selection: Selection) -> list[Rival]:
+    """Return the strongest rival, if it is one. Under budgets, other files are candidates."""
+    others = [e for e in selection.entries if not e.is_variant_of(file)]
+    others = [e for e in others if not (e.is_file and selection.budgets.are_set)]
+    for rival in sorted(others, key=lambda entry: -entry.quality):
+        found = rival.against(file)
+        if found and (file.has_hits or rival.has_hits):
+            return [Rival(rival, file, found)] * (found.judge(selection.budgets.margin) != "worse")
+    return []
 
 
-def _fairness(svd: ComparedRun, dense: ComparedRun) -> tuple[object, ...]:
-    same_engine = dense.row["engine"] == svd.row["engine"]
-    return svd.merit, same_engine, -abs(dense.file_bytes - svd.file_bytes)
+def _fitted_on_targets(selection: Selection) -> Iterator[Finding]:
+    rows = [entry.row for entry in selection.files if entry.row["protocol"]["split"] == "valid"]
+    if any("training" in row["provenance"] or scoring_of(row) != "plain" for row in rows):
+        yield FittedOnTargets()
 
 
-def _smallest_good(selection: Selection) -> Iterator[Finding]:
-    """Without budgets, find the variant that the default margin would choose."""
-    variants = [e for e in selection.files if e.is_variant_of(selection.files[0])]
-    if not selection.budgets.are_set and len(variants) > 1:
-        choice = choose(variants, selection.budgets)
-        if choice.evidence and choice.entry.has_hits:
-            yield SmallestGood(choice)
+def size_gap(first: ComparedRun, second: ComparedRun) -> float:
+    return abs(math.log(max(first.file_bytes, 1) / max(second.file_bytes, 1)))
 
 
-def _rivals(selection: Selection) -> Iterator[Finding]:
-    """Under budgets every file is a candidate, so only then are other models no rivals."""
-    for file in selection.best:
-        others = [e for e in selection.entries if not e.is_variant_of(file)]
-        if others := [e for e in others if not (e.is_file and selection.budgets.are_set)]:
-            rival = max(others, key=lambda entry: entry.paired_quality)
-            judgement = _judge(selection, file, rival)
-            is_objection = judgement == "better" and rival in baselines_among(selection.entries)
-            has_hits = file.has_hits or rival.has_hits
-            if judgement and judgement != "worse" and has_hits and not is_objection:
-                yield Rival(rival, file, judgement)
+def quantized_or_svd(selection: Selection) -> Iterator[QuantizedOrSvd]:
+    """Compare a quantized dense file with the best SVD file of 8 bits or more near its size."""
+    pairs = [
+        (dense, svd)
+        for svd in selection.files
+        if svd.is_factored and svd.quant in (*_UNROUNDED, "q8_0")
+        for dense in selection.files
+        if not dense.compression and dense.quant not in (None, svd.quant, *_UNROUNDED)
+        if dense.is_variant_of(svd) and dense.has_settings_of(svd)
+    ]
+    if not pairs:
+        return
+    nearest = min(size_gap(*pair) for pair in pairs)
+    pairs = [pair for pair in pairs if size_gap(*pair) <= max(nearest, ABOUT_EQUAL)]
+    dense, _ = best_of([dense for dense, _ in pairs])
+    svd, _ = best_of([svd for own, svd in pairs if own is dense])
+    yield QuantizedOrSvd(dense, svd, *best_of([dense, svd]))
 
 
 def _untimed(selection: Selection) -> Iterator[Finding]:
@@ -174,26 +144,16 @@ def _untimed(selection: Selection) -> Iterator[Finding]:
 
 
 def _refitted(selection: Selection) -> Iterator[Finding]:
-    withheld = any(choice.objections for choice in selection.choices)
-    if (files := selection.refitted) is not None and selection.best and not withheld:
-        wanted = selection.best if selection.budgets.are_set else selection.files
+    has_budgets, files = selection.budgets.are_set, selection.refitted
+    withheld = has_budgets and any(choice.objections for choice in selection.choices)
+    if files is not None and selection.best and not withheld:
+        wanted = selection.best + ([] if has_budgets else selection.files)
         stems = dict.fromkeys(Path(entry.row["model"]).stem for entry in wanted)
         own, limit = [files[stem] for stem in stems if stem in files], selection.budgets.size
         yield Refitted(own, max(0, own[0].stat().st_size - int(limit)) if own and limit else 0)
 
 
-_FINDERS = (
-    _below_popularity,
-    _objections,
-    _untuned,
-    _no_hits,
-    _choices,
-    _quantized_or_svd,
-    _smallest_good,
-    _rivals,
-    _untimed,
-    _refitted,
-)
+_FINDERS = (_messages, _fitted_on_targets, quantized_or_svd, _untimed, _refitted)
 
 
 def findings_of(selection: Selection) -> list[Finding]:

@@ -4,8 +4,14 @@ from typing import NamedTuple
 
 from edge_rec.core.provenance import FEWEST_EPOCHS
 from edge_rec.evaluation.baselines.counts import BASELINES
-from edge_rec.report.stats.paired import run_difference
 from edge_rec.report.stats.rows import ComparedRun
+
+
+class BelowPopularity(NamedTuple):
+    """The uncompressed model does not beat popularity, so it has no quality to lose."""
+
+    model: ComparedRun
+    baseline: ComparedRun
 
 
 class BelowBaseline(NamedTuple):
@@ -18,7 +24,7 @@ class HardlyTrained(NamedTuple):
     epochs: float
 
 
-Objection = BelowBaseline | HardlyTrained
+Objection = BelowPopularity | BelowBaseline | HardlyTrained
 
 
 def baselines_among(entries: list[ComparedRun]) -> list[ComparedRun]:
@@ -34,19 +40,25 @@ def baselines_among(entries: list[ComparedRun]) -> list[ComparedRun]:
     ]
 
 
-def is_measurably_better(entry: ComparedRun, than: ComparedRun, rows: int) -> bool:
-    found = run_difference(than.quality_run, entry.quality_run, rows - 1)
-    return found is not None and found.low > 0
-
-
 def objections_to(file: ComparedRun, entries: list[ComparedRun]) -> list[Objection]:
     """Return the objections to a file. One that beats every baseline has trained enough."""
     baselines, objections = baselines_among(entries), list[Objection]()
-    if better := [each for each in baselines if is_measurably_better(each, file, len(entries))]:
-        objections.append(BelowBaseline(file, max(better, key=lambda each: each.paired_quality)))
+    model = next((e for e in entries if e.is_variant_of(file) and not e.compression), None)
+    popularity = next((each for each in baselines if each.row["model"] == "popularity"), None)
+    if model and popularity and _falls_short(model, popularity) and not file.beats(popularity):
+        objections.append(BelowPopularity(model, popularity))
+    elif better := [each for each in baselines if each.beats(file)]:
+        objections.append(BelowBaseline(file, max(better, key=lambda each: each.quality)))
     training = file.row["provenance"].get("training")
-    if training and training["epochs"] < FEWEST_EPOCHS:
-        beaten = [is_measurably_better(file, each, len(entries)) for each in baselines]
-        if not beaten or not all(beaten):
-            objections.append(HardlyTrained(file, training["epochs"]))
+    is_brief = training and training["epochs"] < FEWEST_EPOCHS
+    if training and is_brief and not (baselines and all(map(file.beats, baselines))):
+        objections.append(HardlyTrained(file, training["epochs"]))
     return objections
+
+
+def _falls_short(model: ComparedRun, popularity: ComparedRun) -> bool:
+    """Tell whether a model fails to beat popularity: on average if tuned, or else measurably."""
+    found = model.against(popularity)
+    if not found or not (model.has_hits or popularity.has_hits):
+        return False
+    return (found.mean if "training" in model.row["provenance"] else found.low) <= 0

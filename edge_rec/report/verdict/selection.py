@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 from edge_rec.core.errors import UserError
 from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
 from edge_rec.report.budgets import Budgets
+from edge_rec.report.records import Evidence
 from edge_rec.report.stats.rows import ComparedRun
-from edge_rec.report.verdict.loss import Evidence, evidence_of_small_loss
-from edge_rec.report.verdict.objections import BelowBaseline, Objection, objections_to
+from edge_rec.report.verdict.evidence import best_of, evidence_of_small_loss, smallest
+from edge_rec.report.verdict.objections import HardlyTrained, Objection, objections_to
 
 
 class Overrun(NamedTuple):
@@ -29,6 +30,8 @@ class Choice(NamedTuple):
     overruns: list[Overrun]
     evidence: Evidence | None
     """What shows that its loss is within the margin, if anything does."""
+    ranked_by: Evidence | None
+    """If nothing does: what puts it ahead of the other files in budget."""
     search: Literal["first", "later"] | None
     """Its place among the files that a search proposed."""
     objections: Sequence[Objection] = ()
@@ -44,7 +47,7 @@ class Selection:
     devices: dict[str, list[ComparedRun]]
     """The files whose costs count, by host or by CPU, or under "" if there is only one group."""
     choices: list[Choice]
-    """One for each device. Without budgets there are none."""
+    """One for each device. Without budgets, it is among the variants of the first file."""
     refitted: Mapping[str, Path] | None = None
     """After --all-data: the refitted files, by the stem of the evaluated file's name."""
     training_arguments: Sequence[str] = ()
@@ -56,24 +59,23 @@ class Selection:
 
     @property
     def best(self) -> list[ComparedRun]:
-        """The chosen files or, without budgets, the first file's best variant."""
-        if self.budgets.are_set:
-            return [choice.entry for choice in self.choices if not choice.overruns]
-        variants = [entry for entry in self.files if entry.is_variant_of(self.files[0])]
-        return [max(variants, key=lambda entry: entry.merit)] if variants else []
+        return [choice.entry for choice in self.choices if not choice.overruns]
 
 
 def select(
     entries: list[ComparedRun], budgets: Budgets, preferred: Mapping[str, Sequence[str]]
 ) -> Selection:
     """Choose a file for each device. `preferred` names rows by host, or under "" for any."""
-    devices = _by_host(entries) or _groups(entries, budgets)
+    files = [entry for entry in entries if entry.is_file]
+    devices = _by_host(entries) or _groups(files, budgets)
+    if not budgets.are_set:
+        devices = {d: [e for e in own if e.is_variant_of(files[0])] for d, own in devices.items()}
     if budgets.latency is not None:
         _check_enough_requests([entry for own in devices.values() for entry in own])
     choices = [
         _choose_acceptable(own, entries, budgets, preferred.get(device, preferred[""]), device)
         for device, own in devices.items()
-        if own and budgets.are_set
+        if own
     ]
     return Selection(entries, budgets, devices, choices)
 
@@ -83,12 +85,10 @@ def _by_host(entries: list[ComparedRun]) -> dict[str, list[ComparedRun]]:
     return {host: [entry for entry in entries if entry.row.get("host") == host] for host in hosts}
 
 
-def _groups(entries: list[ComparedRun], budgets: Budgets) -> dict[str, list[ComparedRun]]:
+def _groups(files: list[ComparedRun], budgets: Budgets) -> dict[str, list[ComparedRun]]:
     """Group runs that name no host, as finely as the budgets need."""
-    files, devices = [entry for entry in entries if entry.is_file], _by_device(entries)
-    if not budgets.are_set:
-        devices = devices or {"": files}
-    elif files and budgets.memory is None and budgets.latency is None:  # The same on any device.
+    devices = _by_device(files)
+    if files and budgets.memory is None and budgets.latency is None:  # The same on any device.
         counted = [entry for own in devices.values() for entry in own]
         devices = {"": counted + [entry for entry in files if entry not in counted]}
     elif files and not devices:
@@ -117,19 +117,19 @@ def _choose_acceptable(
     device: str,
 ) -> Choice:
     """Choose a file. If there is an objection to it, take another in budget that has none."""
-    choice = choose(files, budgets, preferred, device)
+    choice = _choose(files, budgets, preferred, device)
     if choice.overruns or not (objections := objections_to(choice.entry, entries)):
         return choice
-    # A file that is below the same baseline, only not measurably so, is no way out.
-    bar = max(
-        (o.baseline.paired_quality for o in objections if isinstance(o, BelowBaseline)), default=-1
-    )
-    fitting = [entry for entry in files if not _overruns(entry, budgets)]
-    if others := [e for e in fitting if e.paired_quality >= bar and not objections_to(e, entries)]:
-        return choose(others, budgets, preferred, device)._replace(in_place_of=choice.entry)
-    best = choose([max(fitting, key=lambda entry: entry.merit)], budgets, device=device)
-    if of_best := objections_to(best.entry, entries):
-        choice, objections = best, of_best
+    # A file that is below the same baseline, or ahead of this one only by noise, is no way out.
+    bars = [o.baseline.quality for o in objections if not isinstance(o, HardlyTrained)]
+    others = [
+        entry
+        for entry in files
+        if not bars or (entry.quality >= max(bars) and entry.beats(choice.entry))
+        if not overruns_of(entry, budgets) and not objections_to(entry, entries)
+    ]
+    if others:
+        return _choose(others, budgets, preferred, device)._replace(in_place_of=choice.entry)
     return choice._replace(objections=objections)
 
 
@@ -154,7 +154,7 @@ def _by_device(entries: list[ComparedRun]) -> dict[str, list[ComparedRun]]:
     return devices
 
 
-def _overruns(entry: ComparedRun, budgets: Budgets) -> list[Overrun]:
+def overruns_of(entry: ComparedRun, budgets: Budgets) -> list[Overrun]:
     costs = (
         ("size", entry.file_bytes, budgets.size),
         ("memory", entry.row["peak_rss_bytes"], budgets.memory),
@@ -162,26 +162,28 @@ def _overruns(entry: ComparedRun, budgets: Budgets) -> list[Overrun]:
     )
     found = [Overrun(name, used, most) for name, used, most in costs if most is not None]
     found = [overrun for overrun in found if overrun.used > overrun.limit]
-    if budgets.loss is not None and not evidence_of_small_loss(entry.shown, budgets.loss):
+    if budgets.loss is not None and not evidence_of_small_loss(entry.shown, budgets):
         found.append(Overrun("loss", budgets.loss, budgets.loss))  # It counts as just over.
     return found
 
 
-def choose(
+def _choose(
     files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str] = (), device: str = ""
 ) -> Choice:
     """Of the files in budget, take a `preferred` one, or the smallest good one, or the best."""
 
     def excess(entry: ComparedRun) -> float:
-        return sum(over.used / max(over.limit, 1e-9) for over in _overruns(entry, budgets))
+        return sum(over.used / max(over.limit, 1e-9) for over in overruns_of(entry, budgets))
 
-    fitting = [entry for entry in files if not _overruns(entry, budgets)]
+    fitting = [entry for entry in files if not overruns_of(entry, budgets)]
     search: Literal["first", "later"] | None = None
+    ranked_by = None
     if proposed := [entry for name in preferred for entry in fitting if entry.name == name]:
         entry, search = proposed[0], "first" if proposed[0].name == preferred[0] else "later"
-    elif good := [e for e in fitting if evidence_of_small_loss(e.shown, budgets.margin)]:
-        entry = min(good, key=lambda e: (e.file_bytes, e.row["latency_ms"]["p95"]))
+    elif good := [entry for entry in fitting if evidence_of_small_loss(entry.shown, budgets)]:
+        entry = smallest(good)
     else:
-        entry = max(fitting or files, key=lambda e: (-excess(e), e.merit))
-    evidence = evidence_of_small_loss(entry.shown, budgets.margin)
-    return Choice(device, entry, _overruns(entry, budgets), evidence, search)
+        least = min(map(excess, files))
+        entry, ranked_by = best_of([entry for entry in files if excess(entry) == least])
+    evidence = evidence_of_small_loss(entry.shown, budgets)
+    return Choice(device, entry, overruns_of(entry, budgets), evidence, ranked_by, search)
