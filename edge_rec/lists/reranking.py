@@ -22,6 +22,12 @@ _NUMBER = re.compile(r"^\d+\. ")
 _HEADING = "candidate movies:"
 """LLMRank passes over a line that ends so, which could otherwise hold a short title."""
 _LEAST_IN_COMMON = 0.9
+_MOVED_ARTICLE = re.compile(r"^(.+), (The|A)(?=(?: \(\d{4}\))?$)")
+
+
+def with_articles_first(titles: Mapping[str, str]) -> dict[str, str]:
+    """Write "Matrix, The" as "The Matrix". LLMRank moves only these two articles."""
+    return {item: _MOVED_ARTICLE.sub(r"\2 \1", title) for item, title in titles.items()}
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Reranking:
     titles: Mapping[str, str]
     history: int
     candidates: int
+    limits_tokens: bool = True
 
     def __post_init__(self) -> None:
         if sorted(_SLOTS.findall(self.template)) != [CANDIDATES, SLOT]:

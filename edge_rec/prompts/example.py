@@ -18,6 +18,9 @@ _FEWEST_ITEMS = 3
 """With fewer, a history's separator cannot be told from the text before an answer."""
 _ENTRY = r"""(?:'\d+\. (?:[^'\\\n]|\\.)*+'|"\d+\. (?:[^"\\\n]|\\.)*+")"""
 _PRINTED_LIST = re.compile(rf"\[{_ENTRY}(?:, {_ENTRY})*+\]")
+_LOGGED = re.compile(
+    r"""(?:(\A)\s*|['"]content['"]: ?)(['"])((?:(?!\2)[^\\\n]|\\.)*+)\2\s*(?(1)\Z|[,}])"""
+)
 
 
 class Derived(NamedTuple):
@@ -75,5 +78,14 @@ def template_of_lists(path: Path) -> str:
 
 
 def _read(path: Path) -> str:
+    """Read a prompt. A log shows it escaped, as a Python or JSON string or a list of messages."""
     protect(path)
-    return read_text(path)
+    if logged := _LOGGED.search(text := read_text(path)):
+        if re.search(r"""['"]role['"]: ?['"](?:system|assistant)""", text[: logged.start()]):
+            raise UserError(f"{path} holds several messages. Save the user's prompt alone.")
+        text = logged[3]
+    elif "\n" in text.strip() or "\\n" not in text:
+        return text
+    else:
+        text = text.strip("\n")
+    return text.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")

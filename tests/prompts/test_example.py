@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from edge_rec.core.errors import UserError
@@ -56,3 +58,26 @@ def test_an_answer_is_read_by_containment_or_nine_tenths_of_a_title():
     text = "My order:\n1. Portal\n2. The Legend of Zelda - Ocarina\n3. Portal 2\n4. Quake\n5. Doom"
     read = read_order(text, titles, [])
     assert (read.items, read.written) == (["2", "1", "3"], ["2", "1", None, None, "3"])
+
+
+LISTS = "I've seen:\n" + str(["0. Amélie's 猫", '1. A "B"']) + "\n\nRank:\n['0. Up']\nGo."
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        f"Tue 23 May 2023 10:00:01 INFO  {[{'role': 'user', 'content': LISTS}]}\n1. Up\n",
+        json.dumps([{"role": "user", "content": LISTS}], indent=1),
+        repr(LISTS) + "\n",
+        repr(LISTS)[1:-1] + "\n",
+    ],
+)
+def test_a_prompt_copied_from_a_log_is_unescaped(tmp_path, logged):
+    (tmp_path / "p.txt").write_text(logged, encoding="utf-8")
+    template = template_of_lists(tmp_path / "p.txt")
+    assert template == "I've seen:\n{history}\n\nRank:\n{candidates}\nGo."
+
+
+def test_a_printed_prompt_of_codes_keeps_its_line_breaks(tmp_path):
+    (tmp_path / "p.txt").write_text(repr(f"看过:\n{' '.join(CODES)}\nNext:\n"), encoding="utf-8")
+    assert template_of_codes(tmp_path / "p.txt") == ("看过:\n{history}\nNext:\n", " ")

@@ -78,9 +78,10 @@ class Endpoint:
         weights = {key: entry[key] for key in ("id", *_WEIGHT_FACTS) if key in entry}
         return cls(client, model or str(entry["id"]), weights)
 
-    def complete(self, prompt: str, tokens: int) -> Completion:
+    def complete(self, prompt: str, tokens: int | None) -> Completion:
         body = {"model": self.model, "messages": [{"role": "user", "content": prompt}]}
-        settings = {self.limit_key: tokens} | ({"temperature": 0} if self.is_greedy else {})
+        settings = {"temperature": 0} if self.is_greedy else {}
+        settings |= {self.limit_key: tokens} if tokens else {}
         try:
             reply = self.client.ask("chat/completions", body | settings)
         except RefusedRequest as error:
@@ -206,6 +207,8 @@ class EndpointRanker:
         return self.spec.render([self.shown[item] for item in history[-self.spec.history :]])
 
     def _ask(self, prompt: str) -> Completion:
+        if self.reranking and not self.reranking.limits_tokens:
+            return self.endpoint.complete(prompt, None)
         answer = self.endpoint.complete(prompt, self.tokens)
         if not answer.is_cut or has_whole_list(answer.text, self.k):
             return answer

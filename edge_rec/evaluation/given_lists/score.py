@@ -18,7 +18,7 @@ from edge_rec.evaluation.runs.records import Line, RunSummary
 from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.evaluation.text_lists import text_details
 from edge_rec.lists.matching import Matcher
-from edge_rec.lists.reranking import read_order
+from edge_rec.lists.reranking import read_order, with_articles_first
 from edge_rec.prompts.items import answer_texts, item_codes
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class _ListReader:
 
     @cached_property
     def _titles(self) -> dict[str, str]:
-        return answer_texts(self._dataset, "title")
+        return with_articles_first(answer_texts(self._dataset, "title"))
 
     @cached_property
     def _matcher(self) -> Matcher:

@@ -8,7 +8,6 @@ import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.split import held_out
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.protocols.prompts import longest_request, reranking_for
 from edge_rec.evaluation.protocols.rankers import OpenCodeRanker, Reranker
@@ -86,13 +85,10 @@ def reranker(
         )
     check_writes_lists(file.path, bundle.prompter.spec, bundle.provenance, held=False)
     _refuse_trimmed(file, bundle)
-    if tokens >= context:
-        raise UserError(f"--list-tokens {tokens} does not fit the model's context of {context}.")
     reranking = reranking_for(protocol, dataset)
-    histories = [case.history for case in held_out(dataset, protocol.split)]
     with FileTokenizer(file) as tokenizer:
-        room = min(longest_request(reranking, histories, tokenizer), context - tokens)
-    return partial(Reranker, reranking, room, tokens, serving)
+        room = min(longest_request(reranking, tokenizer), context - min(tokens, context // 4))
+    return partial(Reranker, reranking, room, tokens, min(room + tokens, context), serving)
 
 
 def _refuse_trimmed(file: GgufFile, bundle: Bundle) -> None:

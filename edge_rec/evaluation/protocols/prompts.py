@@ -1,7 +1,6 @@
 """Gives a model the prompt that a protocol asks for, or refuses a model that has another."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from edge_rec.core.reading import user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.protocols.presets import EOS
-from edge_rec.lists.reranking import RERANK_REQUEST, Reranking
+from edge_rec.lists.reranking import RERANK_REQUEST, Reranking, with_articles_first
 from edge_rec.prompts.encoding import Tokenizer
 from edge_rec.prompts.example import template_of_codes, template_of_lists
 from edge_rec.prompts.items import answer_texts
@@ -109,17 +108,15 @@ def reranking_for(protocol: EvalProtocol, dataset: Dataset) -> Reranking:
             "The request is in edge-rec's words. For that project's, pass --prompt-example FILE."
         )
     preset, template = protocol.preset, protocol.list_template or RERANK_REQUEST
-    titles = answer_texts(dataset, "title")
-    return Reranking(template, titles, preset.history or 0, protocol.candidate_count or 0)
+    titles = with_articles_first(answer_texts(dataset, "title"))
+    is_limited = protocol.list_tokens != preset.options["list_tokens"]
+    count = protocol.candidate_count or 0
+    return Reranking(template, titles, preset.history or 0, count, is_limited)
 
 
-def longest_request(
-    reranking: Reranking, histories: Sequence[Sequence[str]], tokenizer: Tokenizer
-) -> int:
-    """Return a bound on the tokens of a prompt with any of these histories and any candidates."""
+def longest_request(reranking: Reranking, tokenizer: Tokenizer) -> int:
+    """Return a bound on the tokens of a prompt with any history and any candidates."""
     titles = [*map(repr, reranking.titles.values())]
     *lengths, fixed = map(len, tokenizer.encode([*titles, reranking.template], control=False))
-    cost = {item: n + _AROUND_A_TITLE for item, n in zip(reranking.titles, lengths, strict=True)}
-    history = max(sum(cost[item] for item in own[-reranking.history :]) for own in histories)
-    candidates = sum(sorted(cost.values())[-reranking.candidates :])
-    return fixed + history + candidates + _AROUND_A_REQUEST
+    shown = reranking.history + reranking.candidates
+    return fixed + shown * (max(lengths) + _AROUND_A_TITLE) + _AROUND_A_REQUEST

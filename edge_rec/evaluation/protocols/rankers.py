@@ -15,7 +15,6 @@ from edge_rec.lists.reranking import Reranking, read_order, request_tokens
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.own_prompts import OwnPrompts
 from edge_rec.prompts.prompter import Prompt, Prompter
-from edge_rec.prompts.trie import ROOT, Trie
 from edge_rec.runtime.bindings.ggml import cpu_features
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
@@ -42,7 +41,9 @@ class OpenCodeRanker:
     ) -> None:
         self._prompter, self._own, self._levels, self._texts = prompter, own, levels, texts
         self._beams, catalog = serving.beams, prompter.catalog
-        self._trie = Trie(catalog.paths, catalog.withdrawn)
+        offered = np.setdiff1d(np.arange(len(catalog.ids)), catalog.withdrawn)[::-1]
+        self._item_of = {tuple(catalog.paths[n][: len(levels)]): catalog.ids[n] for n in offered}
+        """The first item that has each code."""
         longest = max(prompter.longest_prompt, own.longest if own else 0)
         capacity = Capacity(longest + (serving.beams + 1) * len(levels), serving.beams + 1)
         start_no_gpu_unless_asked(serving)
@@ -77,13 +78,8 @@ class OpenCodeRanker:
         return self._prompter.prompt(history) if history else None
 
     def _name(self, code: list[int]) -> str:
-        trie, nodes = self._trie, np.array([ROOT])
-        for token in [*code, *self._prompter.pieces.terminator][: self._prompter.longest_path]:
-            children = trie.children(nodes)[0] if len(nodes) else nodes
-            nodes = children[trie.token[children] == token]
-        if items := [item for node in nodes for item in trie.items_at(node)]:
-            return self._prompter.catalog.ids[items[0]]
-        return "".join(self._texts.get(token, f"<token {token}>") for token in code)
+        item = self._item_of.get(tuple(code))
+        return item or "".join(self._texts.get(token, f"<token {token}>") for token in code)
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
         catalog = self._prompter.catalog
@@ -105,12 +101,18 @@ class Reranker:
     """Has a model write the candidates in its order, greedily, after a prompt of up to `room`."""
 
     def __init__(
-        self, reranking: Reranking, room: int, tokens: int, serving: ServingOptions, path: Path
+        self,
+        reranking: Reranking,
+        room: int,
+        tokens: int,
+        context: int,
+        serving: ServingOptions,
+        path: Path,
     ) -> None:
-        self._reranking, self._room, self._budget = reranking, room, tokens
+        self._reranking, self._room, self._budget, self._context = reranking, room, tokens, context
         start_no_gpu_unless_asked(serving)
         self._tokenizer = FileTokenizer(file := read_gguf(path))
-        self._engine = open_engine(file, Capacity(room + tokens, 1), serving)
+        self._engine = open_engine(file, Capacity(context, 1), serving)
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         [(history, candidates, _)], reranking = questions, self._reranking
@@ -122,10 +124,10 @@ class Reranker:
             if len(recent) == 1:
                 raise UserError(
                     f"A prompt with its candidates takes {len(prompt)} tokens, and the model's "
-                    f"context has room for {self._room}. Lower --list-tokens."
+                    f"context has room for {self._room}. Lower --candidates."
                 )
             recent, dropped = recent[1:], dropped + 1
-        tokens = self._engine.greedy(prompt, self._budget)
+        tokens = self._engine.greedy(prompt, min(self._budget, self._context - len(prompt)))
         written = [*takewhile(lambda token: not self._tokenizer.ends_text(token), tokens)]
         self._text = self._tokenizer.decode(written)
         self._matched = read_order(self._text, reranking.shown(candidates), history)
