@@ -9,7 +9,7 @@ from torch import Tensor
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 """torch has an exception for this on CUDA alone. Elsewhere its message says one of these."""
 
 
