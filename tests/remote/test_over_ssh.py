@@ -131,7 +131,8 @@ def test_a_full_disk_on_the_device_is_named_and_leaves_no_part_of_a_file(pi, tmp
     root = pi.home / ".edge-rec"
     before = set(root.glob("files/*"))
 
-    monkeypatch.setattr(device.connection, "_ssh", [*device.connection._ssh, "ulimit -f 1000;"])
+    limited = [*device.connection._ssh, "trap '' XFSZ; ulimit -f 1000;"]
+    monkeypatch.setattr(device.connection, "_ssh", limited)
     for _ in ("copying it into ship/", "sending it"):
         with pytest.raises(UserError, match=r"disk .*is full"):
             device.ship(model, "店", "ggml", "id")

@@ -1,6 +1,5 @@
 """The number of threads follows the load. Its effect on speed is a benchmark's to show."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +19,7 @@ def test_only_other_programs_time_takes_a_thread_away(monkeypatch, others, idle)
     clock = SimpleNamespace(monotonic=lambda: now.seconds, process_time=lambda: 2 * now.seconds)
     monkeypatch.setattr(threads, "time", clock)
     monkeypatch.setattr(threads.psutil, "cpu_times", cpu_times)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(threads, "usable_cores", lambda: {0, 1, 2, 3})
     cores = threads.IdleCores()
     assert cores.count() == 4
     now.seconds = 1.0
