@@ -1,8 +1,10 @@
 """Does the device half give x86's scores on an emulated Pi 4, Pi 5 and CPU with i8mm?
 
     make arm
+    python benchmarks/arm_check.py pi5    # some boards only, once scripts/arm.sh has built them
 
-The model is a small one, trained here on the synthetic shop. Emulation says nothing of speed.
+The model is a small one that writes titles, trained here on the synthetic shop. Its files are
+dense and factored. Emulation says nothing of speed.
 """
 
 import json
@@ -11,6 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+from gguf import GGUFReader
 
 from edge_rec.evaluation.runs.folder import Run, read_run
 from edge_rec.report.stats.overlap import list_agreement
@@ -46,7 +50,17 @@ def runs_on(name: str, python: object) -> dict[str, Run]:
     comparison = edge_rec(python, "run", ARM / "pack", "--threads", 1, "--out", out)
     if comparison["failed"]:
         raise SystemExit(f"On {name}: {comparison['failed']}")
-    return {row["name"]: read_run(out / "runs" / row["name"]) for row in comparison["runs"]}
+    runs = {row["name"]: read_run(out / "runs" / row["name"]) for row in comparison["runs"]}
+    return {name: run for name, run in runs.items() if "model_sha256" in run.summary}
+
+
+def check_coverage(runs: dict[str, Run]) -> None:
+    """Stop unless the files write titles, and hold factors as well as dense layers."""
+    files = [GGUFReader(ARM / "pack" / run.summary["model"]) for run in runs.values()]
+    factored = {any(tensor.name.endswith(".left") for tensor in file.tensors) for file in files}
+    formats = {run.summary["prompt"]["item_format"] for run in runs.values()}
+    if factored != {True, False} or formats != {"title"}:
+        raise SystemExit(f"{STUDY} must give a dense and a factored file of a model of titles.")
 
 
 def largest_difference(ours: Run, theirs: Run) -> float:
@@ -87,11 +101,12 @@ def main() -> None:
     edge_rec(sys.executable, "run", STUDY, "--out", ARM / "study", "--pack", ARM / "pack")
     write_wide_model()
     native, faults = runs_on("x86", sys.executable), 0
-    for board, features in FEATURES.items():
+    check_coverage(native)
+    for board in sys.argv[1:] or FEATURES:
         python = (ARM / "root/usr/bin" / f"python-{board}").resolve()
         facts = edge_rec(python, "doctor")
         print(f"{board}, emulated: {facts['system']}, {' '.join(facts['cpu_features'])}")
-        faults += FEATURES["i8mm"].intersection(facts["cpu_features"]) != features
+        faults += FEATURES["i8mm"].intersection(facts["cpu_features"]) != FEATURES[board]
         for name, run in runs_on(board, python).items():
             apart = largest_difference(native[name], run)
             overlap = list_agreement(native[name], run)["overlap"]

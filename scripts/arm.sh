@@ -66,6 +66,7 @@ compile() {
 write_python() {
     cat >"$root/usr/bin/python-$1" <<END
 #!/bin/sh
+unset PYTHONDONTWRITEBYTECODE  # Compiling Python's library at every start is slow in the emulator.
 export PYTHONPATH="$(pwd):$arm/packages" LLAMA_CPP_LIB_PATH="$arm/$1"
 exec qemu-aarch64-static -cpu $2 -L "$root" -0 "\$0" "$root/usr/bin/python3" "\$@"
 END
