@@ -29,7 +29,7 @@ from edge_rec.report.render.exports import flat_record
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.study import run as _studies
 from edge_rec.study.results import compare_folders
-from edge_rec.study.study_file import StudyFile, check_texts, checked_study, read_study
+from edge_rec.study.study_file import RunOptions, StudyFile, check_texts, checked_study, read_study
 from edge_rec.training.options import TrainOptions
 from edge_rec.training.recipe import read_recipe
 
@@ -199,15 +199,13 @@ def run_study(
     on: str | Iterable[str] = (),
 ) -> Results:
     """Run a study, given as a TOML file or as a dict of its keys, skipping what `out` holds."""
+    hosts = (on,) if isinstance(on, str) else tuple(on)
+    options = RunOptions(budgets, hosts=hosts, rebuild=rebuild)
     if isinstance(study, Mapping):
-        checked = checked_study(StudyFile.from_table(study, "The study"))
+        checked = checked_study(StudyFile.from_table(study, "The study"), options=options)
     else:
-        checked = read_study(Path(study))
-    checked = checked.with_budgets(budgets)
-    hosts = [on] if isinstance(on, str) else list(on)
-    return _results(
-        _studies.run_study(checked, Path(out), lambda _: None, rebuild=rebuild, hosts=hosts)
-    )
+        checked = read_study(Path(study), options)
+    return _results(_studies.run_study(checked, Path(out), lambda _: None))
 
 
 def compare(

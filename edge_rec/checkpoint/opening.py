@@ -23,6 +23,24 @@ from edge_rec.core.reading import read_json_object
 _MODEL_TYPES = (*FAMILIES, *granite.MODEL_TYPES)
 
 
+def empty_llama(
+    blocks: int, width: int, feed_forward: int, vocabulary: int, device: str
+) -> Checkpoint:
+    """Return a checkpoint of these sizes with no weights and no tokenizer, to estimate costs on."""
+    config = AutoConfig.for_model(
+        "llama",
+        num_hidden_layers=blocks,
+        hidden_size=width,
+        intermediate_size=feed_forward,
+        vocab_size=vocabulary,
+        num_attention_heads=1,
+        tie_word_embeddings=True,
+    )
+    lacking: Any = None
+    empty = Weights([]), CheckpointMetadata()
+    return Checkpoint("", Path(), config, lacking, *empty, torch_device(device))
+
+
 def open_checkpoint(source: str, device: str = "cpu") -> Checkpoint:
     computes_on = torch_device(device)
     transformers_logging.set_verbosity_error()

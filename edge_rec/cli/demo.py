@@ -17,11 +17,10 @@ def command(
     json: Json = False,
 ) -> None:
     """Train, compress and compare on a small synthetic shop, offline."""
-    from edge_rec.study.demonstration import STUDY, example_of
+    from edge_rec.study.demonstration import demo_study, example_of
     from edge_rec.study.run import run_study
-    from edge_rec.study.study_file import read_study
 
-    comparison = run_study(read_study(STUDY), out, watch)
+    comparison = run_study(demo_study(), out, watch)
     example = example_of(comparison, out)
     bought = [plain(f"  {item['id']:>4}  {item['title']}") for item in example["history"]]
     story: list[RenderableType] = [

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich.console import RenderableType
+from rich.table import Table
 from typer import Argument, Option
 
 from edge_rec.cli.options import Columns, Index, Json, Only, TorchDevice
 from edge_rec.cli.study_progress import watch
 from edge_rec.cli.tables import show_comparison
 from edge_rec.cli.terminal import plain, show
-from edge_rec.core.errors import UserError
-from edge_rec.core.text import amount_of_bytes
-from edge_rec.data.lcrec import sequence_files
+from edge_rec.core.text import amount_of_bytes, amount_of_time
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.prompts.options import PromptOptions
@@ -52,6 +52,12 @@ def command(
     rebuild: Annotated[
         bool, Option("--rebuild", help="Run every step again, even if it is up to date.")
     ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the steps with their estimated times. Build nothing.")
+    ] = False,
+    keep_vocab: Annotated[
+        bool, Option("--keep-vocab", help="Trim no file, so that `update` can add new titles.")
+    ] = False,
     device: TorchDevice = "cpu",
     prompt: PromptOptions,
     protocol: Annotated[
@@ -88,77 +94,40 @@ def command(
     json: Json = False,
 ) -> None:
     """Build and compare a model's variants, or under budgets search for the best one."""
+    from edge_rec.study.request import Request, run_request
+    from edge_rec.study.study_file import RunOptions
 
-    from edge_rec.study.finished import is_finished_study, pack_finished
-    from edge_rec.study.pack import MANIFEST
-    from edge_rec.study.run import pack_study, run_pack, run_study
-    from edge_rec.study.study_file import read_study
-    from edge_rec.study.usual import usual_study
-
-    for source in sources:
-        is_name = len(sources) == 1 and (data or source.stem == str(source))
-        if not source.exists() and not is_name:
-            raise UserError(f"{source} does not exist. For a model on Hugging Face, add --data.")
-        if len(sources) > 1 and (source.is_dir() or source.suffix.lower() == ".toml"):
-            raise UserError(f"Only the files of a log can be several, and {source} is not one.")
-    source = sources[0].parent if sources[0].name == MANIFEST else sources[0]
-
-    changes_model = all_data or prompt.given or preparation != PrepareOptions()
-    builds, budgets = data or index or changes_model, limits.as_budgets()
-    is_pack = (source / MANIFEST).exists()
-    if is_finished_study(source) and not (is_pack or _is_model_or_dataset(source)):
-        changes_rows = protocol != EvalProtocol() or budgets.are_set or latency_from or rebuild
-        if not pack or changes_model or changes_rows or minutes or out or on:
-            raise UserError(
-                f"{source} is a finished study, which takes only --pack. For anything else, "
-                "repeat the command that made it."
-            )
-        return _show_pack(pack_finished(source, pack, data, index), json)
-    if pack and on:
-        raise UserError("--on sends the files itself, so leave out --pack.")
-    if pack and all_data:
-        raise UserError(
-            "A model of --all-data cannot be evaluated. Finish the study first, and then: "
-            "edge-rec run FOLDER --pack PACK"
-        )
-    if source.is_dir() and not data and (is_pack or not _is_model_or_dataset(source)):
-        if pack or builds or latency_from or device != "cpu":
-            raise UserError(f"Those flags are for building, and {source} is a folder: a pack.")
-        out = out or Path("out") / f"{source.resolve().name}-runs"
-        execution = execution.replace(minutes=minutes)
-        comparison = run_pack(source, out, watch, protocol, execution, budgets, rebuild, on or ())
+    budgets, hosts = limits.as_budgets(), tuple(on or ())
+    options = RunOptions(budgets, latency_from, device, keep_vocab, execution, hosts, rebuild)
+    request = Request(
+        sources=sources,
+        data=data,
+        index=index,
+        out=out,
+        pack=pack,
+        minutes=minutes,
+        all_data=all_data,
+        dry_run=dry_run,
+        preparation=preparation,
+        prompt=prompt,
+        protocol=protocol,
+        options=options,
+    )
+    if isinstance(result := run_request(request, watch), dict):
+        show(result, json, lambda _: (_steps_view if dry_run else _pack_view)(result))
     else:
-        if source.suffix.lower() != ".toml":
-            study, name = usual_study(
-                sources, data, index, minutes, all_data, preparation, prompt, protocol
-            )
-        elif builds or minutes or protocol != EvalProtocol() or execution.threads:
-            raise UserError(
-                f"Those flags are not for a TOML file. A study sets them in its file, {source}."
-            )
-        else:
-            study, name = read_study(source), source.stem
-        study = study.with_budgets(budgets, latency_from)
-        study = study if device == "cpu" else study.on_torch_device(device)
-        out = out or Path("out") / name
-        if pack and budgets.are_set and not study.searches:
-            raise UserError("Budgets are for the device. Pass them there, to `run PACK`.")
-        if pack:
-            return _show_pack(pack_study(study, out, pack, watch, rebuild), json)
-        comparison = run_study(study, out, watch, execution, rebuild, on or ())
-    return show_comparison(comparison, json, columns)
+        show_comparison(result, json, columns)
 
 
-def _show_pack(result: dict[str, Any], json: bool) -> None:
-    text = (
+def _pack_view(result: dict[str, Any]) -> RenderableType:
+    return plain(
         f"Wrote {result['pack']}: {result['models']} models, {amount_of_bytes(result['bytes'])}. "
         f"Copy it to the device, and there: edge-rec run {Path(result['pack']).resolve().name}"
     )
-    show(result, json, lambda _: plain(text))
 
 
-def _is_model_or_dataset(folder: Path) -> bool:
-    """Tell whether a folder is a checkpoint or a dataset, and no pack that lost its manifest."""
-    return any(folder.glob("*config.json")) or (
-        bool(sequence_files(folder)) and not any(folder.glob("*.gguf"))
-    )
+def _steps_view(result: dict[str, Any]) -> RenderableType:
+    table = Table("step", "estimated time", box=None, pad_edge=False)
+    for step in [*result["steps"], {"name": "all steps", "seconds": result["seconds"]}]:
+        table.add_row(plain(step["name"]), amount_of_time(step["seconds"]))
+    return table

@@ -19,13 +19,11 @@ _MOST_ROWS = 12
 
 
 def _stages(progress: "StudyProgress") -> Text:
-    line, current = Text(), True
+    line = Text()
     for stage, (done, total) in progress.stages.items():
-        mark, style = (
-            ("✓", "green") if done == total else ("▶", "bold") if current else ("·", "dim")
-        )
-        line.append(f"{mark} {stage} {done}/{total}   ", style)
-        current &= done == total
+        mark, style = ("✓", "green") if done == total else ("·", "dim")
+        mark, style = ("▶", "bold") if stage == progress.current else (mark, style)
+        line.append(f"{mark} {stage} {done}/{total}  ", style)
     return line
 
 

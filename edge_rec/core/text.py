@@ -17,5 +17,11 @@ def amount_of_bytes(size: float) -> str:
     return f"{size:g} bytes"
 
 
+def amount_of_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+
+
 def milliseconds(took: float) -> str:
     return f"{took:.{2 if took < 10 else 1 if took < 100 else 0}f}"

@@ -1,3 +1,4 @@
-"""A study chains the steps from a log to a verdict: study_file.py reads it, plan.py lists its
-steps, and run.py executes them.
+"""A study goes from its file (study_file.py) to a plan (plan.py), which execute.py runs.
+
+run.py chains the three, and request.py finds the study in the arguments of `edge-rec run`.
 """

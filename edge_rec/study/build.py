@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,68 +23,66 @@ from edge_rec.data.inspection import remarks_on
 from edge_rec.data.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.study import steps
 from edge_rec.study.migration import was_trained_as, with_earlier_defaults
-from edge_rec.study.plan import data_steps, model_steps, variant_steps
-from edge_rec.study.progress import Tracker
+from edge_rec.study.plan import Plan, variant_steps
 from edge_rec.study.step_cache import StepCache
 from edge_rec.study.steps import DENSE, SMALL, Step
-from edge_rec.study.study_file import Study, check_texts
+from edge_rec.study.study_file import Study, check_texts, stem_of
 from edge_rec.study.variants import Variant
-from edge_rec.training.plan import TrainingPlan, plan_small_model, plan_teacher, plan_training
+from edge_rec.training.plan import TrainingPlan, plan_small_model, plan_teacher
 from edge_rec.training.sasrec import sasrec_key, write_sasrec_lists
 from edge_rec.training.train import train, train_key
 
 log = logging.getLogger(__name__)
 
 
-def build_dataset(study: Study, tracker: Tracker, cache: StepCache) -> Dataset:
+def dataset_of(study: Study, cache: StepCache) -> Dataset:
     """Load the study's dataset, after preparing it if the study names a log."""
-    settings, source = study.settings, str(study.settings.data)
-    for step in data_steps(study):
-        tracker.run(step, partial(_prepare, study, cache))
-        source = str((cache.folder / step.output).resolve())
+    settings = study.settings
+    source = _prepare(study, cache) if settings.logs else str(settings.data)
     dataset = load_dataset(source, settings.index, study.folder).with_texts(needed=False)
     check_texts(dataset, settings.prompt)
     return replace(dataset, codes={}) if settings.own_codes else dataset
 
 
 class Builder:
-    """Makes a study's dense model at once, and then executes the steps that it is given."""
+    """Executes the steps that make a checkpoint or a file, unless their output is up to date."""
 
-    def __init__(self, study: Study, dataset: Dataset, tracker: Tracker, cache: StepCache) -> None:
-        self.dataset, self.prompt = dataset, study.settings.prompt
-        self._study, self._tracker, self._cache, self._out = study, tracker, cache, cache.folder
+    def __init__(self, plan: Plan, cache: StepCache) -> None:
+        self.dataset, self.prompt = plan.evaluation.dataset, plan.model.prompt
+        self._plan, self._study, self._cache, self._out = plan, plan.study, cache, cache.folder
         self._shared = TensorCache()
         self._opened: dict[str, Checkpoint] = {}
-        self._given = {SMALL: study.training.teacher}
-        """The checkpoints that the study names, by the output that each replaces."""
-        if not (planned := model_steps(study)):
-            self._given[DENSE] = study.checkpoint
-        for step in planned:
-            tracker.run(step, self.execute)
-        if not study.quantizes_only:
-            self.dense = self._checkpoint(DENSE)
+
+    @property
+    def dense(self) -> Checkpoint:
+        return self._checkpoint(DENSE)
 
     def file_of(self, variant: Variant) -> Path:
         """Build a variant, and return its GGUF file."""
         for step in variant_steps(variant):
-            self._tracker.run(step, self.execute)
+            self.execute(step)
         return self._out / step.output
 
     def execute(self, step: Step) -> None:
+        training = self._plan.model.training
         match step:
+            case steps.TrainTeacher() if training:
+                self._train(step, plan_teacher(training))
+            case steps.Train() if training:
+                self._train_dense(step, training)
             case steps.TrainSmall():
-                self._train_small(step)
-            case steps.Train():
-                self._train_dense(step)
+                options, history = self._study.training, self.prompt.given.get("history")
+                self._train(step, plan_small_model(self.dataset, history, options, options.minutes))
             case steps.TrainSasrec():
                 self._train_sasrec(step)
             case steps.ReadBack():
                 given = Path(str(self._study.checkpoint)), self.dataset, self.prompt
                 protect(given[0])
                 self._cache.make(step.output, read_back_key(*given), partial(read_back, *given))
-            case steps.Convert() if self._study.quantizes_only and step.source == DENSE:
+            case steps.Convert() if self._study.obstacle and step.source == DENSE:
                 protect(source := Path(str(self._study.checkpoint)))
                 named: dict[str, Any] = {"prompt": self.prompt, "options": step.options}
                 key = requantize_key(source, self.dataset, **named)
@@ -96,23 +94,24 @@ class Builder:
 
     @contextmanager
     def sharing_work(self) -> Iterator[None]:
-        """Keep the results that variants share in `.shared/`, until the build has ended."""
-        variants, folder = self._study.variants, self._out / ".shared"
+        """Keep the results that variants share in `.shared/`, until the study has ended."""
+        variants, folder = self._plan.variants, self._out / ".shared"
         compressions = {variant.compression for variant in variants} - {None}
         calibrated = sum(variant.conversion.calibrates for variant in variants)
         if self._cache.rebuilds:
             shutil.rmtree(folder, ignore_errors=True)
         if len(compressions) + calibrated > 1 or self._study.searches:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             self._shared = TensorCache(folder)
         yield
         shutil.rmtree(folder, ignore_errors=True)
 
     def _checkpoint(self, output: str) -> Checkpoint:
         if output not in self._opened:
-            self._opened[output] = open_checkpoint(
-                self._given.get(output) or str(self._out / output), self._study.training.device
-            )
+            study = self._study
+            given = {SMALL: study.training.teacher, DENSE: study.checkpoint}.get(output)
+            path = given if given and not is_gguf(Path(given)) else str(self._out / output)
+            self._opened[output] = open_checkpoint(path, study.training.device)
         return self._opened[output]
 
     def _compress_or_convert(self, step: steps.Compress | steps.Convert) -> None:
@@ -131,23 +130,10 @@ class Builder:
             lambda out: action(source, self.dataset, out, tensor_cache=self._shared, **given),
         )
 
-    @cached_property
-    def _training(self) -> TrainingPlan:
-        study = self._study
-        return plan_training(self.dataset, self.prompt, study.training, study.recipe)
-
-    def _train_small(self, step: Step) -> None:
-        """A teacher gets its share of the study's minutes, and a mere baseline gets them all."""
-        options, history = self._study.training, self.prompt.given.get("history")
-        if step in model_steps(self._study):
-            self._train(step, plan_teacher(self._training))
-        else:
-            self._train(step, plan_small_model(self.dataset, history, options, options.minutes))
-
-    def _train_dense(self, step: Step) -> None:
-        """The time that its teacher took counts against the study's minutes."""
-        plan, spent = self._training, 0.0
-        if step.source and plan.needs_teacher:
+    def _train_dense(self, step: Step, plan: TrainingPlan) -> None:
+        """Train the dense model. The time that its teacher took counts against its minutes."""
+        spent = 0.0
+        if step.source:
             teacher = self._checkpoint(step.source)
             allowed = 60 * plan_teacher(plan).recipe.minutes
             spent = min(teacher.provenance["training"]["seconds"], allowed)
@@ -176,11 +162,13 @@ class Builder:
         self._cache.make(step.output, key, action)
 
 
-def _prepare(study: Study, cache: StepCache, step: Step) -> None:
+def _prepare(study: Study, cache: StepCache) -> str:
+    """Prepare the study's log, and return the dataset's folder."""
     logs, options = [study.folder / name for name in study.settings.logs], study.settings.prepare
     options = options.replace(items=options.items and study.folder / options.items)
-    key = prepare_key(logs, options)
-    cache.make(step.output, key, lambda out: _log_prepared(prepare(logs, out, options), out))
+    key, output = prepare_key(logs, options), f"data/{stem_of(logs[0])}"
+    cache.make(output, key, lambda out: _log_prepared(prepare(logs, out, options), out))
+    return str((cache.folder / output).resolve())
 
 
 def _log_prepared(result: dict[str, Any], out: Path) -> None:

@@ -1,13 +1,17 @@
 """`demo` runs a built-in study, and shows one customer's list from the file to ship."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from edge_rec.report.compare import Comparison
 from edge_rec.runtime.recommender import Recommender
+from edge_rec.study.study_file import Study, read_study
 
-STUDY = Path(__file__).parent / "demo" / "study.toml"
+
+def demo_study() -> Study:
+    """Return the demo's study, whose budget judges the usual variants and starts no search."""
+    return replace(read_study(Path(__file__).parent / "demo" / "study.toml"), searches=False)
 
 
 def example_of(comparison: Comparison, out: Path) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class Evaluation:
     rounds: int
     fewest_requests: int = 0
     """The number of requests that each latency must come from."""
+    batch: int = 1
+    """The users in each pass of the ggml engine, unless the execution's options say."""
 
 
 def requests_for(budgets: Budgets) -> int:
@@ -40,37 +42,44 @@ def requests_for(budgets: Budgets) -> int:
 def evaluate_rows(
     evaluation: Evaluation, tracker: Tracker, execution: ExecutionOptions, rebuild: bool
 ) -> list[Path]:
-    """Run the plan's `Evaluate` steps, and return the folders of the runs that finished."""
-
-    def run(step: Evaluate) -> None:
-        out = tracker.out / step.output
-        model = str(evaluation.folder / step.model) if step.reads_file else step.model
-        if rebuild and (out / SUMMARY).exists():
-            shutil.rmtree(out)
-        if step.reads_lists:
-            score(Path(model), evaluation.dataset, out, evaluation.protocol)
-            return
-        evaluate(
-            model,
-            evaluation.dataset,
-            out,
-            protocol=evaluation.protocol,
-            prompt=PromptOptions(),
-            execution=execution.replace(engine=step.engine) if step.engine else ExecutionOptions(),
-            replace_unfinished=True,
+    """Evaluate and time the rows of a pack, and return the folders of the runs that finished."""
+    for row in tracker.evaluations:
+        tracker.attempt(
+            row, lambda step: evaluate_row(step, evaluation, tracker.out, execution, rebuild)
         )
-
-    for step in tracker.evaluations:
-        tracker.attempt(step, run)
-    finished = [step for step in tracker.evaluations if step.row not in tracker.failed_rows]
-    if not execution.scheduler:
-        served = [tracker.out / step.output for step in finished if step.engine]
-        _time_together(served, evaluation, None if execution.workers > 1 else execution.threads)
-    return [tracker.out / step.output for step in finished]
+    time_rows(evaluation, tracker, execution)
+    return tracker.runs
 
 
-def _time_together(runs: list[Path], evaluation: Evaluation, threads: int | None) -> None:
-    """Time the runs, unless they already share one timing with enough rounds and requests."""
+def evaluate_row(
+    step: Evaluate, evaluation: Evaluation, folder: Path, execution: ExecutionOptions, rebuild: bool
+) -> None:
+    out = folder / step.output
+    model = str(evaluation.folder / step.model) if step.reads_file else step.model
+    if rebuild and (out / SUMMARY).exists():
+        shutil.rmtree(out)
+    if step.reads_lists:
+        score(Path(model), evaluation.dataset, out, evaluation.protocol)
+        return
+    if step.engine == "ggml" and "batch" not in execution.model_fields_set:
+        execution = execution.replace(batch=evaluation.batch)
+    evaluate(
+        model,
+        evaluation.dataset,
+        out,
+        protocol=evaluation.protocol,
+        prompt=PromptOptions(),
+        execution=execution.replace(engine=step.engine) if step.engine else ExecutionOptions(),
+        replace_unfinished=True,
+    )
+
+
+def time_rows(evaluation: Evaluation, tracker: Tracker, execution: ExecutionOptions) -> None:
+    """Time the files, unless they already share one timing with enough rounds and requests."""
+    if execution.scheduler:
+        return
+    runs = [tracker.out / step.output for step in tracker.finished if step.engine]
+    threads = None if execution.workers > 1 else execution.threads
     fewest = evaluation.fewest_requests
     if not evaluation.rounds and all(read_summary(run)["users"] >= fewest for run in runs):
         return

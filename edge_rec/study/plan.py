@@ -1,49 +1,139 @@
-"""`plan` lists a study's steps. Execution, the progress display and the pack all read that list."""
+"""`plan` resolves a study against its dataset and its model, and lists every step that it has."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.conversion.options import ConvertOptions
-from edge_rec.core.provenance import FROM_SCRATCH
+from edge_rec.core.errors import UserError
+from edge_rec.data.dataset import Dataset
+from edge_rec.data.inspection import repeat_share
+from edge_rec.data.split import held_out, training_part
+from edge_rec.evaluation.options import ExecutionOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.runtime.options import EngineName
-from edge_rec.study import steps
+from edge_rec.study import sizing, steps
+from edge_rec.study.evaluation import Evaluation, requests_for
+from edge_rec.study.outline import ModelOutline, outline_of
 from edge_rec.study.steps import DENSE, SMALL, Step
-from edge_rec.study.study_file import Study, stem_of
-from edge_rec.study.variants import Variant, checkpoint_name
-from edge_rec.training.recipe import FineTuneRecipe
+from edge_rec.study.study_file import Study
+from edge_rec.study.variants import SEARCH_REFERENCE, Variant, checkpoint_name, usual_variants
 from edge_rec.training.sasrec import LISTS
 
+log = logging.getLogger(__name__)
 
-def plan(study: Study, finalists: Sequence[Variant] = ()) -> list[Step]:
-    """Return the study's steps in the order in which they run. The first row is the reference.
+_REPEATS_FOR_BUY_AGAIN = 0.05
 
-    A study that searches has no variants until the search has chosen its `finalists`.
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    model: ModelOutline
+    variants: list[Variant]
+    """The first is the reference. A search adds its finalists."""
+    steps: list[Step]
+    evaluation: Evaluation
+    execution: ExecutionOptions
+    users: int
+    """The number of users that every row is evaluated on."""
+    files: int
+    """The number of rows that are files of the model, with one for a search's finalists."""
+    request: sizing.RequestCost
+
+    @property
+    def has_teacher(self) -> bool:
+        return isinstance(self.steps[0], steps.TrainTeacher)
+
+
+def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
+    """Return the plan of a study whose folder is `out`. Planning writes nothing."""
+    model = outline_of(study, dataset)
+    variants = _variants(study, model, dataset)
+    files = len(variants) + len(study.on_llama) + study.searches
+
+    request = sizing.request_cost(model, dataset, study.protocol)
+    protocol, each = study.protocol, request.seconds()
+    everyone = len(held_out(dataset, protocol.split))
+    if study.picks_users and (first := sizing.first_users(study, each, files)) < everyone:
+        protocol = protocol.replace(users=first)
+    users = min(protocol.users or everyone, everyone)
+    rounds, requests = study.settings.rounds, requests_for(study.budgets)
+    evaluation, execution = Evaluation(out, dataset, protocol, rounds, requests), study.execution
+    if rounds or study.options.hosts:  # Otherwise the latency is that of the evaluation itself.
+        evaluation = replace(evaluation, batch=sizing.batch_for(study, model))
+        execution = sizing.on_all_cores(execution, model, users * each)
+    if rounds:
+        requests = max(requests, sizing.timed_requests(each, files, users))
+
+    baselines = _baselines(study, dataset)
+    planned = [
+        *model_steps(study, model),
+        *row_steps(variants[:1], study),
+        *(step for name in baselines for step in _baseline_steps(study, name)),
+        *[steps.CheckBaselines("check the baselines")] * bool(baselines),
+        *[steps.Search("search")] * study.searches,
+        *row_steps(variants[1:], study),
+        *(_evaluation(f"{name}-llama", name, "llama") for name in study.on_llama),
+        steps.Time("time the files", fewest_requests=requests),
+        steps.Compare("compare"),
+        *[steps.Refit("refit on all the data")] * study.settings.model.all_data,
+    ]
+    by_output = dict[str, Step]()  # Variants share steps, and the teacher is the small baseline.
+    for step in planned:
+        by_output.setdefault(step.output, step)
+    once = [*by_output.values()]
+    return Plan(study, model, variants, once, evaluation, execution, users, files, request)
+
+
+def _variants(study: Study, model: ModelOutline, dataset: Dataset) -> list[Variant]:
+    if study.searches:
+        return [SEARCH_REFERENCE]
+    trims = not study.settings.keep_vocab and _trimming_keeps_lists(study, model, dataset)
+    variants = study.own_variants or usual_variants(
+        study.seed, trim_vocab=trims, calibrated=not study.obstacle
+    )
+    if not study.obstacle:
+        return variants
+    said = f"SVD is not available for a model with {study.obstacle}, nor is calibrated rounding."
+    kept = [v for v in variants if not v.compression and v.conversion.rounding == "nearest"]
+    if not kept:
+        raise UserError(f"{said} Give the study a dense variant.")
+    log.warning("%s This compares %s.", said, ", ".join(variant.name for variant in kept))
+    return kept
+
+
+def _trimming_keeps_lists(study: Study, model: ModelOutline, dataset: Dataset) -> bool:
+    """Tell whether the model gives the same lists without the tokens that no item uses.
+
+    Catalogue scoring reads no other token. Plain scoring normalises over all of them, which moves
+    all items alike only if each is one token. Written lists and other prompts may use any token.
     """
-    variants, on_llama = (finalists, []) if study.searches else (study.variants, study.on_llama)
-    planned = data_steps(study) + model_steps(study)
-    planned += [steps.Search("search.json")] * study.searches
-    planned += [step for variant in variants for step in variant_steps(variant)]
-    # All variants run on one engine, so that compression is not credited with an engine's speed.
-    engine: EngineName = "llama" if study.quantizes_only else "ggml"
-    planned += [_evaluation(variant.name, variant.name, engine) for variant in variants]
-    planned += [_evaluation(f"{name}-llama", name, "llama") for name in on_llama]
-    planned += [step for name in study.settings.baselines for step in _baseline_steps(study, name)]
-    return sorted(dict.fromkeys(planned), key=lambda step: isinstance(step, steps.Evaluate))
+    protocol, prompter = study.protocol, model.prompter
+    if protocol.writes_lists or protocol.preset.decoding != "catalogue" or dataset.prompted_cases:
+        return False
+    scoring = protocol.scoring_for(titles=prompter.spec.item_format == "title")
+    return model.can_be_trimmed and (scoring == "catalogue" or prompter.longest_path == 1)
 
 
-def data_steps(study: Study) -> list[Step]:
-    return [steps.Prepare(f"data/{stem_of(log)}") for log in study.settings.logs[:1]]
+def _baselines(study: Study, dataset: Dataset) -> list[str]:
+    """Return the named baselines, or else all the cheap ones that suit the dataset."""
+    if "baselines" in study.settings.model_fields_set:
+        return list(study.settings.baselines)
+    suited = {
+        "buy-again": repeat_share(training_part(dataset).values()) > _REPEATS_FOR_BUY_AGAIN,
+        "similar": any(dataset.titles.values()),
+    }
+    return [*study.settings.baselines, *(name for name in suited if suited[name])]
 
 
-def model_steps(study: Study) -> list[Step]:
+def model_steps(study: Study, model: ModelOutline) -> list[Step]:
     """Return the steps that make the dense model, which all variants start from."""
-    if study.checkpoint:
-        reads_back = is_gguf(Path(study.checkpoint)) and not study.quantizes_only
+    if not model.training:
+        reads_back = is_gguf(Path(str(study.checkpoint))) and not study.obstacle
         return [steps.ReadBack(DENSE)] if reads_back else []
-    if _trains_a_teacher(study):
-        return [steps.TrainSmall(SMALL), steps.Train(DENSE, SMALL)]
+    if model.training.needs_teacher:
+        return [steps.TrainTeacher(SMALL), steps.Train(DENSE, SMALL)]
     return [steps.Train(DENSE)]
 
 
@@ -57,15 +147,27 @@ def variant_steps(variant: Variant) -> list[Step]:
     return [*planned, steps.Convert(_file(variant.name), source, options=variant.conversion)]
 
 
+def row_steps(variants: Sequence[Variant], study: Study) -> list[Step]:
+    """Return the steps that build each variant and evaluate it."""
+    # All variants run on one engine, so that compression is not credited with an engine's speed.
+    engine: EngineName = "llama" if study.obstacle else "ggml"
+    return [
+        step
+        for variant in variants
+        for step in (*variant_steps(variant), _evaluation(variant.name, variant.name, engine))
+    ]
+
+
 def _baseline_steps(study: Study, name: str) -> list[Step]:
+    row = steps.Evaluate(f"runs/{name}", model=name, is_baseline=True)
     if name == "small":
         training = [] if study.training.teacher else [steps.TrainSmall(SMALL)]
-        conversion = steps.Convert(_file(name), SMALL, options=ConvertOptions(quant="q8_0"))
-        return [*training, conversion, _evaluation(name, name, "ggml")]
+        conversion = steps.Convert(file := _file(name), SMALL, options=ConvertOptions(quant="q8_0"))
+        return [*training, conversion, replace(row, source=file, model=file, engine="ggml")]
     if name == "sasrec":
         lists = f"lists/{LISTS[study.protocol.exclude_seen]}"
-        return [steps.TrainSasrec("lists"), steps.Evaluate("runs/sasrec", "lists", model=lists)]
-    return [steps.Evaluate(f"runs/{name}", model=name)]
+        return [steps.TrainSasrec("lists"), replace(row, source="lists", model=lists)]
+    return [row]
 
 
 def _file(variant: str) -> str:
@@ -74,11 +176,3 @@ def _file(variant: str) -> str:
 
 def _evaluation(row: str, variant: str, engine: EngineName) -> Step:
     return steps.Evaluate(f"runs/{row}", _file(variant), model=_file(variant), engine=engine)
-
-
-def _trains_a_teacher(study: Study) -> bool:
-    if not (base := study.training.base) or study.training.teacher:
-        return False
-    if isinstance(study.recipe, FineTuneRecipe):
-        return study.recipe.teacher
-    return CheckpointMetadata.read(Path(base)).provenance["source"] != FROM_SCRATCH

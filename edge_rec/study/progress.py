@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,8 @@ _Step = TypeVar("_Step", bound=Step)
 class StudyProgress:
     stages: dict[str, tuple[int, int]]
     """For each stage, how many of its steps are done, and how many have not failed."""
+    current: str | None
+    """The stage of the next step."""
     rows: dict[str, Row | None]
     """Every planned row by name, with its summary once it has one."""
     failed: Mapping[str, str]
@@ -45,21 +47,43 @@ class Tracker:
         self._steps = {step.output: step for step in plan}
         self._notify()
 
+    def insert_after(self, step: Step, more: Sequence[Step]) -> None:
+        """Add steps to the plan. One that it has already keeps its place."""
+        plan = [*self._steps.values()]
+        place = plan.index(step) + 1
+        self.follow([*plan[:place], *more, *plan[place:]])
+
+    def pending(self) -> Iterator[Step]:
+        """Yield each step once and in order, also those that are inserted on the way."""
+        given = set[str]()
+        while step := next((s for s in self._steps.values() if s.output not in given), None):
+            given.add(step.output)
+            yield step
+
     @property
     def evaluations(self) -> list[Evaluate]:
-        return [step for step in self._steps.values() if isinstance(step, Evaluate)]
+        """The rows in the table's order: the reference, the other variants, the baselines."""
+        rows = (step for step in self._steps.values() if isinstance(step, Evaluate))
+        return sorted(rows, key=lambda step: step.is_baseline)
+
+    @property
+    def finished(self) -> list[Evaluate]:
+        return [step for step in self.evaluations if step.output in self._done]
+
+    @property
+    def runs(self) -> list[Path]:
+        return [self.out / step.output for step in self.finished]
 
     @property
     def failed_rows(self) -> dict[str, str]:
         return {step.row: cause for step in self.evaluations if (cause := self._cause_of(step))}
 
     def run(self, step: _Step, action: Callable[[_Step], object]) -> None:
-        if step.output not in self._done:
-            action(step)
-            self._done.add(step.output)
-            if isinstance(step, Evaluate):
-                self._summaries[step.row] = as_row(read_summary(self.out / step.output), step.row)
-            self._notify()
+        action(step)
+        self._done.add(step.output)
+        if isinstance(step, Evaluate):
+            self._summaries[step.row] = as_row(read_summary(self.out / step.output), step.row)
+        self._notify()
 
     def attempt(self, step: _Step, action: Callable[[_Step], object]) -> None:
         """Run a step whose failure fails only the rows that need it, unless one is the first."""
@@ -88,7 +112,8 @@ class Tracker:
         planned = Counter(step.stage for step in alive)
         stages = {stage: (done[stage], planned[stage]) for stage in STAGES if planned[stage]}
         rows = {step.row: self._summaries.get(step.row) for step in self.evaluations}
-        self._watch(StudyProgress(stages, rows, self.failed_rows))
+        current = next((step.stage for step in alive if step.output not in self._done), None)
+        self._watch(StudyProgress(stages, current, rows, self.failed_rows))
 
 
 def cause_of_failure(error: UserError | MemoryError) -> str:

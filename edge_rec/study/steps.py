@@ -9,7 +9,7 @@ from edge_rec.conversion.options import ConvertOptions
 from edge_rec.runtime.options import EngineName
 
 DENSE, SMALL = "checkpoints/dense", "checkpoints/small"
-STAGES = ("prepare", "read", "train", "search", "compress", "convert", "evaluate")
+STAGES = ("read", "train", "search", "compress", "convert", "evaluate", "compare")
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,24 @@ class Step:
     stage: ClassVar[str]
     """The one of `STAGES` under which the progress display counts the step."""
     output: str
-    """The path that the step writes, relative to the study's folder."""
+    """The path that the step writes, relative to the study's folder, or else what it does."""
     source: str | None = None
     """The output of the step that this one reads. If that step fails, so does this one."""
 
+    @property
+    def name(self) -> str:
+        made = PurePath(self.output).name.removesuffix(".gguf")
+        return f"{self.stage} {made}" if "/" in self.output else made
 
-class Prepare(Step):
-    stage = "prepare"
+
+class ReadBack(Step):
+    """Turns the GGUF file that the study names into a checkpoint."""
+
+    stage = "read"
+
+
+class TrainTeacher(Step):
+    stage = "train"
 
 
 class Train(Step):
@@ -33,7 +44,7 @@ class Train(Step):
 
 
 class TrainSmall(Step):
-    """Trains the built-in small model, as a teacher or a baseline."""
+    """Trains the built-in small model as a baseline."""
 
     stage = "train"
 
@@ -42,14 +53,8 @@ class TrainSasrec(Step):
     stage = "train"
 
 
-class ReadBack(Step):
-    """Turns the GGUF file that the study names into a checkpoint."""
-
-    stage = "read"
-
-
 class Search(Step):
-    """Chooses the variants. Its finalists then extend the plan."""
+    """Chooses the variants under the budgets. The steps of its finalists follow it."""
 
     stage = "search"
 
@@ -75,6 +80,7 @@ class Evaluate(Step):
     """A baseline's name, or the relative path of a GGUF file or of a file of lists."""
     engine: EngineName | None = None
     """None unless the model is a GGUF file."""
+    is_baseline: bool = False
 
     @property
     def row(self) -> str:
@@ -87,3 +93,27 @@ class Evaluate(Step):
     @property
     def reads_file(self) -> bool:
         return self.reads_lists or self.engine is not None
+
+
+class CheckBaselines(Step):
+    """Warns, before the long steps, if the reference does not beat the baselines."""
+
+    stage = "compare"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Time(Step):
+    """Measures the latency of single requests, here or on the devices."""
+
+    stage = "compare"
+    fewest_requests: int
+
+
+class Compare(Step):
+    stage = "compare"
+
+
+class Refit(Step):
+    """Trains on the held-out items too, and builds the chosen variants again from that model."""
+
+    stage = "compare"

@@ -1,4 +1,4 @@
-"""Reads and checks a study file, and the recipes that it names."""
+"""Reads and checks a study file with the recipes that it names, and the flags that join it."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,22 +12,24 @@ from edge_rec.core.flag import Flag
 from edge_rec.core.reading import user_path
 from edge_rec.core.settings import DeviceName, Minutes, Seed
 from edge_rec.data.dataset import Dataset
-from edge_rec.data.inspection import repeat_share
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.data.split import training_part
 from edge_rec.evaluation.baselines.counts import Baseline
-from edge_rec.evaluation.options import FEWEST_ROUNDS, ROUNDS, EvalProtocol, Parallelism
+from edge_rec.evaluation.options import (
+    FEWEST_ROUNDS,
+    ROUNDS,
+    EvalProtocol,
+    ExecutionOptions,
+    Parallelism,
+)
 from edge_rec.evaluation.protocols.prompts import with_example_read
 from edge_rec.prompts.items import history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.report.budget_options import BudgetOptions
 from edge_rec.report.budgets import Budgets
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
-from edge_rec.study.variants import USUAL_VARIANTS, Variant, VariantRecipe, VariantTable
+from edge_rec.study.variants import Variant, VariantRecipe, VariantTable, usual_variants
 from edge_rec.training.options import TrainOptions
 from edge_rec.training.recipe import FineTuneRecipe, Recipe, read_recipe
-
-_REPEATS_FOR_BUY_AGAIN = 0.05
 
 
 class ModelTable(TrainOptions):
@@ -58,6 +60,8 @@ class StudyFile(Parallelism):
     variants: Path | None = None
     variant: list[VariantTable] = Field(default_factory=list)
     """The study's own `[[variant]]` tables, in place of a file of them."""
+    keep_vocab: bool = False
+    """Whether to trim no file, so that `update` can spell new titles."""
     baselines: tuple[Literal[Baseline, "sasrec", "small"], ...] = ("popularity", "markov")
     also_on_llama: list[str] | None = None
     rounds: int = Field(default=ROUNDS, ge=0, le=1000)
@@ -93,66 +97,52 @@ class StudyFile(Parallelism):
 
 
 @dataclass(frozen=True)
+class RunOptions:
+    """The flags that go with any study. Each one that is set replaces the file's own value."""
+
+    budgets: Budgets = Budgets()
+    latency_from: Path | None = None
+    device: DeviceName = "cpu"
+    keep_vocab: bool = False
+    execution: ExecutionOptions = ExecutionOptions()
+    hosts: tuple[str, ...] = ()
+    """The devices that measure the latency and the memory."""
+    rebuild: bool = False
+    picks_users: bool = False
+    """Whether a protocol without `users` leaves their number to the plan, or means all."""
+
+
+@dataclass(frozen=True)
 class Study:
     folder: Path
     """Where the file's relative paths start."""
     settings: StudyFile
+    options: RunOptions
     training: TrainOptions
     recipe: Recipe | FineTuneRecipe | None
-    variants: list[Variant]
+    own_variants: list[Variant]
+    """Without any, the study has the usual variants, or searches for its own."""
     on_llama: list[str]
     seed: int
     budgets: Budgets
     latency_from: Path | None
+    searches: bool
+    obstacle: str
+    """For a GGUF file that can only be quantized, the part of it that only llama.cpp runs."""
     other_seeds: "tuple[Study, ...]" = ()
-    scales_to_model: bool = False
-    """Whether the number of users and the variants will be chosen from the model's size."""
-    quantizes_only: bool = False
-    """Whether its model is a GGUF file that only llama.cpp runs."""
+    is_repetition: bool = False
+    """Whether it is among another study's `other_seeds`, of which only the metrics count."""
 
     @property
-    def searches(self) -> bool:
-        """Tell whether the study chooses its own variants, by a search under its budgets."""
-        names_variants = self.settings.variants or self.settings.variant or self.quantizes_only
-        return self.budgets != Budgets() and not names_variants
+    def picks_users(self) -> bool:
+        return self.options.picks_users and not self.settings.protocol.users
 
-    def with_budgets(self, budgets: Budgets, latency_from: Path | None = None) -> "Study":
-        """Return the study with the given budgets in place of its own, wherever they are set."""
-        given = {key: value for key, value in asdict(budgets).items() if value is not None}
-        study = replace(
-            self,
-            budgets=replace(self.budgets, **given),
-            latency_from=latency_from or self.latency_from,
-        )
-        if study.latency_from and not (study.searches and study.budgets.latency):
-            raise UserError("--latency-from is for a search under --max-latency.")
-        if study.searches and study.protocol.split == "valid":
-            raise UserError(
-                "A search chooses on the validation target, so its figures there would flatter "
-                "the choice. Leave out --split valid, or name the variants in a study file."
-            )
-        if study.searches and study.other_seeds:
-            raise UserError("A search takes one seed. For several, name the variants.")
-        return study
-
-    def on_torch_device(self, device: DeviceName) -> "Study":
-        """Return the study with its training, compression and rounding on that device."""
-        others = tuple(other.on_torch_device(device) for other in self.other_seeds)
-        return replace(self, training=self.training.replace(device=device), other_seeds=others)
-
-    def with_baselines_for(self, dataset: Dataset) -> "Study":
-        """Add buy-again where users repeat items, and similar where items have titles.
-
-        A study that names its baselines keeps just those.
-        """
-        if "baselines" in self.settings.model_fields_set:
-            return self
-        suited = {
-            "buy-again": repeat_share(training_part(dataset).values()) > _REPEATS_FOR_BUY_AGAIN,
-            "similar": any(dataset.with_texts(needed=False).titles.values()),
-        }
-        baselines = (*self.settings.baselines, *(name for name in suited if suited[name]))
-        return replace(self, settings=self.settings.model_copy(update={"baselines": baselines}))
+    @property
+    def execution(self) -> ExecutionOptions:
+        keys = set(Parallelism.model_fields)
+        keys -= {"workers"} if self.options.execution.scheduler else set()
+        own = self.settings.model_dump(include=keys, exclude_unset=True)
+        return ExecutionOptions(**own | self.options.execution.keywords)
 
     @property
     def data(self) -> str | None:
@@ -181,75 +171,111 @@ def stem_of(log: Path) -> str:
     return Path(log.name.removesuffix(".gz")).stem
 
 
-def read_study(path: Path) -> Study:
-    return checked_study(StudyFile.read(path), path)
+def read_study(path: Path, options: RunOptions = RunOptions()) -> Study:
+    return checked_study(StudyFile.read(path), path, options)
 
 
-def checked_study(settings: StudyFile, path: Path = Path("study")) -> Study:
+def checked_study(
+    settings: StudyFile, path: Path = Path("study"), options: RunOptions = RunOptions()
+) -> Study:
     """Read and check the files that a study names, so that no mistake shows after training."""
     first, *others = settings.seed if isinstance(settings.seed, list) else [settings.seed]
-    untimed = settings.model_copy(update={"rounds": 0, "budgets": BudgetTable()})
-    later = tuple(_with_seed(untimed, path, seed) for seed in others)
-    return replace(_with_seed(settings, path, first), other_seeds=later)
+    protocol, prompt = with_example_read(settings.protocol, settings.prompt, path.parent)
+    keep_vocab = settings.keep_vocab or options.keep_vocab
+    settings = settings.model_copy(
+        update={"protocol": protocol, "prompt": prompt, "keep_vocab": keep_vocab}
+    )
+    study = _with_seed(settings, path, options, first)
+    study.protocol.as_recorded()  # It reads any file of candidates.
+    _check_search(study, bool(others))
+    model = settings.model.replace(all_data=False)
+    plain = settings.model_copy(update={"rounds": 0, "budgets": BudgetTable(), "model": model})
+    here = replace(options, budgets=Budgets(), hosts=())
+    later = (replace(_with_seed(plain, path, here, seed), is_repetition=True) for seed in others)
+    return replace(study, other_seeds=tuple(later))
 
 
-def _with_seed(settings: StudyFile, path: Path, seed: int) -> Study:
-    folder, model = path.parent, settings.model
-    protocol, prompt = with_example_read(settings.protocol, settings.prompt, folder)
-    settings = settings.model_copy(update={"protocol": protocol, "prompt": prompt})
-    resolved = {
-        "recipe": model.recipe and folder / model.recipe,
-        "base": model.base and _local_or_named(folder, model.base),
-        "teacher": model.teacher and _local_or_named(folder, model.teacher),
-    }
-    given = model.model_dump(exclude={"checkpoint", "all_data", "epochs_from"}, exclude_unset=True)
-    is_usual_tuning = model.base and not (model.recipe or model.teacher)
-    usual = {
-        "seed": seed,
-        "for_lists": bool(is_usual_tuning and settings.protocol.search == "list"),
-    }
-    training = TrainOptions.model_validate(usual | given | resolved)
+def _with_seed(settings: StudyFile, path: Path, options: RunOptions, seed: int) -> Study:
+    folder, own = path.parent, _own_variants(settings, path.parent, seed)
+    training = _training(settings, folder, seed, options.device)
     recipe = read_recipe(training)
     if isinstance(recipe, Recipe) and (named := settings.prompt.asked_format or recipe.item_format):
         recipe.check_ranker(named)
+    model = settings.model.checkpoint and Path(_local_or_named(folder, settings.model.checkpoint))
+    obstacle = obstacle_to_compressing(read_gguf(model)) if model and is_gguf(model) else ""
+    given = {key: value for key, value in asdict(options.budgets).items() if value is not None}
+    budgets, runs = replace(settings.budgets.as_budgets(), **given), settings.budgets.latency_from
+    searches = budgets.are_set and not (own or obstacle)
 
-    file = folder / settings.variants if settings.variants else USUAL_VARIANTS
-    tables = (
-        VariantRecipe(variant=settings.variant) if settings.variant else VariantRecipe.read(file)
-    )
-    variants = tables.variants(seed)
-    dense = [variant.name for variant in variants if _is_dense(variant)]
-    on_llama = dense[:1] if settings.also_on_llama is None else settings.also_on_llama
+    dense = [variant.name for variant in own or usual_variants(seed) if variant.is_dense]
+    on_llama = dense[: bool(own)] if settings.also_on_llama is None else settings.also_on_llama
     if unknown := [name for name in on_llama if name not in dense]:
         raise UserError(
             f"{path}: also_on_llama names {unknown[0]!r}, which is not one of the dense "
             f"variants ({', '.join(dense) or 'there are none'})."
         )
-    device = settings.budgets.latency_from and folder / settings.budgets.latency_from
-    study = Study(
+    return Study(
         folder,
         settings,
+        options,
         training,
         recipe,
-        variants,
-        list(dict.fromkeys(on_llama)),
+        own,
+        [] if searches or obstacle else list(dict.fromkeys(on_llama)),
         seed,
-        settings.budgets.as_budgets(),
-        device,
+        budgets,
+        options.latency_from or (runs and folder / runs),
+        searches,
+        obstacle,
     )
-    study.protocol.as_recorded()  # It reads any file of candidates.
-    is_file = study.checkpoint and is_gguf(source := Path(study.checkpoint))
-    return replace(
-        study, quantizes_only=bool(is_file and obstacle_to_compressing(read_gguf(source)))
-    )
+
+
+def _own_variants(settings: StudyFile, folder: Path, seed: int) -> list[Variant]:
+    tables = settings.variant
+    if settings.variants:
+        tables = VariantRecipe.read(folder / settings.variants).variant
+    if settings.keep_vocab:
+        tables = [table.model_copy(update={"trim_vocab": [False]}) for table in tables]
+    return VariantRecipe(variant=tables).variants(seed) if tables else []
+
+
+def _training(settings: StudyFile, folder: Path, seed: int, device: DeviceName) -> TrainOptions:
+    model = settings.model
+    is_usual_tuning = model.base and not (model.recipe or model.teacher)
+    usual = {
+        "seed": seed,
+        "for_lists": bool(is_usual_tuning and settings.protocol.search == "list"),
+    }
+    given = model.model_dump(exclude={"checkpoint", "all_data", "epochs_from"}, exclude_unset=True)
+    resolved = {
+        "recipe": model.recipe and folder / model.recipe,
+        "base": model.base and _local_or_named(folder, model.base),
+        "teacher": model.teacher and _local_or_named(folder, model.teacher),
+        "device": model.device if device == "cpu" else device,
+    }
+    return TrainOptions.model_validate(usual | given | resolved)
+
+
+def _check_search(study: Study, has_other_seeds: bool) -> None:
+    if study.latency_from and not (study.searches and study.budgets.latency):
+        raise UserError("--latency-from is for a search under --max-latency.")
+    if study.latency_from and study.options.hosts:
+        raise UserError("--on measures on the device itself, so leave out --latency-from.")
+    if study.searches and study.protocol.split == "valid":
+        raise UserError(
+            "A search chooses on the validation target, so its figures there would flatter "
+            "the choice. Leave out --split valid, or name the variants in a study file."
+        )
+    if study.searches and study.protocol.writes_lists:
+        raise UserError(
+            "The search under budgets needs --search beam or exact. To judge lists in text by "
+            "budgets, run without them, and pass them to `compare`."
+        )
+    if study.searches and has_other_seeds:
+        raise UserError("A search takes one seed. For several, name the variants.")
 
 
 def _local_or_named(folder: Path, named: str) -> str:
     """Resolve `named` as a path relative to the study, or leave it as a name to look up."""
     local = folder / user_path(named)
     return str(local) if local.exists() else named
-
-
-def _is_dense(variant: Variant) -> bool:
-    compression = variant.compression
-    return compression is None or not compression.traits.makes_factors or variant.conversion.merge

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
@@ -12,10 +11,8 @@ from pydantic.fields import FieldInfo
 
 from edge_rec.compression.methods import METHODS, MethodName
 from edge_rec.compression.options import CompressOptions
-from edge_rec.conversion.options import ConvertOptions, applies
+from edge_rec.conversion.options import ConvertOptions, Quant, applies
 from edge_rec.core.settings import Options, Settings
-
-USUAL_VARIANTS = Path(__file__).with_name("variants.toml")
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,12 @@ class Variant:
     conversion: ConvertOptions
     first: CompressOptions | None = None
     """A compression that comes before the other."""
+    short_name: str | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        factors = self.compression and self.compression.traits.makes_factors
+        return not factors or self.conversion.merge
 
     @property
     def compressions(self) -> list[CompressOptions]:
@@ -31,10 +34,37 @@ class Variant:
 
     @property
     def name(self) -> str:
+        if self.short_name:
+            return self.short_name
         options, compression = self.conversion, self.compression
         shares_calibration = compression and compression.calibration == options.calibration
         labels = _labels(options, "quant", *["calibration"] * bool(shares_calibration))
         return "-".join([checkpoint_name(self.compressions), options.quant, *labels])
+
+
+SEARCH_REFERENCE = Variant(None, ConvertOptions(quant="q8_0"))
+_USUAL: tuple[tuple[MethodName | None, Quant], ...] = (
+    (None, "q8_0"),
+    (None, "q4_0"),
+    ("od-llm", "q8_0"),
+    ("fisher", "q8_0"),
+    ("fisher", "q4_0"),
+)
+"""The reference, quantization alone, SVD alone at about the same bytes, and both together."""
+
+
+def usual_variants(
+    seed: int, *, trim_vocab: bool = False, calibrated: bool = True
+) -> list[Variant]:
+    """Return the variants of a study that names none. If `calibrated`, q4_0 is by GPTQ."""
+    variants = []
+    for method, quant in _USUAL:
+        conversion = ConvertOptions(quant=quant, trim_vocab=trim_vocab)
+        if quant == "q4_0" and calibrated:
+            conversion = conversion.replace(rounding="gptq", seed=seed)
+        compression = CompressOptions(method=method, keep=0.5, seed=seed) if method else None
+        variants.append(Variant(compression, conversion, short_name=f"{method or 'dense'}-{quant}"))
+    return variants
 
 
 def as_toml(variant: Variant) -> str:

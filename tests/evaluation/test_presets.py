@@ -315,7 +315,7 @@ def test_the_documented_line_for_minionerec_reaches_a_verdict(cli, shop, theirs,
     prompt = example(shop, tmp_path / "prompt.txt", "\n")
     result = cli("run", theirs, *flags, "--prompt-example", prompt).json
     files = [row for row in result["runs"] if row.get("file_bytes")]
-    assert {"dense-q4_0", "od-llm-0.5-f16"} <= {row["name"] for row in files}
+    assert {"dense-q4_0", "od-llm-q8_0"} <= {row["name"] for row in files}
     assert not result["failed"]
     for row in files:
         assert (row["protocol"]["protocol"], row["protocol"]["beams"]) == ("minionerec", 50)

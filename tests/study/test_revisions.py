@@ -26,7 +26,7 @@ from edge_rec.core.reading import digest
 from edge_rec.data.sources import load_dataset
 from edge_rec.distill.loop import Trainer
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.study.choose.candidates import CandidateSpace
+from edge_rec.study.choose.candidates import candidate_space
 from edge_rec.training import sasrec
 from edge_rec.training.recipe import built_in
 from tests.support.oracles import torch_log_probs
@@ -118,7 +118,7 @@ def search_candidates(_):
     """A search that resumes looks its candidates up by name."""
     dense = open_checkpoint(str(MODEL))
     dataset = load_dataset(str(DATA))
-    space = CandidateSpace(dense, prompter_for(dense, dataset, PromptOptions()), dataset, 0)
+    space = candidate_space(dense, prompter_for(dense, dataset, PromptOptions()), dataset, 0)
     return {"names": digest([candidate.variant.name for candidate in space])}
 
 

@@ -10,7 +10,7 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.distill import compressed as distill
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.study.choose import search
-from edge_rec.study.choose.candidates import CandidateSpace
+from edge_rec.study.choose.candidates import candidate_space
 from edge_rec.study.study_file import read_study
 from edge_rec.study.variants import VariantRecipe, as_toml
 
@@ -89,7 +89,7 @@ def test_a_slower_device_tightens_the_latency_budget(cli, run, tmp_path):
 def test_sizes_are_known_before_building_and_recipes_read_back(cli, dense, dataset, data, tmp_path):
     checkpoint = open_checkpoint(str(dense))
     candidates = [
-        *CandidateSpace(checkpoint, prompter_for(checkpoint, dataset, PromptOptions()), dataset, 0)
+        *candidate_space(checkpoint, prompter_for(checkpoint, dataset, PromptOptions()), dataset, 0)
     ]
     for candidate in candidates[::7]:
         (tmp_path / "r.toml").write_text(as_toml(candidate.variant))

@@ -132,7 +132,7 @@ def test_a_slip_is_found_before_any_work(cli, study, tmp_path, text, variants, c
 def test_the_shipped_studies_are_valid_and_need_no_other_commands_output(path):
     study = read_study(path)
     settings = study.settings
-    assert study.variants and settings.data in ("instruments", "games", "arts", "industrial")
+    assert study.own_variants and settings.data in ("instruments", "games", "arts", "industrial")
     assert not settings.index
     assert settings.model.checkpoint in (None, "HuggingFaceTB/SmolLM2-1.7B")
     assert settings.model.base in (None, "HuggingFaceTB/SmolLM2-135M")
@@ -156,7 +156,7 @@ def test_the_demo_ends_with_the_table_and_one_customer(cli, tmp_path, monkeypatc
         recipe = study.recipe.model_copy(update={"minutes": 0.05})
         return replace(study, settings=settings, recipe=recipe)
 
-    monkeypatch.setattr("edge_rec.study.study_file.read_study", shortened)
+    monkeypatch.setattr("edge_rec.study.demonstration.read_study", shortened)
     shown = cli("demo", "--out", tmp_path).out
     assert shown.startswith("shop (synthetic): 8 users")
     assert ("Ship " in shown) != ("not recommended" in " ".join(shown.split()))
@@ -176,8 +176,8 @@ def test_a_terminal_shows_the_steps_and_the_table_filling_in(cli, study, tmp_pat
     path = study('[model]\nrecipe = "model.toml"\n[protocol]\nusers = 5')
     outcome = cli("run", path, "--out", tmp_path / "out")
     drawn, final = (re.sub(r"\x1b\[[\d;?]*\w", "", text) for text in (outcome.err, outcome.out))
-    assert "▶ train 0/1   · compress 0/1   · convert 0/3   · evaluate 0/6" in drawn
-    frame = drawn.partition("✓ convert 3/3   ▶ evaluate 1/7")[2].partition("Evaluating")[0]
+    assert "▶ train 0/1  · compress 0/1  · convert 0/3  · evaluate 0/7  · compare 0/3" in drawn
+    frame = drawn.partition("convert 1/3  ▶ evaluate 1/7")[2].partition("Evaluating")[0]
     assert re.search(r"^dense-f16 +0\.\d{4} +0\.\d{4} .* kB.*\ndense-q4_0 *\n", frame, re.M)
     assert max(map(len, final.splitlines())) <= 80 and "…" not in final
     monkeypatch.setenv("COLUMNS", "140")
@@ -190,12 +190,8 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
     (tmp_path / "orders.csv").write_text("\n".join(["customer,sku", *rows]))
     arguments = ("run", tmp_path / "orders.csv", "--users", 5, "--out", tmp_path / "out", "--json")
     runs = cli(*arguments).json["runs"]
-    assert [row["name"] for row in runs][3:] == [
-        "od-llm-0.5-f16",
-        "od-llm-0.5-q4_0",
-        "fisher-0.5-f16",
-        "fisher-0.5-q4_0",
-        "dense-f16-llama",
+    assert [row["name"] for row in runs] == [
+        *("dense-q8_0", "dense-q4_0", "od-llm-q8_0", "fisher-q8_0", "fisher-q4_0"),
         "popularity",
         "markov",
     ]

@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.lcrec import read_folder, write_copy
 from edge_rec.data.shop import generate_shop
 from edge_rec.evaluation.workers.process import Worker
-from edge_rec.study.variants import USUAL_VARIANTS, VariantRecipe
+from edge_rec.study.variants import VariantRecipe
 from tests.support.models import factor
 from tests.support.processes import lists_of, start, wait_for_lines
 
@@ -48,11 +47,6 @@ def test_a_sweep_has_one_row_for_each_combination_that_differs(tmp_path):
             "whiten-0.5-q4_0-gptq",
         ),
     ]
-
-
-def test_the_usual_variants_are_the_recipe_that_the_docs_name():
-    recipe = VariantRecipe.read(Path(__file__).parents[2] / "convert/quantized-or-svd.toml")
-    assert recipe.variants(0) == VariantRecipe.read(USUAL_VARIANTS).variants(0)
 
 
 def test_a_sweep_decomposes_each_layer_once_and_gets_the_same_weights(
@@ -100,7 +94,7 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
         "similar",
     ]
     # The live table, as it stood above the last row's progress bar.
-    frame = drawn.rpartition("evaluate 3/5")[2].partition("Evaluating markov")[0]
+    frame = drawn.rpartition("evaluate 2/7")[2].partition("Evaluating markov")[0]
     live = {
         name: cells[:2] for name, *cells in map(str.split, filter(str.strip, frame.split("\n")))
     }

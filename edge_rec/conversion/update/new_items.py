@@ -46,9 +46,10 @@ def item_adder(
         )
     if spec.shows_text and "trimmed_from" in contents.bundle.provenance:
         raise UserError(
-            f"{file.path} has a trimmed vocabulary, which cannot spell new titles. Build it "
-            "again without --trim-vocab (after a search, from recipe.toml), and update that. "
-            "`convert --quant same --trim-vocab` can then trim the result."
+            f"{file.path} has a trimmed vocabulary, which cannot spell new titles. Repeat the "
+            "`edge-rec run` command that made it with --keep-vocab (or the `convert` command "
+            "without --trim-vocab), and update the new file. `convert --quant same --trim-vocab` "
+            "can then trim the result."
         )
     if spec.descriptions and not any(new.descriptions.values()):
         spec = replace(spec, descriptions=False)

@@ -3,6 +3,7 @@
 Trimmed, scores are normalised over fewer tokens, so the result is a variant of its own.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from itertools import combinations
 from typing import Any, AnyStr
@@ -19,11 +20,17 @@ from edge_rec.prompts.prompter import Pieces, Prompter
 _BY_TOKEN = ("tokens", "scores", "token_type")
 
 
+def untrimmable_tensor(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    """Return the name of a tensor that seems to have a row for each token, and is no table."""
+    others = (name for name in shapes if not name.startswith(("blk.", *TABLES, "output_")))
+    return next((name for name in others if shapes[TABLES[0]][0] in shapes[name]), None)
+
+
 def trimmed(contents: Contents) -> Contents:
-    vocabulary = next(t.shape[0] for t in contents.tensors if t.name == TABLES[0])
-    for tensor in contents.tensors:
-        if vocabulary in tensor.shape and not tensor.name.startswith(("blk.", *TABLES, "output_")):
-            raise UserError(f"--trim-vocab does not know how to trim {tensor.name}.")
+    shapes = {tensor.name: tensor.shape for tensor in contents.tensors}
+    if unknown := untrimmable_tensor(shapes):
+        raise UserError(f"--trim-vocab does not know how to trim {unknown}.")
+    vocabulary = shapes[TABLES[0]][0]
     keys = settings_of(contents)
     special = {key: field.value for key, field in keys.items() if key.endswith("_token_id")}
     kept = np.union1d(contents.bundle.prompter.used_tokens, np.array([*special.values()], np.int64))

@@ -21,7 +21,7 @@ from edge_rec.conversion.options import ConvertOptions
 from edge_rec.conversion.quantize.ggml_types import GgmlType, stored_bytes
 from edge_rec.conversion.quantize.mixes import TABLES, stored_types
 from edge_rec.conversion.write.architecture import gguf_name
-from edge_rec.conversion.write.contents import LazyTensor
+from edge_rec.conversion.write.contents import Contents, LazyTensor
 from edge_rec.conversion.write.padding import padded
 from edge_rec.conversion.write.writer import as_stored, metadata_bytes
 from edge_rec.core.errors import UserError
@@ -29,7 +29,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.evaluation.leakage import having_read
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.files.bundle import Bundle
-from edge_rec.study.variants import Variant
+from edge_rec.study.variants import SEARCH_REFERENCE, Variant
 
 _MULTIPLE = 32
 _MOST_FOR_ANCHORED = 2 * 10**7
@@ -92,25 +92,42 @@ class Candidate:
         return all(a >= b for a, b in zip(self.guessed_losses, other.guessed_losses, strict=True))
 
 
+def candidate_space(
+    dense: Checkpoint, prompter: Prompter, dataset: Dataset, seed: int, *, trim_vocab: bool = True
+) -> "CandidateSpace":
+    # A file whose prompts hold text keeps its tokenizer, so that `prompt` can show them.
+    common = ConvertOptions(
+        trim_vocab=trim_vocab, drop_tokenizer=not prompter.spec.shows_text, seed=seed
+    )
+    provenance = having_read(dense.provenance, dataset)  # It takes room in every file.
+    contents = contents_of(dense, Bundle(prompter, "", provenance))
+    stored = as_stored(contents, common)
+    rows = next(t.shape[0] for t in stored.tensors if t.name == TABLES[0])
+    # One token an item makes short samples, so the refit needs more of them.
+    samples = CALIBRATION * (1 if prompter.longest_prompt > 40 else 3)
+    compression = CompressOptions(calibration=samples, seed=seed)
+    return CandidateSpace(dense, contents, compression, common, rows, metadata_bytes(stored))
+
+
+@dataclass(frozen=True)
 class CandidateSpace:
-    def __init__(self, dense: Checkpoint, prompter: Prompter, dataset: Dataset, seed: int) -> None:
-        self._dense, self._seed, self._blocks = dense, seed, dense.config.num_hidden_layers
-        # A file whose prompts hold text keeps its tokenizer, so that `prompt` can show them.
-        self._common = ConvertOptions(
-            trim_vocab=True, drop_tokenizer=not prompter.spec.shows_text, seed=seed
-        )
-        provenance = having_read(dense.provenance, dataset)  # It takes room in every file.
-        self._contents = contents_of(dense, Bundle(prompter, "", provenance))
-        trimmed = as_stored(self._contents, self._common)
-        self._rows = next(t.shape[0] for t in trimmed.tensors if t.name == TABLES[0])
-        self._metadata = metadata_bytes(trimmed) + _BYTES_OF_RECORDS
-        # One token an item makes short samples, so the refit needs more of them.
-        self._calibration = CALIBRATION * (1 if prompter.longest_prompt > 40 else 3)
+    _dense: Checkpoint
+    _contents: Contents
+    _compression: CompressOptions
+    _conversion: ConvertOptions
+    """These two hold the options that all candidates share."""
+    _rows: int
+    """The number of tokens that a candidate keeps."""
+    _metadata_bytes: int
+
+    @property
+    def _blocks(self) -> int:
+        return int(self._dense.config.num_hidden_layers)
 
     @property
     def reference(self) -> Candidate:
-        variant = Variant(None, ConvertOptions(quant="q8_0"))
-        return self._candidate(variant, self._dense.shapes, self._dense.config.vocab_size, ())
+        dense = self._dense
+        return self._candidate(SEARCH_REFERENCE, dense.shapes, dense.config.vocab_size, ())
 
     def __iter__(self) -> Iterator[Candidate]:
         depths = {max(1, round(self._blocks / 2 ** (n / 2))) for n in range(20)}
@@ -133,7 +150,7 @@ class CandidateSpace:
         *_, first, last = None, None, *compressions
         for quant, tables in product(_LAYER_TYPES, _TABLE_TYPES):
             if quant != "q2_0" or self._dense.config.hidden_size % 64 == 0:
-                conversion = self._common.replace(quant=quant, table_quant=tables)
+                conversion = self._conversion.replace(quant=quant, table_quant=tables)
                 guesses = (*losses, _LAYER_TYPES[quant], _TABLE_TYPES[tables])
                 yield self._candidate(Variant(last, conversion, first), shapes, self._rows, guesses)
 
@@ -142,7 +159,7 @@ class CandidateSpace:
     ) -> tuple[list[CompressOptions], dict[str, Shape]]:
         """Return the compressions that give these blocks, layers and tables, and their shapes."""
         dense, source, steps = self._dense, self._dense, list[CompressOptions]()
-        common = CompressOptions(calibration=self._calibration, seed=self._seed)
+        common = self._compression
         if rank and (layers.narrowed or rank * share_of_a_rank(dense) > 0.9):
             raise UserError("The tables cannot have that rank.")
         if blocks < self._blocks:
@@ -196,7 +213,8 @@ class CandidateSpace:
         in_blocks = sum(time for name, time in times.items() if name.startswith("blk."))
         return Candidate(
             variant,
-            self._metadata
+            self._metadata_bytes
+            + _BYTES_OF_RECORDS
             + sum(stored_bytes(kinds[t.name], t.shape) + _BYTES_PER_TENSOR for t in tensors),
             sum(math.prod(tensor.shape) for tensor in tensors),
             Work(in_blocks, times[gguf_name(head, self._dense.family)] + rows * _EACH_LOGIT),

@@ -27,12 +27,13 @@ from edge_rec.remote.ssh import DeviceError
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.records import SearchedFile, SearchRecord
 from edge_rec.study.build import Builder
-from edge_rec.study.choose.candidates import Candidate, CandidateSpace
+from edge_rec.study.choose.candidates import Candidate, candidate_space
 from edge_rec.study.choose.costs import Trial
-from edge_rec.study.choose.policies import policy_for
+from edge_rec.study.choose.policies import Policy, policy_for
 from edge_rec.study.choose.screening import Screening
+from edge_rec.study.plan import Plan
 from edge_rec.study.progress import cause_of_failure
-from edge_rec.study.sizing import search_minutes, seconds_per_user
+from edge_rec.study.sizing import search_minutes
 from edge_rec.study.study_file import Study
 from edge_rec.study.variants import Variant
 
@@ -78,39 +79,64 @@ class SearchResult:
         return [variant.name for variant in self.finalists.get(host) or self.finalists.get("", [])]
 
 
-class BudgetSearch:
-    def __init__(
-        self,
-        study: Study,
-        builder: Builder,
-        out: Path,
-        threads: int | None,
-        rebuild: bool,
-        devices: Sequence[Device],
-    ) -> None:
-        if study.budgets.latency is None and study.budgets.memory is None:
-            devices = ()  # The other budgets are the same on any machine.
-        dense, dataset = builder.dense, builder.dataset
-        self._study, self._out, self._policy = study, out, policy_for(study.budgets)
-        self._seconds, self._budgets = 60 * search_minutes(study, dense), study.budgets
-        time_budget = TimeBudget.of(self._seconds / 60)
-        if study.budgets.size and study.settings.model.all_data:
-            self._budgets = replace(study.budgets, size=study.budgets.size - _BYTES_FOR_ALL_DATA)
-        affordable = _REFERENCE_SHARE * self._seconds / seconds_per_user(study, dense, dataset)
-        users = min(max(int(affordable), _USERS[0]), _USERS[1])
-        protocol = study.protocol.replace(split="valid", users=users, candidates=None)
-        self._screening = Screening(builder, out / "search", protocol, threads, devices)
-        prompter = prompter_for(dense, dataset, builder.prompt)
-        space = CandidateSpace(dense, prompter, dataset, study.seed)
-        self._reference, self._candidates = space.reference, {c.variant.name: c for c in space}
-        self._minutes_for_each = _MINUTES_FOR_AN_LLM if dense.is_large else _FEWEST_MINUTES
-        self._can_teach = 8 * self._reference.parameters < memory_bytes()[0]
-        device = study.latency_from and sorted(map(file_digest, study.latency_from.rglob(SUMMARY)))
-        device = device or [each.host for each in devices] or None
-        options = [asdict(self._budgets), self._seconds, protocol.as_stored(), threads, study.seed]
-        inputs = [dense.digest, dataset.sequences_digest, prompter.spec.as_stored(), device]
-        self._state = self._read_state(cache_key("search", options, inputs), rebuild)
-        self._time_budget = time_budget.less(self._state["seconds"])
+def search_under_budgets(plan: Plan, builder: Builder, devices: Sequence[Device]) -> SearchResult:
+    """Run the search, or carry on with the one that search.json describes."""
+    study, out, dense, dataset = plan.study, plan.evaluation.folder, builder.dense, builder.dataset
+    budgets, seconds = study.budgets, 60 * search_minutes(study, plan.model)
+    time_budget, threads = TimeBudget.of(seconds / 60), plan.execution.threads
+    if budgets.latency is None and budgets.memory is None:
+        devices = ()  # The other budgets are the same on any machine.
+    if budgets.size and study.settings.model.all_data:
+        budgets = replace(budgets, size=budgets.size - _BYTES_FOR_ALL_DATA)
+    users = min(max(int(_REFERENCE_SHARE * seconds / plan.request.seconds()), _USERS[0]), _USERS[1])
+    protocol = study.protocol.replace(split="valid", users=users, candidates=None)
+    prompter, trims = prompter_for(dense, dataset, builder.prompt), not study.settings.keep_vocab
+    space = candidate_space(dense, prompter, dataset, study.seed, trim_vocab=trims)
+
+    device = study.latency_from and sorted(map(file_digest, study.latency_from.rglob(SUMMARY)))
+    device = device or [each.host for each in devices] or None
+    options = [asdict(budgets), seconds, protocol.as_stored(), threads, study.seed]
+    options += ["keep_vocab"] * (not trims)
+    inputs = [dense.digest, dataset.sequences_digest, prompter.spec.as_stored(), device]
+    state = _read_state(out, cache_key("search", options, inputs), study.options.rebuild)
+    return _Search(
+        study,
+        out,
+        budgets,
+        policy_for(budgets),
+        seconds,
+        time_budget.less(state["seconds"]),
+        state,
+        Screening(builder, out / "search", protocol, threads, devices),
+        space.reference,
+        {candidate.variant.name: candidate for candidate in space},
+        _MINUTES_FOR_AN_LLM if dense.is_large else _FEWEST_MINUTES,
+    ).run()
+
+
+def _read_state(out: Path, key: str, rebuild: bool) -> _State:
+    if (path := out / "search.json").exists() and not rebuild:
+        stored = read_json_object(path)
+        check_version(stored.get("format_version"), FORMAT_VERSION, path)
+        if stored.get("key") == key:
+            log.info("Carrying on with the search in %s.", out)
+            return validated(_State, stored, path)
+    return {"key": key, "seconds": 0.0, "finished": False, "screened": [], "refined": None}
+
+
+@dataclass
+class _Search:
+    _study: Study
+    _out: Path
+    _budgets: Budgets
+    _policy: Policy
+    _seconds: float
+    _time_budget: TimeBudget
+    _state: _State
+    _screening: Screening
+    _reference: Candidate
+    _candidates: dict[str, Candidate]
+    _minutes_for_each: float
 
     def run(self) -> SearchResult:
         screening, slowdown = self._screening, None
@@ -196,7 +222,8 @@ class BudgetSearch:
         return {trial.variant.name: math.floor(10 * minutes / len(chosen)) / 10 for trial in chosen}
 
     def _can_train(self, candidate: Candidate) -> bool:
-        return self._can_teach and candidate.parameters <= _MOST_TRAINED_PARAMETERS
+        can_teach = 8 * self._reference.parameters < memory_bytes()[0]
+        return can_teach and candidate.parameters <= _MOST_TRAINED_PARAMETERS
 
     def _fitting(self, trials: list[Trial]) -> list[Trial]:
         return [trial for trial in trials if trial.costs.are_within(self._budgets)]
@@ -245,15 +272,6 @@ class BudgetSearch:
     def _spent(self) -> float:
         """The seconds used so far. A slow device must not take them from the training."""
         return self._seconds - self._time_budget.seconds_left - self._screening.seconds_on_devices
-
-    def _read_state(self, key: str, rebuild: bool) -> _State:
-        if (path := self._out / "search.json").exists() and not rebuild:
-            stored = read_json_object(path)
-            check_version(stored.get("format_version"), FORMAT_VERSION, path)
-            if stored.get("key") == key:
-                log.info("Carrying on with the search in %s.", self._out)
-                return validated(_State, stored, path)
-        return {"key": key, "seconds": 0.0, "finished": False, "screened": [], "refined": None}
 
     def _save(self, *, finished: bool = False) -> None:
         if self._state["finished"]:

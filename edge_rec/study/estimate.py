@@ -1,0 +1,70 @@
+"""Estimates the time of each step of a plan, from the model's size and this machine's speed."""
+
+from edge_rec.checkpoint.checkpoint import fitting_operations
+from edge_rec.checkpoint.estimate import Estimate, matmul_speed
+from edge_rec.compression.calibration import calibration_samples
+from edge_rec.compression.compress import samples_for
+from edge_rec.compression.estimate import compression_estimate
+from edge_rec.conversion.estimate import conversion_estimate
+from edge_rec.conversion.options import ConvertOptions
+from edge_rec.study import steps
+from edge_rec.study.plan import Plan
+from edge_rec.study.sizing import search_minutes
+from edge_rec.study.steps import SMALL, Step
+from edge_rec.training.plan import plan_teacher
+from edge_rec.training.recipe import built_in
+
+_SECONDS_TO_START = 2.0
+_REQUESTS_A_ROUND = 5
+_MOST_SCORED_USERS, _SHARE_TO_SCORE = 1000, 0.5
+"""For expected retention, the reference scores the listed items in this share of a request."""
+
+
+def step_seconds(plan: Plan) -> dict[str, float]:
+    """Return the seconds of each step by its name. A training counts with all of its minutes."""
+    return {step.name: round(_SECONDS_TO_START + _seconds(step, plan), 1) for step in plan.steps}
+
+
+def _seconds(step: Step, plan: Plan) -> float:
+    study, model, dataset = plan.study, plan.model, plan.evaluation.dataset
+    shape, training = model.shape, model.training
+    request = plan.request.seconds(matmul_speed())
+    teacher = 60 * plan_teacher(training).recipe.minutes if training and plan.has_teacher else 0
+    match step:
+        case steps.TrainTeacher():
+            return teacher
+        case steps.Train() | steps.Refit() if training:
+            return 60 * training.recipe.minutes - (teacher if step.source else 0)
+        case steps.TrainSmall():
+            return 60 * (study.training.minutes or built_in("atomic").minutes)
+        case steps.TrainSasrec():
+            return 60 * built_in("sasrec").minutes
+        case steps.ReadBack():
+            return conversion_estimate(shape, [], ConvertOptions()).seconds(shape.device)
+        case steps.Search():  # One finalist is then evaluated.
+            return 60 * search_minutes(study, model) + plan.users * request
+        case steps.Compress():
+            samples = samples_for(step.options, model.prompter, dataset)
+            return compression_estimate(shape, samples, step.options).seconds(shape.device)
+        case steps.Convert() if step.source != SMALL:
+            return _conversion_estimate(step, plan).seconds(shape.device)
+        case steps.Evaluate() if not step.is_baseline:
+            return plan.users * request
+        case steps.Time():
+            requests = max(step.fewest_requests, _REQUESTS_A_ROUND * plan.evaluation.rounds)
+            return plan.files * requests * request
+        case steps.Compare():
+            return min(plan.users, _MOST_SCORED_USERS) * _SHARE_TO_SCORE * request
+    return 0
+
+
+def _conversion_estimate(step: steps.Convert, plan: Plan) -> Estimate:
+    """The first conversion also fits catalogue scoring, unless training or the file has a fit."""
+    model, dataset, options = plan.model, plan.evaluation.dataset, step.options
+    count = options.calibration * options.calibrates
+    samples = calibration_samples(model.prompter, dataset, count, options.seed) if count else []
+    estimate = conversion_estimate(model.shape, samples, options)
+    first = next(each for each in plan.steps if isinstance(each, steps.Convert))
+    if step is not first or model.prompter.catalog.fit or plan.has_teacher:
+        return estimate
+    return estimate.after(fitting_operations(model.shape, model.prompter, dataset))

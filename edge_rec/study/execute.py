@@ -1,0 +1,153 @@
+"""Executes a plan's steps in order. build.py and evaluation.py do the work of most of them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from edge_rec.core.flag import flag_name
+from edge_rec.remote.device import Device
+from edge_rec.report.budgets import Budgets
+from edge_rec.report.compare import Comparison, compare
+from edge_rec.report.render.notes import search_notes
+from edge_rec.report.stats.device_rows import DeviceRuns, name_in_study
+from edge_rec.runtime.files.gguf_file import is_gguf
+from edge_rec.study import steps
+from edge_rec.study.build import Builder
+from edge_rec.study.choose.search import SearchResult, search_under_budgets
+from edge_rec.study.evaluation import evaluate_row, time_rows
+from edge_rec.study.folder import RECIPE
+from edge_rec.study.on_device import measure_rows
+from edge_rec.study.plan import Plan, model_steps, row_steps
+from edge_rec.study.progress import Tracker
+from edge_rec.study.step_cache import StepCache
+from edge_rec.study.steps import DENSE, Step
+from edge_rec.study.study_file import stem_of
+from edge_rec.study.variants import as_toml
+
+log = logging.getLogger(__name__)
+
+_OF_ONE_ROW = (steps.TrainSmall, steps.TrainSasrec, steps.Compress, steps.Convert, steps.Evaluate)
+"""If one of these fails, only the rows that need it fail."""
+
+
+class Executor:
+    comparison: Comparison
+
+    def __init__(
+        self, plan: Plan, tracker: Tracker, cache: StepCache, devices: Sequence[Device] = ()
+    ) -> None:
+        self.plan, self._study, self.tracker, self._devices = plan, plan.study, tracker, devices
+        self._builder, self._rebuild = Builder(plan, cache), cache.rebuilds
+        self._variants = plan.variants
+        self._searched: SearchResult | None = None
+        self._measured: list[DeviceRuns] = []
+        self.recipe: str | None = None
+        """After a search, the recipe of the file to ship."""
+
+    def run(self, *, only_build: bool = False) -> None:
+        self.tracker.follow(self.plan.steps)
+        with self._builder.sharing_work():
+            for step in self.tracker.pending():
+                if only_build and step.stage in ("evaluate", "compare"):
+                    continue
+                runs = self.tracker.attempt if isinstance(step, _OF_ONE_ROW) else self.tracker.run
+                runs(step, self._execute)
+
+    def _execute(self, step: Step) -> None:
+        plan, tracker, devices = self.plan, self.tracker, self._devices
+        match step:
+            case steps.Evaluate():
+                evaluate_row(step, plan.evaluation, tracker.out, plan.execution, self._rebuild)
+            case steps.CheckBaselines():
+                _warn_of_baselines(compare(tracker.runs, Budgets()))
+            case steps.Search():
+                self._searched = search_under_budgets(plan, self._builder, devices)
+                self._variants = self._searched.variants
+                tracker.insert_after(step, row_steps(self._variants, self._study))
+            case steps.Time() if devices:
+                self._measured = measure_rows(devices, plan.evaluation, tracker, self._rebuild)
+            case steps.Time():
+                evaluation = replace(plan.evaluation, fewest_requests=step.fewest_requests)
+                time_rows(evaluation, tracker, plan.execution)
+            case steps.Compare():
+                self._compare()
+            case steps.Refit():
+                self.comparison = self.comparison.with_refitted(self._refit())
+            case _:
+                self._builder.execute(step)
+
+    def _compare(self) -> None:
+        study, searched, measured = self._study, self._searched, self._measured
+        if searched:
+            measured = [each._replace(preferred=searched.proposed(each.host)) for each in measured]
+        comparison = compare(
+            self.tracker.runs,
+            searched.budgets if searched else study.budgets,
+            self.tracker.failed_rows,
+            dataset=None if study.is_repetition else self.plan.evaluation.dataset,
+            preferred=searched.proposed() if searched else (),
+            devices=measured,
+        )
+        if study.checkpoint and not study.obstacle:
+            comparison = comparison.with_training_arguments(self._training_arguments())
+        if searched:
+            shipped = [name_in_study(choice["run"]) for choice in comparison.verdict["ship"][:1]]
+            self.recipe = next((as_toml(v) for v in self._variants if v.name in shipped), None)
+            record = searched.record.copy()
+            record["recipe"] = self.recipe and str(self.tracker.out / RECIPE)
+            notes = comparison.notes + search_notes(record)
+            comparison = replace(comparison, search=record, notes=notes)
+        self.comparison = comparison
+
+    def _training_arguments(self) -> list[str]:
+        """Return the arguments of `train` that tune the study's given model on its data."""
+        study, out = self._study, self.tracker.out
+        settings, model = study.settings, str(study.checkpoint)
+        data = [str(out / "data" / stem_of(log)) for log in settings.logs[:1]] or [str(study.data)]
+        arguments = ["--data", *data, "--base", str(out / DENSE) if is_gguf(Path(model)) else model]
+        arguments += ["--for-lists"] * (study.protocol.search == "list")
+        index = {"index": study.folder / settings.index} if settings.index else {}
+        for name, value in (index | self.plan.model.prompt.given).items():
+            if value is not False:
+                arguments += [flag_name(name)]
+                arguments += [str(value).replace("\n", "\\n")] * (value is not True)
+        return arguments
+
+    def _refit(self) -> dict[str, Path]:
+        """Return the refitted file to ship or, without budgets, that of every row, by name."""
+        verdict, model, out = self.comparison.verdict, self.plan.model, self.tracker.out
+        rows = {name_in_study(choice["run"]) for choice in verdict["ship"]}
+        if verdict["fits"] is None:
+            rows = {name_in_study(entry.name) for entry in self.comparison.entries}
+        chosen = [v for v in self._variants if rows & {v.name, f"{v.name}-llama"}]
+        if not chosen or not (training := model.training):
+            return {}
+        options = training.options.replace(
+            all_data=True, epochs_from=str(out / DENSE), teacher=None
+        )
+        model = replace(model, training=replace(training, options=options, teacher=None))
+        (folder := out / "all-data").mkdir(exist_ok=True)
+        study = replace(self._study, training=options)
+        builder = Builder(
+            replace(self.plan, study=study, model=model), StepCache(folder, self._rebuild)
+        )
+        for step in model_steps(study, model):
+            builder.execute(step)
+        return {variant.name: builder.file_of(variant) for variant in chosen}
+
+
+def _warn_of_baselines(comparison: Comparison) -> None:
+    reference, *baselines = comparison.entries
+    best = max(baselines, key=lambda entry: entry.quality, default=None)
+    if best and best.quality >= reference.quality:
+        is_measurable = best.beats(reference)
+        log.warning(
+            "%s %s %s: its %s is %.4f against %.4f, on %s users. %s",
+            *(reference.name, "is worse than" if is_measurable else "does not beat", best.name),
+            *(reference.run.metric, reference.quality, best.quality),
+            f"{best.shown['paired_users']:,}",
+            "No compressed variant will do better. To tune the model first, press Ctrl-C."
+            if is_measurable
+            else "That may be chance.",
+        )
