@@ -181,7 +181,7 @@ def test_the_page_in_a_real_browser(written):
             "Quality by item popularity",
         ]
         legend = page.locator("figure").first.locator("svg text").all_text_contents()
-        assert {NAME[:48], "_half", "markov"} <= set(legend)
+        assert NAME in " ".join(legend) and {"_half", "markov"} <= set(legend)
         for width in (1400, 390):
             page.set_viewport_size({"width": width, "height": 900})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

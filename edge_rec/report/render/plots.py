@@ -16,7 +16,6 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from edge_rec.core.text import printable
 from edge_rec.report.records import Row
-from edge_rec.report.render.labels import label_points
 from edge_rec.report.render.series import group_labels, pareto_front, quality_by_group, sweeps
 from edge_rec.report.stats.rows import ComparedRun
 
@@ -37,7 +36,7 @@ _STYLE: Any = {
 _LONGEST_LABEL = 48
 
 Legend = list[tuple[Any, str]]
-"""Each drawn thing and its label. With None in its place, a picture is left out."""
+"""Each drawn thing and its label. Without any, a picture is left out."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,6 @@ def _look(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def _label(name: str) -> str:
-    return printable(name)[:_LONGEST_LABEL]
-
-
 def _wrapped(name: str) -> str:
     return "\n".join(textwrap.wrap(printable(name), _LONGEST_LABEL, max_lines=4))
 
@@ -72,35 +67,35 @@ def _scale_x(axes: Axes, values: Sequence[float]) -> None:
 
 def _against_cost(
     label: str, cost: Callable[[Row], float], timed: bool, entries: list[ComparedRun], axes: Axes
-) -> Legend | None:
+) -> Legend:
     priced = [entry for entry in entries if (entry.is_timed if timed else entry.is_file)]
     if not (points := [(cost(entry.row), entry.quality) for entry in priced]):
-        return None
+        return []
     costs, qualities = zip(*pareto_front(points), strict=True)
     front = [*costs, max(points)[0]], [*qualities, qualities[-1]]
     axes.step(*front, where="post", color="#999999", lw=1, zorder=0)
+    legend: Legend = []
     for entry, point in zip(priced, points, strict=True):
         delta, (low, high) = entry.shown.get("delta", 0), entry.shown.get("delta_ci", (0, 0))
         bars = [[min(delta - low, entry.quality)], [high - delta]] if high - low < 2 else 0
         look = _look(entries.index(entry))
-        axes.errorbar(*point, bars, capsize=2, elinewidth=0.8, ls="none", **look)
+        drawn = axes.errorbar(*point, bars, capsize=2, elinewidth=0.8, ls="none", **look)
+        legend.append((drawn[0], entry.name))
     lowest, highest = axes.get_ylim()
     for entry in entries:  # A baseline that is far below would flatten the rest.
         if not entry.is_file and entry.quality > lowest - (highest - lowest) / 2:
             axes.axhline(entry.quality, color="#666666", ls="--", lw=0.8)
-            at, name = axes.get_yaxis_transform(), _label(entry.name)
+            at, name = axes.get_yaxis_transform(), _wrapped(entry.name)
             axes.text(0.01, entry.quality, name, transform=at, va="bottom", color="#666666")
     _scale_x(axes, [cost for cost, _ in points])
     axes.margins(0.12)
     axes.set(xlabel=label, ylabel=str(entries[0].run.metric))
-    colours = [_look(entries.index(entry))["color"] for entry in priced]
-    label_points(axes, points, [_label(entry.name) for entry in priced], colours)
-    return []
+    return legend
 
 
-def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend | None:
+def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Legend:
     if not (lines := sweeps(entries, swept)):
-        return None
+        return []
     legend: Legend = [(axes.axhline(entries[0].quality, color="#999999", ls="--"), entries[0].name)]
     for number, (name, points) in enumerate(lines.items()):
         legend.append((axes.plot(*zip(*points, strict=True), **_look(number))[0], name))
@@ -109,7 +104,7 @@ def _sweep(swept: str, label: str, entries: list[ComparedRun], axes: Axes) -> Le
     return legend
 
 
-def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend | None:
+def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend:
     legend: Legend = []
     shares, ends = np.linspace(0, 99.5, 200), []
     for number, entry in enumerate(entries):
@@ -122,12 +117,12 @@ def _latencies(entries: list[ComparedRun], axes: Axes) -> Legend | None:
     if ends:
         _scale_x(axes, ends)
     axes.set(xlabel="latency (ms)", ylabel="requests at least this fast (%)")
-    return legend or None
+    return legend
 
 
 def _by_group(
     key: str, starts: list[int], label: str, entries: list[ComparedRun], axes: Axes
-) -> Legend | None:
+) -> Legend:
     legend: Legend = []
     users: dict[int, int] = {}
     for number, entry in enumerate(entries):
@@ -138,7 +133,7 @@ def _by_group(
     names = group_labels(starts)
     axes.set_xticks(list(users), [f"{names[group]}\n({count:,})" for group, count in users.items()])
     axes.set(xlabel=f"{label} (users)", ylabel=str(entries[0].run.metric), ylim=(0, None))
-    return legend or None
+    return legend
 
 
 _INTERVALS = (
@@ -152,7 +147,7 @@ _by_latency = partial(
 )
 _by_length = partial(_by_group, "history_length", [1, 5, 7, 10, 20], "items in the history")
 _by_count = partial(_by_group, "target_popularity", [0, 5, 20, 50, 200], "target's training count")
-_PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend | None]]] = [
+_PICTURES: list[tuple[str, str, Callable[[list[ComparedRun], Axes], Legend]]] = [
     ("Quality against size", _INTERVALS, _by_size),
     ("Quality against latency", _INTERVALS, _by_latency),
     ("Sweep of the share kept", "", partial(_sweep, "keep", "share of the layers kept")),
@@ -176,12 +171,11 @@ def pictures(entries: list[ComparedRun]) -> list[Picture]:
             warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its fonts.
             figure = Figure(figsize=(5.2, 3.8))
             axes = figure.subplots()
-            if (legend := draw(entries, axes)) is None:
+            if not (legend := draw(entries, axes)):
                 continue
-            if legend:
-                handles, labels = [drawn for drawn, _ in legend], [_wrapped(n) for _, n in legend]
-                axes.legend(handles, labels, bbox_to_anchor=(0.5, -0.2), ncols=2)
-            made.append(Picture(title, caption, _svg(figure), leads=not legend))
+            handles, labels = [drawn for drawn, _ in legend], [_wrapped(n) for _, n in legend]
+            axes.legend(handles, labels, bbox_to_anchor=(0.5, -0.2), ncols=2)
+            made.append(Picture(title, caption, _svg(figure), leads=caption is _INTERVALS))
     return made
 
 
