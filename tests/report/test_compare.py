@@ -121,6 +121,7 @@ def test_latencies_of_another_engine_are_marked(cli, run):
     )
     shown = cli("compare", *folders).out
     assert "*34.0" in shown and "*12.0" not in shown and "* On another engine than ggml" in shown
+    assert "with edge-rec's scoring" in " ".join(shown.split())
 
 
 def test_runs_that_measure_different_things_are_refused(cli, run, tmp_path):
@@ -164,3 +165,11 @@ def test_a_scored_run_says_whether_it_kept_seen_items(cli, data, tmp_path):
     assert compared("kept", "stated").refused("--exclude-seen")
     scored("unstated", "unseen")
     assert "is not known for unstated" in " ".join(compared("kept", "unstated").out.split())
+
+
+@pytest.mark.parametrize("system", ["Darwin arm64", "Linux aarch64", "Linux x86_64"])
+def test_a_latency_at_16_bits_on_arm_has_a_note(cli, run, system):
+    machine = {"machine": {"cpu": "c", "system": system}}
+    folders = (run(q, [1], file_facts(q, 9, quant=q) | machine) for q in ("f16", "bf16", "q8_0"))
+    notes = " ".join(cli("compare", *folders).out.split())
+    assert ("these latencies are high: f16, bf16." in notes) == ("x86" not in system)

@@ -45,12 +45,24 @@ def _proven(row: Row) -> str:
     return f"{row['name']}: the top {length} is proven for {share:.1%} of users."
 
 
-def notes_on_flags(rows: list[Row]) -> list[str]:
-    notes = []
+def notes_on_latency(rows: list[Row]) -> list[str]:
+    slow = [row for row in rows if _is_slow_on_arm(row)]
+    notes = _naming(slow, "On Arm, f16 and bf16 have slow kernels, so these latencies are high")
     for flag in dict.fromkeys(flag for row in rows for flag in row.get("flags", ())):
-        names = ", ".join(row["name"] for row in rows if flag in row.get("flags", ()))
-        notes.append(f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off: {names}.")
+        note = f"The machine was {_FLAGS.get(flag, flag)}, so latency may be off"
+        notes += _naming([row for row in rows if flag in row.get("flags", ())], note)
     return notes
+
+
+def _is_slow_on_arm(row: Row) -> bool:
+    is_arm = row.get("machine", {}).get("system", "").endswith(("arm64", "aarch64"))
+    has_16_bits = row.get("provenance", {}).get("quant") in ("f16", "bf16")
+    return is_arm and has_16_bits and not row.get("gpu_layers")
+
+
+def _naming(rows: list[Row], note: str) -> list[str]:
+    """Return a note that ends in the rows' names, or none without rows."""
+    return [f"{note}: {', '.join(row['name'] for row in rows)}."] * bool(rows)
 
 
 def warnings_on(rows: list[Row]) -> list[str]:
@@ -71,9 +83,8 @@ def warnings_on(rows: list[Row]) -> list[str]:
     ]
     if "over_seeds" in rows[0]:
         notes.append('Only the column "over seeds" covers every seed. The rest is of the first.')
-    notes += notes_on_flags(rows)
-    if on_gpu := [row["name"] for row in rows if row.get("gpu_layers")]:
-        notes.append(f"These ran on a GPU: {', '.join(on_gpu)}.")
+    notes += notes_on_latency(rows)
+    notes += _naming([row for row in rows if row.get("gpu_layers")], "These ran on a GPU")
     if any(map(shares_the_machine, rows)):
         notes.append(
             "~ Several users were served at once, so this is not the latency of one request."
@@ -82,8 +93,7 @@ def warnings_on(rows: list[Row]) -> list[str]:
 
 
 def _about(rows: list[Row], key: str, note: str) -> list[str]:
-    names = [row["name"] for row in rows if row.get("provenance", {}).get(key)]
-    return [f"{note}: {', '.join(names)}."] if names else []
+    return _naming([row for row in rows if row.get("provenance", {}).get(key)], note)
 
 
 def _parse_figures(row: Row) -> str:
@@ -190,7 +200,8 @@ def comparison_notes(entries: list[ComparedRun]) -> list[str]:
     served = [row for row in rows if row.get("engine")]
     if len({row["engine"] for row in served}) > 1:
         notes.append(
-            f"* On another engine than {served[0]['engine']}. Compare latencies within one engine."
+            f"* On another engine than {served[0]['engine']}, with edge-rec's scoring and "
+            "search all the same. Compare latencies within one engine."
         )
     files = [entry for entry in entries if entry.is_file]
     by_host = [[entry for entry in files if entry.row.get("host") == host] for host in hosts]

@@ -59,14 +59,11 @@ def _sentence(finding: found.Finding, selection: Selection) -> str:
             own, theirs = _paired_means(model, popularity)
             return (
                 f"The uncompressed model does not {'measurably ' * (own > theirs)}beat popularity "
-                f"({model.run.metric} {own:.4f} against {theirs:.4f}), so no file is recommended. "
-                + _how_to_improve(model, selection)
+                f"({model.run.metric} {own:.4f} against {theirs:.4f}), {_so(model, selection)}"
             )
         case BelowBaseline(file, baseline):
             text = _rivalry(baseline, "is measurably better than", file)
-            is_tuned = "training" in file.row["provenance"]
-            advice = "" if is_tuned else f" {_how_to_improve(file, selection)}"
-            return f"{text}, so no file is recommended.{advice}"
+            return f"{text}, {_so(file, selection, is_advised=not file.is_tuned)}"
         case HardlyTrained(file, epochs):
             return (
                 f"The model of {file.row['model']} has hardly trained ({epochs:.1%} of one pass "
@@ -121,12 +118,17 @@ def _sentence(finding: found.Finding, selection: Selection) -> str:
             assert_never(finding)
 
 
-def _how_to_improve(model: ComparedRun, selection: Selection) -> str:
-    if (source := model.row["provenance"]["source"]) == FROM_SCRATCH:
-        return "Train it for more --minutes, or on more data."
+def _so(model: ComparedRun, selection: Selection, *, is_advised: bool = True) -> str:
+    """End an objection, with what would improve the model unless another device has a file."""
+    if not all(choice.objections or choice.overruns for choice in selection.choices):
+        return "so that file is not recommended."
+    source = model.row["provenance"]["source"]
     base = source if "/" in source else "MODEL"  # Only a name on the hub is stored whole.
     arguments = selection.training_arguments or ("--data", "DATA", "--base", base)
-    return f"Tune it first: `edge-rec train {shlex.join(arguments)} --out tuned`."
+    advice = f" Tune it first: `edge-rec train {shlex.join(arguments)} --out tuned`."
+    if source == FROM_SCRATCH:
+        advice = " Train it for more --minutes, or on more data."
+    return "so no file is recommended." + advice * is_advised
 
 
 def _similarity(entry: ComparedRun) -> str:
@@ -205,10 +207,7 @@ def _fault(entry: ComparedRun, overrun: Overrun, margin: str) -> str:
 def _reason(choice: Choice, selection: Selection, margin: str) -> str:
     row, little = choice.entry.shown, f"lose under {margin}"
     if other := choice.in_place_of:
-        return (
-            f"The budgets would choose {other.row['model']}, but that is below a baseline or has "
-            "hardly trained."
-        )
+        return f"The costs alone would choose {other.row['model']}, but that is not recommended."
     if choice.search == "later":
         return "The search's first choice broke a budget on the test target."
     if choice.search and selection.budgets.loss is None:

@@ -139,10 +139,8 @@ def _users(row: Row) -> int:
     return row.get("paired_users", row["users"])
 
 
-def _interval(row: Row) -> str:
-    if row["delta_ci"] == [-1, 1]:
-        return "too few users"
-    return "{:+.4f} {:+.4f}".format(*row["delta_ci"])
+def _interval(ends: list[float]) -> str:
+    return "too few users" if ends == [-1, 1] else "{:+.4f} {:+.4f}".format(*ends)
 
 
 def _range(interval: list[float]) -> str:
@@ -195,22 +193,18 @@ def _quality(rows: list[Row], metric: str) -> list[Column]:
 
     seeds = _cells(rows, "over_seeds", lambda of: "{mean:.4f} ±{sd:.4f}".format(**of[metric]))
     is_mixed = any({_users(row), row["users"]} != {everyone} for row in rows)
+    own = [f"{row['metrics'][metric]:.4f} ({row['users']:,})" * is_mixed for row in rows]
     log_p = zip(_cells(rows, "mean_target_score", "{:.2f}"), rows, strict=True)
     return [
-        Column(
-            "users", [f"{_users(row):,}" * any(_users(r) != everyone for r in rows) for row in rows]
-        ),
+        Column("users", [f"{_users(row):,}" * (len({*map(_users, rows)}) > 1) for row in rows]),
         *(of_metric(str(shown)) for shown in shown_metrics(rows[0]["protocol"])),
         Column("retained", ["100%" * any(map(retained, rows)), *map(retained_text, rows[1:])]),
         Column("over seeds", seeds),
         Column("expected", _cells(rows, "expected_retained", "{:.1%}")),
         Column("expected range", _cells(rows, "expected_retained_ci", _range)),
-        Column(
-            "on own users",
-            [f"{r['metrics'][metric]:.4f} ({r['users']:,})" * is_mixed for r in rows],
-        ),
+        Column("on own users", own),
         Column("Δ", _cells(rows, "delta", "{:+.4f}")),
-        Column("95% interval", [_interval(row) if "delta" in row else "" for row in rows]),
+        Column("95% interval", _cells(rows, "delta_ci", _interval)),
         Column("judgement", _cells(rows, "judgement")),
         Column("overlap", _cells(rows, "overlap", "{:.0%}")),
         Column("log p", [cell * (_users(row) == row["users"] == everyone) for cell, row in log_p]),
@@ -255,8 +249,14 @@ def _cost(rows: list[Row]) -> list[Column]:
     ]
 
 
+def _explained(columns: list[Column], metric: str = "", margin: float = 0) -> list[Column]:
+    """Return the columns that have any cell, with their meanings."""
+    meanings = {h: text.format(metric=metric, margin=100 * margin) for h, text in _MEANINGS.items()}
+    return [replace(c, meaning=meanings.get(c.heading, "")) for c in columns if any(c.cells)]
+
+
 def cost_columns(rows: list[Row]) -> list[Column]:
-    return [replace(c, meaning=_MEANINGS.get(c.heading, "")) for c in _cost(rows) if any(c.cells)]
+    return _explained(_cost(rows))
 
 
 def table_of(
@@ -267,25 +267,15 @@ def table_of(
 ) -> Table:
     """Lay out run summaries as a table, with or without the figures that a comparison adds."""
     metric = primary_of(rows[0]["protocol"])
-    meanings = {
-        h: text.format(metric=metric, margin=100 * budgets.margin) for h, text in _MEANINGS.items()
-    }
-    columns = [c for c in _quality(rows, str(metric)) + _cost(rows) if any(c.cells)]
-    columns = [replace(column, meaning=meanings.get(column.heading, "")) for column in columns]
+    columns = _explained(_quality(rows, str(metric)) + _cost(rows), str(metric), budgets.margin)
     files = [row for row in rows if row.get("file_bytes")]
-    main, optional = (
-        [str(metric), "users", "overlap", "size", "latency", "energy"],
-        [f"HR@{metric.k}"],
-    )
     variants = [row for row in files if "expected_retained" in row]
+    telling = "retained" if any(row["metrics"][str(metric)] for row in files or rows) else "log p"
+    optional = [f"HR@{metric.k}"]
     if variants and all(map(_tells_nothing, variants)):
-        main, optional = [*main, "expected"], [*optional, "retained"]
-    elif any(row["metrics"][str(metric)] for row in files or rows):
-        main.append("retained")
-    else:
-        main.append("log p")
-    main += ["memory", *optional]
-    optional = ["memory"] * (budgets.memory is None) + optional
+        telling, optional = "expected", [telling, *optional]
+    main = [str(metric), telling, "users", "overlap", "size", "memory", "latency", "energy"]
+    main, optional = main + optional, ["memory"] * (budgets.memory is None) + optional
     names = [printable(row["name"]).replace("\n", " ") for row in rows]
     notes = [printable(note) for note in (*warnings_on(rows), *notes)]
     details = [printable(note) for note in (*details_on(rows), *details)]

@@ -108,8 +108,8 @@ def _rivals(file: ComparedRun, selection: Selection) -> list[Rival]:
 
 
 def _fitted_on_targets(selection: Selection) -> Iterator[Finding]:
-    rows = [entry.row for entry in selection.files if entry.row["protocol"]["split"] == "valid"]
-    if any("training" in row["provenance"] or scoring_of(row) != "plain" for row in rows):
+    files = [entry for entry in selection.files if entry.row["protocol"]["split"] == "valid"]
+    if any(entry.is_tuned or scoring_of(entry.row) != "plain" for entry in files):
         yield FittedOnTargets()
 
 

@@ -50,9 +50,9 @@ def objections_to(file: ComparedRun, entries: list[ComparedRun]) -> list[Objecti
     elif better := [each for each in baselines if each.beats(file)]:
         objections.append(BelowBaseline(file, max(better, key=lambda each: each.quality)))
     training = file.row["provenance"].get("training")
-    is_brief = training and training["epochs"] < FEWEST_EPOCHS
-    if training and is_brief and not (baselines and all(map(file.beats, baselines))):
-        objections.append(HardlyTrained(file, training["epochs"]))
+    epochs = training["epochs"] if training else FEWEST_EPOCHS
+    if epochs < FEWEST_EPOCHS and not (baselines and all(map(file.beats, baselines))):
+        objections.append(HardlyTrained(file, epochs))
     return objections
 
 
@@ -61,4 +61,4 @@ def _falls_short(model: ComparedRun, popularity: ComparedRun) -> bool:
     found = model.against(popularity)
     if not found or not (model.has_hits or popularity.has_hits):
         return False
-    return (found.mean if "training" in model.row["provenance"] else found.low) <= 0
+    return (found.mean if model.is_tuned else found.low) <= 0

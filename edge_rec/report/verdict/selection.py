@@ -168,7 +168,7 @@ def overruns_of(entry: ComparedRun, budgets: Budgets) -> list[Overrun]:
 
 
 def _choose(
-    files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str] = (), device: str = ""
+    files: list[ComparedRun], budgets: Budgets, preferred: Sequence[str], device: str
 ) -> Choice:
     """Of the files in budget, take a `preferred` one, or the smallest good one, or the best."""
 
