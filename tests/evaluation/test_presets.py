@@ -198,7 +198,7 @@ def test_openonerec(cli, shop, theirs, tmp_path):
         cli("convert", folder, *flags, "--quant", "f32", "--out", tmp_path / "m.gguf").status == 0
     )
     flags += ("--protocol", "openonerec", "--out", tmp_path / "run")
-    assert cli("eval", tmp_path / "m.gguf", *flags).status == 0
+    assert "by semantic code" in " ".join(cli("eval", tmp_path / "m.gguf", *flags).out.split())
     run, found = read_run(tmp_path / "run"), {1: [], 32: []}
     for uid, (turns, answer) in enumerate(rows):
         messages = [{"role": role, "content": text} for role, text in turns]
