@@ -55,7 +55,7 @@ _THINKING = re.compile(
 _RECAP = re.compile(r"here (?:are|is) .{0,30}(?:history|you(?:'ve| have)? (?:seen|watched|bought))")
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     """Holds one run of entries that are written in one style, and the line that announces it."""
 

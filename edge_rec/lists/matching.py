@@ -10,14 +10,13 @@ from typing import NamedTuple
 from edge_rec.lists.answers import PLAIN, Block, blocks_in, without_thoughts
 from edge_rec.lists.entries import is_full_name, is_lead_in, mentions, readings, split_at_cues
 from edge_rec.lists.title_index import TitleIndex
-from edge_rec.lists.titles import words_of
 
 KINDS = ("exact", "fuzzy", "unknown", "ambiguous", "repeated")
 
 _BETWEEN_ENTRIES = re.compile(
     r"([,;、]\s*(?:and\s+|or\s+)?|\s+(?:and|[|>])\s+|: |(?<=[》」』])[和与及或とや ]?(?=[《「『]))"
 )
-_AUTHOR = re.compile(r"(?: [Bb]y | [-–—] )(?=([^:()\d–—]{2,60}?)(?:$| \(|: ))(?!.{,60} [Bb]y )")
+_AUTHOR = re.compile(r"(?: [Bb]y | [-–—] )(?=([^:()\d–—]{2,60}?)(?:$| \(|: ))(?!.{,60} (?:by|-) )")
 _SENTENCE_END = re.compile(r"(?: \w+|[^\x00-\u303f])[.!?]$")
 _MOST_PARTS, _MOST_PARTS_A_TITLE, _MOST_INLINE_LINES = 200, 10, 3
 _JUDGED_ENTRIES = 20
@@ -114,7 +113,7 @@ class Matcher:
             if block.style == PLAIN:
                 block.entries = self._plain_entries(block.entries)
         named = {
-            id(block): [
+            block: [
                 match.items
                 for entry in block.entries[:_JUDGED_ENTRIES]
                 if (match := self._match_entry(entry, seen)).kind != "unknown"
@@ -123,7 +122,7 @@ class Matcher:
         }
 
         def preference(block: Block) -> tuple[object, ...]:
-            items, role = named[id(block)], block.role
+            items, role = named[block], block.role
             is_marked, is_answer = block.style != PLAIN, role in ("answer", "final")
             is_recap = not is_answer and bool(items) and all(map(seen.intersection, items))
             return (
@@ -132,16 +131,16 @@ class Matcher:
                 role != "extra",
                 not is_recap,
                 is_marked,
-                role == "final" and 1 + order[id(block)],
+                role == "final" and 1 + order[block],
                 is_answer,
             )
 
-        order = {id(block): number for number, block in enumerate(blocks)}
+        order = {block: number for number, block in enumerate(blocks)}
         if (first := max(blocks, key=preference, default=None)) is None:
             return []
         # A list may go on under further headings, such as one for each genre.
-        later = [b for b in blocks[order[id(first)] + 1 :] if b.style == first.style]
-        more = [b for b in later if named[id(b)] and b.role != "aside"]
+        later = [b for b in blocks[order[first] + 1 :] if b.style == first.style]
+        more = [b for b in later if named[b] and b.role != "aside"]
         return self._with_authors_marked([e for b in (first, *more) for e in b.entries][:k])
 
     def _with_authors_marked(self, entries: list[str]) -> list[str]:
@@ -150,7 +149,7 @@ class Matcher:
         In one entry alone, the name could be the end of a title that the catalogue lacks.
         """
         tails = [found[1] for entry in entries if (found := _AUTHOR.search(entry))]
-        names = [t for t in tails if is_full_name(t) and words_of(t) not in self._index.subtitles]
+        names = [t for t in tails if is_full_name(t) and not self._index.has_part(t)]
         if 2 * sum(not name.startswith(("The ", "A ")) for name in names) <= max(len(entries), 4):
             return entries
         unknown = {entry for entry in entries if self._leading_title(entry).kind == "unknown"}
@@ -193,11 +192,8 @@ class Matcher:
             is_introduced = leading.items or is_lead_in(before) or seen & self._mentioned(before)
             if is_introduced and other.items and seen.isdisjoint(other.items):
                 return other._replace(kind="fuzzy")
-        return (
-            _Match("ambiguous")
-            if self._mentioned(leading.rest) - seen - {*leading.items}
-            else leading
-        )
+        names_another = self._mentioned(leading.rest) - seen - {*leading.items}
+        return _Match("ambiguous") if names_another else leading
 
     def _mentioned(self, text: str) -> set[str]:
         titles = (title for phrase in mentions(text) for title in self._index.exact(phrase))

@@ -49,7 +49,7 @@ class TitleIndex:
                 self._add(text, title)
         self._longest = 200 + 2 * max(map(len, self._parsed), default=0)
         self._keys = sorted(self._by_full_name.keys() | self._by_name.keys())
-        self.subtitles = {part for title in self._parsed.values() for part in title.parts[1:]}
+        self._parts = {part for title in self._parsed.values() for part in title.parts}
         self._vocabulary = {word for title in self._parsed.values() for word in title.full_name}
 
     def _add(self, text: str, title: Title) -> None:
@@ -80,6 +80,10 @@ class TitleIndex:
         """Return the titles of which this is a shortened or misspelled form."""
         entry = parse_title(clean(text) if len(text) <= self._longest else "")
         return _first(self._fuzzy(entry)) if entry.name else []
+
+    def has_part(self, text: str) -> bool:
+        """Tell whether the text is some title's main title or subtitle."""
+        return words_of(text) in self._parts
 
     def _exact(self, text: str, entry: Title) -> Iterator[list[str]]:
         key, year = key_of(entry.full_name), entry.year

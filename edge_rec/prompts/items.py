@@ -76,9 +76,7 @@ def fingerprint_for(dataset: Dataset, spec: PromptSpec, model: object) -> str:
 def check_catalog(dataset: Dataset, spec: PromptSpec, expected: str, model: object) -> None:
     """Refuse a dataset whose catalogue is not the one that a checkpoint was built for."""
     if fingerprint_for(dataset, spec, model) != expected:
-        what = (
-            "texts" if spec.item_format == "title" else "codes or texts" if spec.titles else "codes"
-        )
+        what = "texts" if spec.item_format == "title" else "codes" + " or texts" * spec.titles
         raise UserError(
             f"{dataset.label} does not match {model}: the model was built for another "
             f"catalogue, with other items or other {what}.\n"

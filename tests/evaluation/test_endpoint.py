@@ -166,11 +166,10 @@ def test_it_retries_gives_up_without_showing_the_key_and_resumes(
 @pytest.mark.usefixtures("quick")
 def test_under_llmrank_it_orders_the_candidates(cli, server, dataset, tmp_path):
     def reversing(body):
-        bodies.append(body)
         shown = ast.literal_eval(body["messages"][0]["content"].rpartition("\n")[2])
         return completion("\n".join(reversed(shown)))
 
-    bodies, titles = [], {item: f"No. {item} ({item}), The" for item in dataset.titles}
+    titles = {item: f"No. {item} ({item}), The" for item in dataset.titles}
     data = write_dataset(replace(dataset, titles=titles), tmp_path / "data")
     server.answer, listed = reversing, tmp_path / "Tiny.random"
     listed.write_text("u0\t" + " ".join(map(str, range(29, 9, -1))))
@@ -179,7 +178,7 @@ def test_under_llmrank_it_orders_the_candidates(cli, server, dataset, tmp_path):
     assert cli("eval", server.url, *flags).status == 0
     [line] = read_run(tmp_path / "run").lines.values()
     assert line["items"] == line["candidates"][::-1] and len(line["items"]) == 20
-    assert "max_tokens" not in bodies[0] and "0. The No. " in bodies[0]["messages"][0]["content"]
+    assert "max_tokens" not in server.asked[0] and "0. The No. " in str(server.asked[0])
     (answers := tmp_path / "answers").write_text(json.dumps({"user": "u0", "text": line["text"]}))
     assert cli("score", answers, *flags[2:8], "--out", tmp_path / "scored").status == 0
     assert read_run(tmp_path / "scored").lines["u0"]["items"] == line["items"]

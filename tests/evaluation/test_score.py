@@ -202,7 +202,7 @@ def test_a_files_entries_are_all_ids_or_all_titles_without_marks(dataset, tmp_pa
         "u\ta\t2\nu\tb\t1\nv\tc\t2\n",
         "u\tb\t4\nu\ta\t9\nv\tc\t2\n",
         "u a 1\nu b 2\nv c 1\n",
-        "u,a\nu,b\nv,c\n",
+        "u,a,\nu,b,\nv,c,\n",
         "u Q0 b 0 0.1 run\nu Q0 a 0  0.7 run\nv Q0 c 0 0.7 run\n",
         "\ufeffItem ID;User;Score\r\nb;u;0,25\r\na;u;0,5\r\n\r\nc;v;1\r\n",
         ",user_id,item_id,score,rank\n0,u,b,0.9,2\n1,u,a,0.1,1\n2,v,c,0.3,1\n",

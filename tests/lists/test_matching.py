@@ -311,6 +311,8 @@ def test_a_list_whose_entries_mostly_name_authors_has_them_after_dashes_too():
     text = "- Emma - Jane Austen\n- Candide by Voltaire\n- Salt - Sea Air\n"
     assert matcher.match(text, 10).items == ["c"]
     assert matcher.match(text + "- X - Odo Bren\n- Y - A. Tol", 10).items == ["a", "b", "c"]
+    albums = Matcher({"a": "Queen", "b": "Salt Road", "c": "Tin City"})
+    assert not albums.match("- Queen - Salt Road\n- Odo - Tin City\n- Mira - Sea Air", 9).items
     games = Matcher({"a": "Halo", "b": "Doom - Nintendo Wii"})
     assert not games.match("".join(f"- {g} - Nintendo Wii\n" for g in ("Halo", "X", "Y")), 9).items
 

@@ -29,8 +29,8 @@ def read_rank_rows(path: Path) -> dict[str, list[str]]:
     """Return each case's items, best first. Rows that tie keep the file's order."""
 
     def columns(_: str, rows: list[list[str]]) -> list[int | None]:
-        width = len(rows[0]) if rows else 0
-        if width == 6 and all(row[1].upper() in ("Q0", "0") for row in rows):
+        width = max((n for row in rows for n, cell in enumerate(row, 1) if cell), default=0)
+        if width == 6 and all(row[1].upper() in ("Q0", "0", "") for row in rows):
             return [0, 2, None, 4]  # trec_eval also goes by the score, and ignores the rank.
         if width not in (2, 3):
             raise UserError(f"{path} is not rows of user, item and score. {_REMEDY}")
@@ -49,7 +49,7 @@ def read_rank_rows(path: Path) -> dict[str, list[str]]:
         value = _number(rank if rank_column else score if score_column else 0, where)
         scores[case][item] = -value if rank_column else value
     if malformed := drops.lines.get("malformed"):
-        raise UserError(f"{path}, line {malformed[0]} has too few or too many cells. Mend it.")
+        raise UserError(f"{path}, line {malformed[0]} has the wrong number of cells. Correct it.")
     if not scores:
         raise UserError(f"{path} holds no lists.")
     if score_column == "3" and _are_ranks([[*own.values()] for own in scores.values()], path):
