@@ -49,7 +49,7 @@ def choose_exposure(file: GgufFile, prompter: Prompter, write: Callable[[float],
     samples = _sample_histories(file, prompter)
 
     def loss_of(path: Path) -> float:
-        with Recommender(path, threads=_threads(file)) as recommender:
+        with Recommender(path) as recommender:
             return 1 - fmean(
                 _share_kept(old, [item.id for item in recommender.recommend(history, PRIMARY.k)])
                 for history, old in samples
@@ -85,27 +85,20 @@ def _share_kept(chances: dict[str, float], listed: list[str]) -> float:
     return after / before if before else 1
 
 
-def _weights(file: GgufFile) -> int:
-    return sum(math.prod(tensor.shape) for tensor in file.tensors.values())
-
-
-def _threads(file: GgufFile) -> int | None:
-    return 1 if _weights(file) < 5 * 10**7 else None
-
-
 def _sample_histories(
     file: GgufFile, prompter: Prompter
 ) -> list[tuple[list[str], dict[str, float]]]:
     """Generate histories, each with the probabilities of its top trained items, in order."""
     catalog, rng = prompter.catalog, np.random.default_rng(0)
     tokens = 1 if prompter.longest_path == 1 else _SAMPLED_FROM * prompter.longest_path
-    count = np.clip(_WORK // (_weights(file) * tokens), _FEWEST_HISTORIES, _MOST_HISTORIES)
+    weights = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+    count = np.clip(_WORK // (weights * tokens), _FEWEST_HISTORIES, _MOST_HISTORIES)
     count = min(int(count), 10 * len(catalog.ids))
     shares = catalog.popularity + 1e-9
     popular = rng.choice(len(shares), count, p=shares / shares.sum())
     added = CachedNames([catalog.ids[number] for number in catalog.added])
     samples, history, old = [], list[str](), dict[str, float]()
-    with Recommender(file.path, threads=_threads(file)) as recommender:
+    with Recommender(file.path) as recommender:
         for jump in popular:
             if len(history) >= min(prompter.spec.history, 20):
                 history = []
