@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Flag:
-    """This goes into an option's `Annotated` type."""
+    """An option's help and appearance, given in its `Annotated` type."""
 
     help: str
     metavar: str | None = None
     panel: str | None = None
-    """This is the group of `--help` that lists it."""
+    """The group of `--help` that lists the option."""
     shown_default: str | None = None
-    """This is what a default of None stands for."""
+    """What a default of None stands for."""
     multiline: bool = False
-    """This tells whether \\n on the command line stands for a new line."""
+    """Whether \\n on the command line stands for a new line."""
     label: str | None = None
-    """This is what stands for the option in a variant's name, if not the option's own name."""
+    """The option's part of a variant's name, if that is not the option's own name."""
 
 
 def flag_name(option: str) -> str:
