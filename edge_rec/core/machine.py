@@ -6,24 +6,17 @@ import resource
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 from typing import NotRequired
 
 import psutil
 from typing_extensions import TypedDict
 
 from edge_rec.core import cgroups
-
-
-def _lines(path: str) -> list[str]:
-    try:
-        return Path(path).read_text().splitlines()
-    except OSError:
-        return []
+from edge_rec.core.reading import system_text
 
 
 def _field(path: str, name: str) -> str | None:
-    pairs = (line.partition(":") for line in _lines(path))
+    pairs = (line.partition(":") for line in system_text(path).splitlines())
     return next((value.strip() for key, _, value in pairs if key.strip() == name), None)
 
 
@@ -121,7 +114,7 @@ class MachineRecord(TypedDict):
 
 def describe() -> MachineRecord:
     cpu = _field("/proc/cpuinfo", "model name") or _field("/proc/cpuinfo", "Model")
-    board = "".join(_lines("/proc/device-tree/model")).strip("\0")
+    board = system_text("/proc/device-tree/model").strip("\0")
     return {
         "cpu": board or cpu or _mac_setting("machdep.cpu.brand_string") or platform.machine(),
         "system": f"{platform.system()} {platform.machine()}",

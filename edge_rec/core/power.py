@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from edge_rec.core import sensors
+from edge_rec.core.reading import system_text
 
 PowerSensor = Literal["pmic", "rapl"]
 _SECONDS_BETWEEN_SAMPLES = 0.2
@@ -61,7 +62,7 @@ def _rapl_counters() -> dict[Path, tuple[int, int]]:
     counters = {}
     for zone in sensors.SYSFS.glob("class/powercap/intel-rapl:*"):
         name, count, limit = (
-            sensors.text_of(zone / file) for file in ("name", "energy_uj", "max_energy_range_uj")
+            system_text(zone / file) for file in ("name", "energy_uj", "max_energy_range_uj")
         )
         if name.startswith("package") and count.isdigit() and limit.isdigit():
             counters[zone] = int(count), int(limit) + 1

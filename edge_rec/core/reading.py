@@ -121,6 +121,14 @@ def refuse_lfs_pointer(path: Path) -> None:
                 )
 
 
+def system_text(path: Path | str) -> str:
+    """Return the stripped text of a file under /proc or /sys, or nothing if it cannot be read."""
+    try:
+        return Path(path).read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""
+
+
 def read_names(path: Path) -> list[str]:
     """Return the file's non-empty lines, stripped."""
     return [name for line in read_text(path).split("\n") if (name := line.strip())]

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from edge_rec.core.reading import system_text
+
 # The bits of `vcgencmd get_throttled`, from Raspberry Pi's documentation. Throttling is any of
 # "Arm frequency capped", "currently throttled" and "soft temperature limit active".
 UNDER_VOLTAGE, THROTTLED = 0x1, 0x2 | 0x4 | 0x8
@@ -30,16 +32,9 @@ def read_sensors() -> Reading:
     return Reading(_celsius(), _firmware(), _voltage_alarm())
 
 
-def text_of(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except (OSError, UnicodeError):
-        return ""
-
-
 def _celsius() -> float | None:
     """Return the hottest zone's temperature. The kernel gives millidegrees, or 0 if it is dead."""
-    texts = map(text_of, SYSFS.glob("class/thermal/thermal_zone*/temp"))
+    texts = map(system_text, SYSFS.glob("class/thermal/thermal_zone*/temp"))
     return max((int(text) / 1000 for text in texts if text.isdigit() and int(text)), default=None)
 
 
@@ -56,11 +51,13 @@ def _firmware() -> int | None:
     """Return a Pi's throttling bits, from `vcgencmd` or from the file that older kernels have."""
     if found := re.fullmatch(r"throttled=0x([0-9a-fA-F]+)\s*", vcgencmd("get_throttled")):
         return int(found[1], 16)
-    texts = map(text_of, SYSFS.glob(_FIRMWARE))
+    texts = map(system_text, SYSFS.glob(_FIRMWARE))
     return next((int(text, 16) for text in texts if re.fullmatch("[0-9a-f]+", text)), None)
 
 
 def _voltage_alarm() -> bool | None:
-    monitors = (m for m in SYSFS.glob("class/hwmon/hwmon*") if text_of(m / "name") == "rpi_volt")
-    alarms = (text_of(monitor / "in0_lcrit_alarm") for monitor in monitors)
+    monitors = (
+        m for m in SYSFS.glob("class/hwmon/hwmon*") if system_text(m / "name") == "rpi_volt"
+    )
+    alarms = (system_text(monitor / "in0_lcrit_alarm") for monitor in monitors)
     return next((alarm == "1" for alarm in alarms if alarm in ("0", "1")), None)
