@@ -45,5 +45,9 @@ def _free_path(name: str) -> Path:
     if not (usual := _SHIP / f"{name}.gguf").exists():
         return usual
     free = next(path for n in count(2) if not (path := _SHIP / f"{name}-{n}.gguf").exists())
-    log.warning("%s is not this study's file, so it stays. The new file is %s.", usual, free)
+    log.warning(
+        "%s is not this study's file, so the new one is %s. To use the first name, delete both "
+        "and repeat the command.",
+        *(usual, free),
+    )
     return free
