@@ -32,6 +32,7 @@ class _StoredRow(TypedDict):
 
 
 class _StoredVerdict(TypedDict):
+    ship: list[object]
     all_data_files: NotRequired[list[str]]
 
 
