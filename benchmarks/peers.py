@@ -20,7 +20,7 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT, Allowed
 from edge_rec.runtime.engines.base import START, Outputs
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.scoring import PlainScoring, scoring_of
+from edge_rec.runtime.search.paths import PlainScoring, scoring_of
 
 Tokens = tuple[int, ...]
 

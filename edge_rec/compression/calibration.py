@@ -20,7 +20,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import sample_order, training_examples
 from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import IGNORED, Example, as_tensors, item_example
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)

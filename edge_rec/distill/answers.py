@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from edge_rec.distill.examples import IGNORED, Example
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.forks import Forks
+from edge_rec.scoring.forks import Forks
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import Trie
 
@@ -30,7 +30,7 @@ class Positions(NamedTuple):
 
 
 class Answers:
-    """A catalogue that has a scoring fit is scored as `prompts/forks.py` defines it."""
+    """A catalogue that has a scoring fit is scored as `scoring/forks.py` defines it."""
 
     def __init__(self, prompter: Prompter) -> None:
         self.prompter, catalog = prompter, prompter.catalog

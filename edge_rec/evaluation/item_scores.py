@@ -19,7 +19,7 @@ from edge_rec.runtime.files.bundle import bundle_for, has_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.fitting import fitted_to_file
-from edge_rec.runtime.search.scoring import scoring_of
+from edge_rec.runtime.search.paths import scoring_of
 
 _AT_ONCE = 16
 

@@ -60,7 +60,7 @@ class TokenLists:
 
 @dataclass(frozen=True, eq=False)
 class ScoringFit:
-    """This holds what catalogue scoring needs to know of one model. See `prompts/forks.py`."""
+    """This holds what catalogue scoring needs to know of one model. See `scoring/forks.py`."""
 
     scale: float
     priors: Ints
@@ -71,7 +71,7 @@ class ScoringFit:
 
 @dataclass(frozen=True)
 class RepeatFit:
-    """This holds the weights of one model's repeat term. See `prompts/repeats.py`."""
+    """This holds the weights of one model's repeat term. See `scoring/repeats.py`."""
 
     weights: list[float]
     model_weight: float = 1.0

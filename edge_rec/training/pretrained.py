@@ -22,7 +22,7 @@ from edge_rec.distill.objectives.answer_tokens import AnswerTokens
 from edge_rec.distill.objectives.fork_loss import ForkLoss
 from edge_rec.distill.objectives.next_token import NextToken
 from edge_rec.distill.objectives.soft_targets import SoftTargets
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.base_model import BaseModelTeacher
 from edge_rec.distill.teachers.small_model import SmallModelTeacher
 from edge_rec.prompts.catalog import RepeatFit

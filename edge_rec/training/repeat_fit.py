@@ -22,10 +22,10 @@ from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import answer_example, as_tensors
 from edge_rec.distill.forward import autocast
 from edge_rec.distill.job import TrainingJob
-from edge_rec.distill.repeats import log_factors, positions_of, terms_of
+from edge_rec.scoring.torch_twin import log_factors, positions_of, terms_of
 from edge_rec.prompts.catalog import REPEAT_FEATURES, Ints, RepeatFit
-from edge_rec.prompts.forks import Floats, log_softmax_by_group
-from edge_rec.prompts.repeats import NodeCounts, repeat_terms, seen_items
+from edge_rec.scoring.forks import Floats, log_softmax_by_group
+from edge_rec.scoring.repeats import NodeCounts, repeat_terms, seen_items
 from edge_rec.prompts.trie import ROOT, Trie
 
 _MOST_CASES, _MOST_HISTORY_ITEMS, _MOST_LOGITS = 4096, 500_000, 7 * 10**7

@@ -11,11 +11,11 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.catalog import Catalog, ScoringFit, TokenLists
-from edge_rec.prompts.forks import Forks
+from edge_rec.scoring.forks import Forks
 from edge_rec.prompts.trie import ROOT
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.search import fitting
-from edge_rec.runtime.search.scoring import CatalogueScoring
+from edge_rec.runtime.search.paths import CatalogueScoring
 from edge_rec.runtime.search.searcher import Request
 from tests.support.models import to_gguf
 from tests.support.oracles import (

@@ -15,12 +15,12 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.split import held_out
 from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import answer_example
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.evaluation.item_scores import probabilities
 from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.search.reweighting import Reweighting
+from edge_rec.scoring.scorer import Reweighting
 from edge_rec.runtime.search.searcher import Request
 from edge_rec.training.recipe import Recipe
 from tests.support.models import factor, to_gguf, train_model

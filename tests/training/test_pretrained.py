@@ -16,7 +16,7 @@ from edge_rec.distill.teachers.small_model import SmallModelTeacher
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.search.scoring import CatalogueScoring
+from edge_rec.runtime.search.paths import CatalogueScoring
 from edge_rec.study.study_file import StudyFile, checked_study
 from edge_rec.training.options import TrainOptions
 from edge_rec.training.plan import plan_training

@@ -19,7 +19,7 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import Capacity
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.search.scoring import PlainScoring
+from edge_rec.runtime.search.paths import PlainScoring
 
 log = logging.getLogger(__name__)
 

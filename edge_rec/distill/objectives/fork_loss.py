@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from edge_rec.distill.answers import Positions
 from edge_rec.distill.examples import Example, as_tensors
 from edge_rec.distill.forward import autocast
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
 from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.trie import ROOT
-from edge_rec.runtime.search.scale_fit import LIKELIEST
+from edge_rec.scoring.scale_fit import LIKELIEST
 
 _SCALE_RATE = 3.0
 """The log of the scale learns at this multiple of the recipe's rate."""
@@ -60,7 +60,7 @@ class ForkLoss(nn.Module):
     def validation_loss(self, batch: list[Example]) -> Tensor:
         """Return the summed −log p of the validation targets' titles, censored.
 
-        `runtime/search/scale_fit.py` has the reason. The likeliest first tokens are the teacher's,
+        `scoring/scale_fit.py` has the reason. The likeliest first tokens are the teacher's,
         so that they are the same for the given model and for every epoch.
         """
         answers, at = self._teacher.answers, self._teacher.answers.positions(batch)

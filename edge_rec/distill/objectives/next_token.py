@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from edge_rec.distill.examples import IGNORED, Example, as_tensors
 from edge_rec.distill.forward import logits_at
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 
 
 class NextToken:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from edge_rec.distill.examples import IGNORED, Example, as_tensors
 from edge_rec.distill.objectives.next_token import NextToken
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.teacher import Targets
 
 

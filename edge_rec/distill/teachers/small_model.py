@@ -11,7 +11,7 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.repeats import repeat_terms, seen_items
+from edge_rec.scoring.repeats import repeat_terms, seen_items
 
 
 class SmallModelTeacher(ItemTeacher):

@@ -8,7 +8,7 @@ from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core.errors import UserError
 from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import Example, as_tensors
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.student import FunctionalModel
 from edge_rec.distill.teachers.teacher import Targets
 from edge_rec.prompts.prompter import Prompter

@@ -20,7 +20,7 @@ from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.trie import Allowed, Trie
 from edge_rec.runtime.engines.base import Capacity, Scores, chain
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.reweighting import Reweighting
+from edge_rec.scoring.scorer import Reweighting
 from edge_rec.runtime.search.tasks import PromptState, SearchTask, Step
 
 _FULL_STEP = 24

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.forks import Forks
+from edge_rec.scoring.forks import Forks
 from edge_rec.prompts.trie import Allowed
 from edge_rec.runtime.engines.base import Capacity, Scores, chain
 from edge_rec.runtime.engines.llama_engine import MOST_BRANCHES
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.beam import Prefixes, SearchResult
-from edge_rec.runtime.search.reweighting import Reweighting
+from edge_rec.scoring.scorer import Reweighting
 from edge_rec.runtime.search.tasks import PromptState, SearchTask, Step
 
 _STEP_TOKENS = 16

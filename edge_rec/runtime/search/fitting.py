@@ -21,14 +21,14 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.data.downloads import cache_folder
 from edge_rec.data.split import held_out
 from edge_rec.prompts.catalog import Ints, ScoringFit
-from edge_rec.prompts.forks import Forks, log_softmax_by_group
+from edge_rec.scoring.forks import Forks, log_softmax_by_group
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, Scores
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.scale_fit import (
+from edge_rec.scoring.scale_fit import (
     UNFITTED_SCALE,
     Case,
     fit_scale,

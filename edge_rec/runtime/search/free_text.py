@@ -19,7 +19,7 @@ from edge_rec.runtime.files.bundle import Bundle
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.scoring import PlainScoring, scoring_of
+from edge_rec.runtime.search.paths import PlainScoring, scoring_of
 
 FIRST_NUMBER = "1. "
 LIST_REQUEST = (

@@ -18,7 +18,7 @@ from edge_rec.runtime.search.beam import Search, SearchResult, capacity_for
 from edge_rec.runtime.search.best_first import ForkSearch, fork_capacity
 from edge_rec.runtime.search.one_token import read_prompts, top_items
 from edge_rec.runtime.search.prior import less_prior
-from edge_rec.runtime.search.scoring import CatalogueScoring, PlainScoring, scoring_of
+from edge_rec.runtime.search.paths import CatalogueScoring, PlainScoring, scoring_of
 from edge_rec.runtime.search.tasks import (
     PromptState,
     SearchTask,

@@ -24,7 +24,7 @@ from torch.nn import functional
 from transformers import LlamaConfig
 
 from edge_rec.distill.examples import Example
-from edge_rec.distill.repeats import RepeatTerm
+from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.ranker.item_model import ItemModel
 from edge_rec.distill.teachers.ranker.model import Ranker
 from edge_rec.distill.teachers.ranker.teacher import RankerTeacher

@@ -1,13 +1,13 @@
-"""Applies the repeat term of one history to a search. `prompts/repeats.py` defines the term."""
+"""Applies the repeat term of one history to a search. `scoring/repeats.py` defines the term."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.forks import log_sums
-from edge_rec.prompts.repeats import NodeCounts, repeat_terms, seen_items
+from edge_rec.scoring.forks import log_sums
+from edge_rec.scoring.repeats import NodeCounts, repeat_terms, seen_items
 from edge_rec.runtime.engines.base import Scores
-from edge_rec.runtime.search.shares import Shares
+from edge_rec.scoring.shares import Shares
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The repeat term in training: `prompts/repeats.py` in torch, so that its weights can learn."""
+"""The repeat term in training: `scoring/repeats.py` in torch, so that its weights can learn."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import Example
 from edge_rec.prompts.catalog import Ints, RepeatFit
-from edge_rec.prompts.repeats import LARGEST_TERM, NodeCounts, SeenItems, SeenNodes, seen_items
+from edge_rec.scoring.repeats import LARGEST_TERM, NodeCounts, SeenItems, SeenNodes, seen_items
 
 _RATE = 4.0
 """The weights learn at this multiple of the recipe's rate."""

@@ -8,13 +8,13 @@ from typing import Self
 import numpy as np
 
 from edge_rec.prompts.catalog import Catalog, Ints
-from edge_rec.prompts.forks import Forks
-from edge_rec.prompts.repeats import NodeCounts
+from edge_rec.scoring.forks import Forks
+from edge_rec.scoring.repeats import NodeCounts
 from edge_rec.prompts.trie import Trie
 from edge_rec.runtime.engines.base import PREVIOUS, Engine, Scores
 from edge_rec.runtime.search.best_first import read_forks
-from edge_rec.runtime.search.reweighting import Reweighting, reweighting_for
-from edge_rec.runtime.search.shares import Shares, WholeAnswers
+from edge_rec.scoring.scorer import Reweighting, reweighting_for
+from edge_rec.scoring.shares import Shares, WholeAnswers
 from edge_rec.runtime.search.tasks import (
     PromptState,
     SearchTask,
@@ -100,7 +100,7 @@ class PlainScoring:
 
 
 class CatalogueScoring(PlainScoring):
-    """A path's score is the sum over its forks, as `prompts/forks.py` defines it."""
+    """A path's score is the sum over its forks, as `scoring/forks.py` defines it."""
 
     def __init__(self, catalog: Catalog, *, by_answer: bool = False) -> None:
         self.forks = Forks(catalog)

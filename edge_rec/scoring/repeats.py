@@ -28,7 +28,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_rec.prompts.catalog import Catalog, Ints
-from edge_rec.prompts.forks import Floats
+from edge_rec.scoring.forks import Floats
 from edge_rec.prompts.trie import ROOT, Trie
 
 LARGEST_TERM = 30.0

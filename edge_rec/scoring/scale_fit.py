@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.forks import Floats, Forks, log_softmax_by_group
+from edge_rec.scoring.forks import Floats, Forks, log_softmax_by_group
 from edge_rec.prompts.trie import ROOT
 
 UNFITTED_SCALE = 0.5
