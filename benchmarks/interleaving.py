@@ -3,46 +3,25 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
-from typing import Any
-
-import numpy as np
 
 from edge_rec.core.machine import default_threads, describe
-from edge_rec.runtime.bindings.ggml import F32, array_at, ggml, new_context
-from edge_rec.runtime.engines.ggml_graph import GraphShape
-from edge_rec.runtime.search.searcher import Searcher
+from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
 
 History = Sequence[str]
 Contender = Callable[[History], object]
 Paths = dict[tuple[int, ...], float]
 """A top list: each path's tokens, and its score."""
 
-_SCORE = 2e-3
-_SWAP = 1e-4
-"""Kernels round differently with the batch's shape, so scores this close may change places."""
+
+def ranking_of(searcher: Searcher, history: History) -> Ranking:
+    request = Request(searcher.prompter.catalog.numbers(history))
+    return searcher.search([request], searcher.serving.k)[0]
 
 
 def top_paths(searcher: Searcher, history: History) -> Paths:
     catalog = searcher.prompter.catalog
-    found = searcher.rank(history).items
+    found = ranking_of(searcher, history).items
     return {tuple(catalog.paths[catalog.number_of[item.id]]): item.score for item in found}
-
-
-def check_alike(
-    what: str, histories: Sequence[History], *rankers: Callable[[History], Paths]
-) -> None:
-    for history in histories:
-        first, *others = (rank(history) for rank in rankers)
-        for other in others:
-            pairs = list(zip(first, other, strict=False))
-            limits = (_SCORE if a == b else _SWAP for a, b in pairs)
-            alike = (
-                abs(first[a] - other[b]) <= at for (a, b), at in zip(pairs, limits, strict=True)
-            )
-            # Items that share a path leave fewer than 10 paths, but never as few as this.
-            if len(pairs) < 5 or not all(alike):
-                raise SystemExit(f"At f32, the lists differ for {what}:\n{first}\n{other}")
-    print(f"At f32, the same lists for {what}.")
 
 
 def in_turns(
@@ -74,57 +53,3 @@ def print_ratio(seconds: Mapping[str, list[float]], name: str, against: str) -> 
         f"({min(ratios):.2f} to {max(ratios):.2f}) as fast as {against}",
         flush=True,
     )
-
-
-def share_outside_ggml(searcher: Searcher, histories: Sequence[History]) -> float:
-    g, inside = ggml(), list[float]()
-    compute = g.backend_graph_compute
-
-    def timed(*arguments: int) -> int:
-        began = time.perf_counter()
-        status = compute(*arguments)
-        inside.append(time.perf_counter() - began)
-        return status
-
-    g.backend_graph_compute, began = timed, time.perf_counter()
-    for history in histories:
-        searcher.rank(history)
-    g.backend_graph_compute = compute
-    return 1 - sum(inside) / (time.perf_counter() - began)
-
-
-def matmuls_alone(searcher: Searcher, histories: Sequence[History]) -> Contender:
-    """The floor: each request's products with the weights, and nothing between them."""
-    engine: Any = searcher.engine
-    build, shapes = engine._graph, {tuple(history): list[GraphShape]() for history in histories}
-    for history, noted in shapes.items():
-        engine._graph = lambda shape, noted=noted: noted.append(shape) or build(shape)
-        searcher.rank(history)
-    del engine._graph
-    engine._forget_graphs()  # A real request may have to build its own.
-    graphs = {shape: _matmuls(engine, shape) for noted in shapes.values() for shape in noted}
-    compute = ggml().backend_graph_compute
-    return lambda history: [compute(engine._backend, graphs[s]) for s in shapes[tuple(history)]]
-
-
-def _matmuls(engine: Any, shape: GraphShape) -> int:
-    g, tensors = ggml(), engine.weights.tensors
-    nodes = 2 * len(tensors)
-    context = new_context(nodes, g.graph_overhead_custom(nodes, False))
-    graph, inputs = g.new_graph_custom(context, nodes, False), dict[tuple[int, int], int]()
-    last = f"blk.{engine._layout.blocks - 1}"
-    for name, weights in tensors.items():
-        if g.nrows(weights) > 1 and name != "token_embd.weight":
-            for_outputs = name.startswith(("output", f"{last}.ffn", f"{last}.attn_output"))
-            size = g.nelements(weights) // g.nrows(weights), shape[2 if for_outputs else 0]
-            if size not in inputs:
-                inputs[size] = g.new_tensor_2d(context, F32, *size)
-                g.set_input(inputs[size])
-                g.set_output(inputs[size])  # So that nothing overwrites it.
-            g.build_forward_expand(graph, g.mul_mat(context, weights, inputs[size]))
-    g.gallocr_alloc_graph(g.gallocr_new(g.backend_cpu_buffer_type()), graph)
-    for size, tensor in inputs.items():
-        array_at(g.get_data(tensor), np.float32, *size)[:] = np.random.default_rng(0).normal(
-            size=size
-        )
-    return graph

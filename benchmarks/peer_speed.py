@@ -35,9 +35,9 @@ from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.engines.base import Engine
-from edge_rec.runtime.files.bundle import read_prompter
+from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import EngineName, ScoringName, ServingOptions
+from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
 
 Ranker = Callable[[History], Paths]
@@ -78,7 +78,8 @@ def our_files(dense: Checkpoint, dataset: Dataset, folder: Path) -> dict[str, Pa
 def ranker_of(path: Path, serving: ServingOptions, engine: EngineName | Engine) -> Ranker:
     file = read_gguf(path)
     serving = replace(serving, engine=engine if isinstance(engine, str) else "ggml")
-    searcher = Searcher(file, read_prompter(file), serving)
+    bundle = read_bundle(file)
+    searcher = Searcher(file, bundle.prompter, bundle.fit, serving)
     if isinstance(engine, Engine):
         searcher.engine.close()
         searcher.engine = engine
@@ -105,8 +106,8 @@ def peers_of(
             for kind in kinds
         },
     }
-    end, prompter = int(rows.searchsorted(tokenizer.eos_token_id)), read_prompter(read_gguf(file))
-    stock = TransformersPeer(trimmed_model(dense, rows), prompter, serving, end)
+    end, bundle = int(rows.searchsorted(tokenizer.eos_token_id)), read_bundle(read_gguf(file))
+    stock = TransformersPeer(trimmed_model(dense, rows), bundle, serving, end)
     return {_STOCK: stock} | {n: ranker_of(file, serving, engine) for n, engine in engines.items()}
 
 
@@ -125,8 +126,8 @@ def main(
     dataset, dense = load_dataset(data), open_checkpoint(source)
     logging.disable(logging.INFO)  # ONNX Runtime's quantizer turns every library's log on.
     files = our_files(dense := with_instruction(dense) if instruction else dense, dataset, folder)
-    prompter = read_prompter(read_gguf(files["f32"]))
-    scoring: ScoringName = "catalogue" if prompter.catalog.fit else "plain"
+    bundle = read_bundle(read_gguf(files["f32"]))
+    prompter, scoring = bundle.prompter, bundle.answering_with({}).scoring
     serving = ServingOptions(threads=threads, beams=beams, scoring=scoring)
     torch.set_num_threads(threads)
     peers = peers_of(dense, dataset, files["half"], serving)

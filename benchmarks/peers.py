@@ -16,11 +16,11 @@ from torch import Tensor
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT, Allowed
 from edge_rec.runtime.engines.base import START, Outputs
+from edge_rec.runtime.files.bundle import Bundle
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.paths import PlainScoring, scoring_of
+from edge_rec.scoring.scorer import Scorer, scorer_for
 
 Tokens = tuple[int, ...]
 
@@ -42,22 +42,21 @@ def trimmed_model(checkpoint: Checkpoint, rows: Ints) -> Any:
 class TransformersPeer:
     """This is `generate`, held to the catalogue by a logits processor that scores as we do."""
 
-    def __init__(self, model: Any, prompter: Prompter, serving: ServingOptions, end: int) -> None:
+    def __init__(self, model: Any, bundle: Bundle, serving: ServingOptions, end: int) -> None:
         """`end` is a token that no answer has."""
+        prompter = bundle.prompter
         self._model, self._prompter, self._serving, self._end = model, prompter, serving, end
-        self._scoring = scoring = scoring_of(prompter.catalog, serving.scoring)
+        self._scoring = scoring = scorer_for(prompter, bundle.fit.under(serving.scoring))
         self._nodes: dict[Tokens, int] = {(): ROOT}
         self._forced: dict[Tokens, int] = {}
         for item in range(len(prompter.catalog.ids)):
             read: Tokens = ()
             for node in (way := scoring.trie.way_to(item)):
-                run = (
-                    [scoring.trie.token.item(node)] if node == way[-1] else scoring.tokens_to(node)
-                )
+                run = [scoring.trie.token.item(node)] if node == way[-1] else scoring.run(node)
                 self._forced |= {(*read, *run[:n]): run[n] for n in range(1, len(run))}
                 self._nodes[read := (*read, *run)] = node
 
-    def _scores(self, scoring: PlainScoring, start: int, ids: Tensor, given: Tensor) -> Tensor:
+    def _scores(self, scoring: Scorer, start: int, ids: Tensor, given: Tensor) -> Tensor:
         trie, scores = scoring.trie, np.full(given.shape, -1e9, np.float32)
         for row, logits, read in zip(
             scores, given.numpy(), map(tuple, ids[:, start:].tolist()), strict=True
@@ -67,9 +66,9 @@ class TransformersPeer:
             elif (node := self._nodes.get(read)) is None or trie.ending[node]:
                 row[self._end] = 0
             else:
-                children, _ = trie.children(np.array([node]))
+                children, count = trie.children(np.array([node]))
                 row[trie.token[children]] = scoring.of_children(
-                    children, logits[trie.token[children]]
+                    children, count, logits[trie.token[children]]
                 )
         return torch.from_numpy(scores)
 

@@ -8,17 +8,19 @@ history, and on the others. It then times a history of 2,000 items with and with
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 import typer
-from interleaving import in_turns
+from interleaving import in_turns, ranking_of
 
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.runs.folder import read_run
-from edge_rec.runtime.files.bundle import read_prompter
+from edge_rec.evaluation.runs.records import items_of
+from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
@@ -38,15 +40,18 @@ def main(model: Path, data: str, runs: list[Path]) -> None:
         lines = read_run(folder).lines
         for name, kind in (("repeat", set.intersection), ("new", set.difference)):
             targets = {case.id: kind({*case.targets}, case.history) for case in cases}
-            gains = [ndcg(lines[id]["items"], own) for id, own in targets.items() if own]
+            gains = [ndcg(items_of(lines[id]), own) for id, own in targets.items() if own]
             print(f"{folder.name}: {name} targets {fmean(gains):.4f}, {len(gains):,} users")
 
-    prompter = read_prompter(file := read_gguf(model))
-    without = replace(prompter, catalog=replace(prompter.catalog, repeats=None))
-    serving, rng = ServingOptions("ggml", threads=1), np.random.default_rng(0)
+    bundle = read_bundle(file := read_gguf(model))
+    prompter = bundle.prompter
+    serving, rng = ServingOptions(engine="ggml", threads=1), np.random.default_rng(0)
     histories = rng.choice(prompter.catalog.ids, (1 + _REQUESTS, _HISTORY)).tolist()
-    contenders = {"with": prompter, "without": without}
-    rankers = {name: Searcher(file, own, serving).rank for name, own in contenders.items()}
+    fits = {"with": bundle.fit, "without": replace(bundle.fit, repeats=None)}
+    rankers = {
+        name: partial(ranking_of, Searcher(file, prompter, fit, serving))
+        for name, fit in fits.items()
+    }
     seconds = in_turns(rankers, histories, _ROUNDS, 1)
     for name, rounds in seconds.items():
         print(f"{name} the term: {1000 * median(rounds):.2f} ms for {_HISTORY:,} random items")

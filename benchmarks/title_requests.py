@@ -9,28 +9,28 @@ fresh process.
 
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 import typer
+from interleaving import ranking_of
 
 from edge_rec.core.machine import peak_rss_bytes
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import held_out
-from edge_rec.prompts.catalog import ScoringFit
-from edge_rec.runtime.files.bundle import read_prompter
+from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName, ServingOptions
 from edge_rec.runtime.search.searcher import Searcher
+from edge_rec.scoring.fit import ScoringFit
 
 
 def write_file(source: str, dataset: Dataset, path: Path) -> None:
     # A serving process imports this script too, and torch would add to its memory.
-    from edge_rec.checkpoint.checkpoint import unfitted_prompter
+    from edge_rec.checkpoint.checkpoint import prompter_for
     from edge_rec.checkpoint.opening import open_checkpoint
     from edge_rec.conversion.convert import contents_of
     from edge_rec.conversion.options import ConvertOptions
@@ -39,19 +39,19 @@ def write_file(source: str, dataset: Dataset, path: Path) -> None:
     from edge_rec.runtime.files.bundle import Bundle
 
     checkpoint = open_checkpoint(source)
-    prompter = unfitted_prompter(checkpoint, dataset, PromptOptions().replace(item_format="title"))
+    prompter = prompter_for(checkpoint, dataset, PromptOptions().replace(item_format="title"))
     fit = ScoringFit(0.5, np.ones_like(prompter.catalog.paths.tokens))
-    prompter = replace(prompter, catalog=replace(prompter.catalog, fit=fit))
-    contents = contents_of(checkpoint, Bundle(prompter, "", {"source": source}))
+    contents = contents_of(checkpoint, Bundle(prompter, "", {"source": source}, fit))
     write_gguf(contents, dataset, path, ConvertOptions(quant="q4_0"))
 
 
 def serve(path: Path, engine: EngineName, threads: int, histories: list[tuple[str, ...]]) -> str:
     file = read_gguf(path)
-    serving = ServingOptions(engine, threads, scoring="catalogue")
-    searcher = Searcher(file, read_prompter(file), serving)
+    serving = ServingOptions(engine=engine, threads=threads, scoring="catalogue")
+    bundle = read_bundle(file, checked=False)
+    searcher = Searcher(file, bundle.prompter, bundle.fit, serving)
     began = time.perf_counter()
-    rankings = [searcher.rank(history) for history in histories]
+    rankings = [ranking_of(searcher, history) for history in histories]
     prompts = sum(ranking.prompt_seconds for ranking in rankings)
     searches, peak = time.perf_counter() - began - prompts, peak_rss_bytes()
     return (

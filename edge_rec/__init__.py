@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["Recommendation", "Recommendations", "Recommender", "UserError"]
 __all__ += ["Budgets", "Results", "compare", "prepare", "run_study"]
 __all__ += ["compress", "convert", "evaluate", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

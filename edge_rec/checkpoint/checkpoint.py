@@ -28,7 +28,8 @@ from edge_rec.prompts.items import check_catalog, fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
-from edge_rec.runtime.search.fitting import tokens_to_fit, with_fit
+from edge_rec.runtime.search.fitting import completed_fit, tokens_to_fit
+from edge_rec.scoring.fit import ScoringFit
 
 _LARGE = 2 * 10**7
 """A model with more parameters than this in its blocks counts as an LLM."""
@@ -202,11 +203,6 @@ def spec_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) ->
 
 
 def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
-    return with_scoring_fit(checkpoint, unfitted_prompter(checkpoint, dataset, prompt), dataset)
-
-
-def unfitted_prompter(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions) -> Prompter:
-    """Return the prompter without the fit of catalogue scoring, which can take long to make."""
     spec, longest = spec_for(checkpoint, dataset, prompt), checkpoint.config.max_position_embeddings
     build = partial(build_prompter, spec, checkpoint.with_own_codes(dataset), checkpoint.tokenizer)
     prompter, fit = build(longest), checkpoint.metadata.fit
@@ -218,29 +214,32 @@ def unfitted_prompter(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOp
             f"with its answer can take {prompter.longest_sequence}. The engines attend to every "
             "token, which would be another model. Lower --history."
         )
-    catalog = replace(prompter.catalog, repeats=checkpoint.metadata.repeats)
-    return replace(prompter, catalog=catalog, context=checkpoint.context)
+    return replace(prompter, context=checkpoint.context)
+
+
+unfitted_prompter = prompter_for
 
 
 def _has_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> bool:
     metadata = checkpoint.metadata
-    return bool(metadata.fit) and metadata.catalog == fingerprint(dataset, prompter.spec)
+    return metadata.fit.has_priors and metadata.catalog == fingerprint(dataset, prompter.spec)
 
 
 def fitting_operations(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> float:
-    """Count the operations of `with_scoring_fit`."""
+    """Count the operations of `scoring_fit`."""
     if prompter.spec.item_format != "title" or _has_fit(checkpoint, prompter, dataset):
         return 0
     return 2.0 * checkpoint.layer_parameters * tokens_to_fit(prompter, dataset)
 
 
-def with_scoring_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> Prompter:
-    """Return a prompter of titles with the checkpoint's fit, which is made now if it has none."""
+def scoring_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> ScoringFit:
+    """Return the checkpoint's fit. For titles, missing priors are fitted now, which takes long."""
+    fit = checkpoint.metadata.fit
     if prompter.spec.item_format != "title":
-        return prompter
-    metadata, catalog = checkpoint.metadata, prompter.catalog
-    if metadata.fit and _has_fit(checkpoint, prompter, dataset):
-        if len(metadata.fit.priors) != len(catalog.paths.tokens):
-            raise damaged(checkpoint.name, "its scoring priors are not those of its titles")
-        return replace(prompter, catalog=replace(catalog, fit=metadata.fit))
-    return with_fit(prompter, dataset, checkpoint.digest, partial(read_trees, checkpoint))
+        return fit
+    if not _has_fit(checkpoint, prompter, dataset):
+        read = partial(read_trees, checkpoint)
+        return completed_fit(prompter, fit.plain, dataset, checkpoint.digest, read)
+    if fit.priors is None or len(fit.priors) != len(prompter.catalog.paths.tokens):
+        raise damaged(checkpoint.name, "its scoring priors are not those of its titles")
+    return fit

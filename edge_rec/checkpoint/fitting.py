@@ -1,22 +1,33 @@
 """Reading token trees with a checkpoint, a block in memory at a time, to fit catalogue scoring."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from edge_rec.core import progress
 from edge_rec.core.machine import default_threads
 from edge_rec.runtime.engines.base import START, Scores
 from edge_rec.runtime.search.fitting import TITLE, TokenTree
 
-if TYPE_CHECKING:
-    from edge_rec.checkpoint.checkpoint import Checkpoint
+
+class BlockwiseModel(Protocol):
+    """A model whose parts are loaded one at a time, as those of a `Checkpoint` are."""
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def config(self) -> Any: ...
+    def embedding(self) -> nn.Module: ...
+    def rotary(self) -> Any: ...
+    def block(self, index: int) -> nn.Module: ...
+    def final_norm(self) -> nn.Module: ...
+    def head(self) -> nn.Module: ...
 
 
 @torch.no_grad()
-def read_trees(checkpoint: "Checkpoint", trees: list[TokenTree]) -> Iterator[Scores]:
+def read_trees(checkpoint: BlockwiseModel, trees: list[TokenTree]) -> Iterator[Scores]:
     torch.set_num_threads(default_threads())
     device = checkpoint.device
     embedding, rotary = checkpoint.embedding(), checkpoint.rotary()

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NotRequired
 
-import numpy as np
 from typing_extensions import TypedDict
 
 from edge_rec.core.provenance import (
@@ -17,11 +16,12 @@ from edge_rec.core.reading import check_version, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import read_index, write_index
-from edge_rec.prompts.catalog import RepeatFit, ScoringFit
 from edge_rec.prompts.spec import PromptSpec, read_spec
+from edge_rec.runtime.options import Settings, read_settings
+from edge_rec.scoring.fit import ScoringFit
 
 FILE = "edge_rec.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _CODES = "edge_rec.index.json"
 _WRITTEN = re.compile(
     r"(edge_rec(\.index)?|config|generation_config|tokenizer|tokenizer_config)\.json|tokenizer\.model"
@@ -30,18 +30,12 @@ _WRITTEN = re.compile(
 )
 
 
-class _StoredFit(TypedDict):
-    scale: float
-    priors: list[int]
-    seen_term: NotRequired[float]
-
-
 class _Stored(TypedDict):
     spec: dict[str, object]
     catalog: str
     ranks: dict[str, int]
     provenance: Provenance
-    scoring: NotRequired[_StoredFit]
+    scoring: NotRequired[dict[str, object]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,9 @@ class CheckpointMetadata:
     provenance: Provenance = field(default_factory=lambda: Provenance(source=""))
     codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """These are set if the spec has `own_codes`, and kept in an index file of their own."""
-    fit: ScoringFit | None = None
-    repeats: RepeatFit | None = None
+    fit: ScoringFit = ScoringFit()
+    answering: Settings = field(default_factory=dict)
+    """The settings that the model was made for. The others have their defaults."""
 
     @classmethod
     def read(cls, folder: Path) -> "CheckpointMetadata":
@@ -68,13 +63,11 @@ class CheckpointMetadata:
         record = validated(_Stored, stored, path)
         spec = read_spec(record["spec"], path)
         codes = read_index(folder / _CODES) if spec.own_codes else {}
-        fit = None
-        if scoring := record.get("scoring"):
-            term = scoring.get("seen_term", 0.0)
-            fit = ScoringFit(scoring["scale"], np.array(scoring["priors"]), term)
-        repeats = RepeatFit.read(stored["repeats"], path) if "repeats" in stored else None
+        # Version 3 kept the repeat term beside the rest of the scoring.
+        fit = ScoringFit.read({"repeats": stored.get("repeats"), **record.get("scoring", {})}, path)
+        answering = read_settings(stored.get("answering", {}), path)
         return cls(
-            spec, record["catalog"], record["ranks"], record["provenance"], codes, fit, repeats
+            spec, record["catalog"], record["ranks"], record["provenance"], codes, fit, answering
         )
 
     def write(self, folder: Path) -> None:
@@ -86,11 +79,9 @@ class CheckpointMetadata:
             "catalog": self.catalog,
             "ranks": self.ranks,
             "provenance": self.provenance,
+            "scoring": self.fit.as_stored(),
+            "answering": self.answering,
         }
-        if self.fit:
-            stored["scoring"] = {**asdict(self.fit), "priors": self.fit.priors.tolist()}
-        if self.repeats:
-            stored["repeats"] = asdict(self.repeats)
         write_json(folder / FILE, {"format_version": FORMAT_VERSION, **stored})
 
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from edge_rec import __version__
 from edge_rec.core.errors import UserError
 from edge_rec.core.writing import new_file
 
@@ -23,7 +24,7 @@ class Resume:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.resume")
         self._state = self.folder / "main.state"
-        self._key = key
+        self._key = f"{key} {__version__}"
         if self.folder.exists() and not (self.folder / _MARKER).exists():
             raise UserError(
                 f"{self.folder} is in the way: edge-rec needs that name for unfinished work on "
@@ -57,8 +58,8 @@ class Resume:
 
     def _refusal(self) -> UserError:
         return UserError(
-            f"{self.folder} holds unfinished work that is damaged or had other settings. Repeat "
-            "the earlier command to resume it, or delete that folder to start afresh."
+            f"{self.folder} holds unfinished work that is damaged, or is of other settings or "
+            "another release. Repeat the earlier command to resume it, or delete that folder."
         )
 
     def place_for(self, name: str) -> Path:

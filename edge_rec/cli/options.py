@@ -89,7 +89,7 @@ def _is_given(context: Context, name: str) -> bool:
 def _flag(kind: type[Options], name: str) -> Parameter:
     field, flag = kind.model_fields[name], kind.flag_of(name)
     option = Option(
-        flag_name(name),
+        flag_name(name) + f"/{flag_name(f'no_{name}')}" * flag.negatable,
         help=flag.help,
         metavar=flag.metavar,
         rich_help_panel=flag.panel,

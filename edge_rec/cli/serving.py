@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 Model = Annotated[Path, Argument(metavar="FILE.gguf", help="A file that `convert` wrote.")]
 K = Annotated[int, Option("-k", min=1, help="How many items to recommend.")]
 Search = Annotated[
-    EvalProtocol, Only("exclude_seen", "beams", "scoring", "length_penalty", "prior_weight")
+    EvalProtocol,
+    Only("exclude_seen", "search", "beams", "scoring", "length_penalty", "prior_weight"),
 ]
 Execution = Annotated[ExecutionOptions, Only("engine", "threads")]
 Allow = Annotated[
@@ -41,19 +42,13 @@ def loaded(
 
     # On a Mac, llama.cpp would otherwise start Metal, which takes memory and is not used.
     os.environ.setdefault("GGML_METAL_DEVICES", "0")
-    with Recommender(
-        model,
-        engine=execution.engine,
-        threads=execution.threads,
-        beams=search.beams,
-        scoring=search.scoring,
-        length_penalty=search.length_penalty,
-        prior_weight=search.prior_weight,
-    ) as recommender:
+    flags = search.keywords | execution.keywords
+    exclude_seen = flags.pop("exclude_seen", None)
+    with Recommender(model, **flags) as recommender:
         yield RequestHandler(
             recommender,
             k=k,
-            exclude_seen=search.exclude_seen,
+            exclude_seen=exclude_seen,
             allowed=read_item_list(recommender, allow) if allow else None,
             excluded=read_item_list(recommender, exclude) if exclude else [],
             largest_k=largest_k,

@@ -10,6 +10,7 @@ from edge_rec.cli.options import Columns, Index, Json, Only
 from edge_rec.cli.tables import show_comparison, timed_view
 from edge_rec.cli.terminal import show
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import flag_name
 from edge_rec.data.sources import load_dataset
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions, TimeOptions
 from edge_rec.report.budgets import Budgets
@@ -27,7 +28,7 @@ def command(
     data: Annotated[str | None, Option(help="With runs: their dataset.")] = None,
     options: TimeOptions,
     execution: Annotated[ExecutionOptions, Only("engine")],
-    protocol: Annotated[EvalProtocol, Only("scoring")],
+    protocol: Annotated[EvalProtocol, Only("exclude_seen", "search", "beams", "scoring")],
     index: Index = None,
     columns: Columns = None,
     json: Json = False,
@@ -43,14 +44,12 @@ def command(
     if all(source.is_file() for source in sources):
         if data or index:
             raise UserError("A file is timed without --data. For real histories, `eval` it first.")
-        rows = timed_rows(sources, time_files(sources, options, execution.engine, protocol.scoring))
+        rows = timed_rows(sources, time_files(sources, options, execution.engine, protocol))
         show({"files": rows}, json, partial(timed_view, timed_table(rows), columns))
     elif any(source.is_file() for source in sources) or not data:
         raise UserError("Name either run folders and their --data, or GGUF files alone.")
-    elif execution.engine:
-        raise UserError("--engine is for GGUF files. A run is timed on its own engine.")
-    elif protocol.scoring:
-        raise UserError("--scoring is for GGUF files. A run is timed with its own scoring.")
+    elif given := execution.keywords | protocol.keywords:
+        raise UserError(f"{flag_name(min(given))} is for GGUF files. A run has its own settings.")
     else:
         time_runs(sources, load_dataset(data, index), options)
         show_comparison(compare(sources, Budgets()), json, columns)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,9 +17,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import sample_order, training_examples
-from edge_rec.distill.answers import Answers
+from edge_rec.distill.answers import Answers, BatchScorer
 from edge_rec.distill.examples import IGNORED, Example, as_tensors, item_example
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)
@@ -118,12 +116,8 @@ class Activations:
         self, logits: Tensor, answers: Answers, rows: Tensor | slice = slice(None)
     ) -> Tensor:
         """Return the distributions that rank items, from the logits of `before_items()[rows]`."""
-        if answers.forks:
-            nodes = torch.from_numpy(answers.positions(self._samples).nodes)[rows].numpy()
-            logits = answers.scored(logits, nodes, np.arange(logits.shape[1]))
-        if repeats := answers.prompter.catalog.repeats_at_forks:
-            counted = as_tensors(self._samples)[1] != IGNORED
-            logits = RepeatTerm(answers, repeats).adder(self._samples, counted, rows=rows)(logits)
+        counted = as_tensors(self._samples)[1] != IGNORED
+        logits = BatchScorer(answers).for_batch(self._samples, counted, rows=rows)(logits)
         return as_float64(logits).log_softmax(1)  # Some divergences are tiny.
 
     def inputs_before_items(self, block: nn.Module, module: str) -> Tensor:

@@ -11,9 +11,9 @@ import torch
 from edge_rec.checkpoint.checkpoint import (
     Checkpoint,
     fitting_operations,
+    prompter_for,
+    scoring_fit,
     spec_for,
-    unfitted_prompter,
-    with_scoring_fit,
 )
 from edge_rec.checkpoint.device import computing_on
 from edge_rec.checkpoint.estimate import announce
@@ -54,6 +54,7 @@ from edge_rec.evaluation.leakage import having_read
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
+from edge_rec.runtime.options import for_new_model
 
 log = logging.getLogger(__name__)
 
@@ -119,15 +120,17 @@ def _compress(
     budget: TimeBudget,
     tensor_cache: TensorCache,
 ) -> dict[str, Any]:
-    prompter, shapes = unfitted_prompter(checkpoint, dataset, prompt), linear_shapes(checkpoint)
+    prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
     if samples := samples_for(options, prompter, dataset):
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     fitting = fitting_operations(checkpoint, prompter, dataset)
     announce(
         compression_estimate(checkpoint, samples, options).after(fitting), checkpoint.device, out
     )
-    fit = (fitted := with_scoring_fit(checkpoint, prompter, dataset)).catalog.fit
-    answers = Answers(prompter := fitted if options.scoring == "catalogue" else prompter)
+    fit = scoring_fit(checkpoint, prompter, dataset)
+    titles = prompter.spec.item_format == "title"
+    answering = for_new_model({}, options.scoring, checkpoint.metadata.answering, titles=titles)
+    answers = Answers(prompter, fit.under(answering.scoring))
     samples = labelled_for(answers, samples)
     minutes = options.training_minutes
     # A resumed run may be given more time, or less.
@@ -166,7 +169,7 @@ def _compress(
             provenance,
             checkpoint.metadata.codes,
             fit,
-            prompter.catalog.repeats,
+            answering.settings,
         )
         checkpoint.tokenizer.inner.save_pretrained(folder)
 
@@ -177,7 +180,9 @@ def _compress(
             metadata=metadata,
         )
         budget = budget.less_saving(student.parameters)
-        training = TrainingJob(prompter, dataset, options.seed, budget, resume.part("training"))
+        training = TrainingJob(
+            prompter, dataset, options.seed, budget, resume.part("training"), fit=answers.scorer.fit
+        )
         if options.distills and (budget.seconds_left > 0 or training.resume.saved):
             [train] = options.traits.functions("train")
             record["training"] = train(student, teacher, training, folder)

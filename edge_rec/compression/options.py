@@ -22,7 +22,8 @@ Share = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_share)]
 Calibration = Annotated[int, Ge(1), Flag("How many training histories to calibrate on.", label="c")]
 CALIBRATION = 256
 PreservedScoring = Annotated[
-    ScoringName, Flag("For titles, the scoring to preserve. --search list needs plain.")
+    ScoringName | None,
+    Flag("For titles, the scoring to preserve and record.", shown_default="as the model records"),
 ]
 
 
@@ -44,7 +45,7 @@ class CompressOptions(Options):
             label="m",
         ),
     ] = None
-    scoring: PreservedScoring = "catalogue"
+    scoring: PreservedScoring = None
     seed: Seed = 0
 
     @model_validator(mode="after")

@@ -32,7 +32,7 @@ class CompressionJob:
     @property
     def scored_cache(self) -> TensorCache:
         """Return the cache for results that depend on which of the model's outputs are scored."""
-        return self.tensor_cache.of(self.options.scoring)
+        return self.tensor_cache.of("catalogue" if self.answers.forks else "plain")
 
     def work_file(self, name: str) -> Path:
         """Return a path for a result that a stopped run, or another variant of a sweep, reuses."""

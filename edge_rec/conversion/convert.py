@@ -9,9 +9,9 @@ from gguf import GGUFWriter
 from edge_rec.checkpoint.checkpoint import (
     Checkpoint,
     fitting_operations,
+    prompter_for,
+    scoring_fit,
     spec_for,
-    unfitted_prompter,
-    with_scoring_fit,
 )
 from edge_rec.checkpoint.device import computing_on
 from edge_rec.checkpoint.estimate import announce
@@ -41,6 +41,7 @@ from edge_rec.prompts.encoding import share_joined_differently
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle
+from edge_rec.runtime.options import NOTHING, Settings, for_new_model
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ def convert_key(
     prompt: PromptOptions,
     options: ConvertOptions,
     teacher: Checkpoint | None = None,
+    answering: Settings = NOTHING,
 ) -> str:
     spec = spec_for(checkpoint, dataset, prompt)
     catalog = [dataset.label, fingerprint(dataset, spec), dict(dataset.titles)]
@@ -60,7 +62,7 @@ def convert_key(
         catalog,
         options.training_minutes and (teacher or checkpoint).digest,
     ]
-    return cache_key("convert", [options.model_dump(), spec.as_stored()], inputs)
+    return cache_key("convert", [options.model_dump(), spec.as_stored(), {**answering}], inputs)
 
 
 def convert(
@@ -73,15 +75,19 @@ def convert(
     teacher: Checkpoint | None = None,
     started: float | None = None,
     tensor_cache: TensorCache = TensorCache(),
+    answering: Settings = NOTHING,
 ) -> dict[str, Any]:
     """Write a checkpoint with its prompt and its catalogue as one GGUF file.
 
     Learned rounding imitates the `teacher`, or else the checkpoint. Minutes count from `started`.
+    The file records the checkpoint's way of answering, with `answering` over it.
     """
     budget, teacher = TimeBudget.of(options.training_minutes, started), teacher or checkpoint
     check_teacher(teacher, checkpoint)
     with computing_on(checkpoint.device):
-        return _convert(checkpoint, dataset, out, prompt, options, teacher, budget, tensor_cache)
+        return _convert(
+            checkpoint, dataset, out, prompt, options, teacher, budget, tensor_cache, answering
+        )
 
 
 def _convert(
@@ -93,19 +99,20 @@ def _convert(
     teacher: Checkpoint,
     budget: TimeBudget,
     tensor_cache: TensorCache,
+    asked: Settings,
 ) -> dict[str, Any]:
     if options.quant == "same":
         raise UserError("--quant same is for a GGUF file. For a checkpoint, name a type.")
     check_supported(checkpoint)
     dataset = dataset.with_texts(needed=False)  # For `recommend` to show, whatever the prompt.
-    prompter, samples = unfitted_prompter(checkpoint, dataset, prompt), []
+    prompter, samples = prompter_for(checkpoint, dataset, prompt), []
     if options.calibrates:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
     fitting = fitting_operations(checkpoint, prompter, dataset)
     announce(
         conversion_estimate(checkpoint, samples, options).after(fitting), checkpoint.device, out
     )
-    unfitted, prompter = prompter, with_scoring_fit(checkpoint, prompter, dataset)
+    fit = scoring_fit(checkpoint, prompter, dataset)
     trained_here = "training" in checkpoint.provenance
     if not trained_here and (
         share := share_joined_differently(prompter, dataset, checkpoint.tokenizer)
@@ -118,14 +125,17 @@ def _convert(
         )
 
     provenance, inputs = checkpoint.provenance, None
-    if options.rounding != "nearest" or prompter.catalog.fit:
+    if options.rounding != "nearest" or fit.has_priors:
         provenance = having_read(provenance, dataset)
     if options.training_minutes:
         provenance = having_learned_from(provenance, teacher.provenance)
     if samples:
         inputs = LayerInputs(checkpoint, samples, tensor_cache)
+    titles = prompter.spec.item_format == "title"
+    answering = for_new_model(asked, options.scoring, checkpoint.metadata.answering, titles=titles)
+    catalog = fingerprint(dataset, prompter.spec)
     contents = contents_of(
-        checkpoint, Bundle(prompter, fingerprint(dataset, prompter.spec), provenance), inputs
+        checkpoint, Bundle(prompter, catalog, provenance, fit, answering.settings), inputs
     )
     if not options.training_minutes:
         return write_gguf(contents, dataset, out, options)
@@ -134,9 +144,9 @@ def _convert(
     resume = Resume(
         out, convert_key(checkpoint, dataset, prompt, options.replace(minutes=1), teacher)
     )
-    scored = prompter if options.scoring == "catalogue" else unfitted
+    budget = budget.less_saving(checkpoint.parameters)
     job = TrainingJob(
-        scored, dataset, options.seed, budget.less_saving(checkpoint.parameters), resume
+        prompter, dataset, options.seed, budget, resume, fit=fit.under(answering.scoring)
     )
     contents = with_learned_rounding(padded(contents, options), checkpoint, teacher, options, job)
     if not contents.bundle.provenance["rounding_training"]["epochs"]:

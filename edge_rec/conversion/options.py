@@ -62,7 +62,7 @@ class ConvertOptions(Options):
         Minutes | None,
         Flag("The time for learned rounding.", shown_default=f"{_LEARNING_MINUTES:g}", label="m"),
     ] = None
-    scoring: PreservedScoring = "catalogue"
+    scoring: PreservedScoring = None
     trim_vocab: Annotated[
         bool, Flag("Drop the tokens that no item or template uses.", label="trimmed")
     ] = False
@@ -81,10 +81,6 @@ class ConvertOptions(Options):
             raise UserError(f"--rounding {self.rounding} needs --quant {needs}, not {self.quant}.")
         if self.minutes and self.rounding != "learned":
             raise UserError("--minutes is the time for --rounding learned. Pass both, or neither.")
-        if self.scoring == "plain" and self.rounding != "learned":
-            raise UserError(
-                "--scoring is what --rounding learned preserves. Pass both, or neither."
-            )
         if self.rounding == "learned" and (
             self.merge or self.table_quant not in (None, "f32", "f16", *_LEARNABLE)
         ):

@@ -30,7 +30,8 @@ from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.bundle import Bundle, bundle_for, has_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf, stored_keys
-from edge_rec.runtime.search.fitting import fitted_to_file
+from edge_rec.runtime.options import NOTHING, Settings, for_new_model
+from edge_rec.runtime.search.fitting import fit_of_file
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +52,28 @@ _REWRITTEN = re.compile(
 
 
 def requantize_key(
-    source: Path, dataset: Dataset, prompt: PromptOptions, options: ConvertOptions
+    source: Path,
+    dataset: Dataset,
+    prompt: PromptOptions,
+    options: ConvertOptions,
+    answering: Settings = NOTHING,
 ) -> str:
     bundle = bundle_for(read_gguf(source), dataset, prompt)
     catalog = [dataset.label, bundle.fingerprint, dict(dataset.titles)]
     inputs = [file_digest(source), source.name, dataset.sequences_digest, catalog]
-    return cache_key("convert", [options.model_dump(), bundle.prompter.spec.as_stored()], inputs)
+    return cache_key(
+        "convert", [options.model_dump(), bundle.prompter.spec.as_stored(), {**answering}], inputs
+    )
 
 
 def requantize(
-    source: Path, dataset: Dataset, out: Path, *, prompt: PromptOptions, options: ConvertOptions
+    source: Path,
+    dataset: Dataset,
+    out: Path,
+    *,
+    prompt: PromptOptions,
+    options: ConvertOptions,
+    answering: Settings = NOTHING,
 ) -> dict[str, Any]:
     """Write a GGUF file again at another quantization, with a prompt and a catalogue."""
     if out.resolve() == source.resolve():
@@ -77,10 +90,13 @@ def requantize(
             "them.",
             *(source, len(lacking), dataset.label, min(lacking)),
         )
-    if bundle.prompter.spec.item_format == "title":
+    titles = bundle.prompter.spec.item_format == "title"
+    resolved = for_new_model(answering, options.scoring, bundle.answering, titles=titles)
+    bundle = replace(bundle, answering=resolved.settings)
+    if titles:
         if not has_bundle(file):  # Catalogue scoring uses this dataset's counts.
             bundle = replace(bundle, provenance=having_read(bundle.provenance, dataset))
-        bundle = replace(bundle, prompter=fitted_to_file(file, bundle.prompter, dataset))
+        bundle = replace(bundle, fit=fit_of_file(file, bundle.prompter, bundle.fit, dataset))
     if options.quant != "same":  # The weights are rounded anew.
         provenance = bundle.provenance.copy()
         provenance.pop("table_quant", None)

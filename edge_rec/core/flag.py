@@ -17,6 +17,8 @@ class Flag:
     """Whether \\n on the command line stands for a new line."""
     label: str | None = None
     """The option's part of a variant's name, if that is not the option's own name."""
+    negatable: bool = False
+    """Whether the switch has a --no- form, to override what a file records."""
 
 
 def flag_name(option: str) -> str:

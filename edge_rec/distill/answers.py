@@ -1,6 +1,6 @@
 """Where the answers of a batch are scored: at every token, or for titles at the forks alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,10 @@ from torch.nn import functional
 
 from edge_rec.distill.examples import IGNORED, Example
 from edge_rec.prompts.catalog import Ints
-from edge_rec.scoring.forks import Forks
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.prompts.trie import Trie
-
-_IMPOSSIBLE = -1e4
-"""A token that is no child of a fork has this logit. It is finite, so that 0 times it is 0."""
+from edge_rec.scoring.fit import RepeatFit, ScoringFit
+from edge_rec.scoring.scorer import CatalogueScorer, scorer_for
+from edge_rec.scoring.torch_twin import Choices, TorchScorer
 
 
 class Positions(NamedTuple):
@@ -30,19 +28,13 @@ class Positions(NamedTuple):
 
 
 class Answers:
-    """A catalogue that has a scoring fit is scored as `scoring/forks.py` defines it."""
+    """The positions at which a `fit` scores a prompter's answers."""
 
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, fit: ScoringFit = ScoringFit()) -> None:
         self.prompter, catalog = prompter, prompter.catalog
-        self.forks = Forks(catalog) if catalog.fit else None
-        if self.forks and catalog.fit:
-            self._log_weights, self._priors = (
-                np.log(self.forks.weights),
-                self.forks.priors(catalog.fit),
-            )
-            self.scale: float | Tensor = catalog.fit.scale
-        self.paths = self.forks.choices if self.forks else catalog.paths
-        self.trie = self.forks.trie if self.forks else Trie(catalog.paths)
+        self.scorer = scorer = scorer_for(prompter, fit)
+        self.forks = scorer.forks if isinstance(scorer, CatalogueScorer) else None
+        self.paths, self.trie = self.forks.choices if self.forks else catalog.paths, scorer.trie
         self.tokens = np.unique(self.paths.tokens)
         """These are the tokens that are scored anywhere."""
         self._nodes = np.zeros(len(catalog.paths.tokens), np.int64)
@@ -76,17 +68,34 @@ class Answers:
         taken = torch.from_numpy(self.tokens.searchsorted(self.trie.token[nodes]))
         return functional.cross_entropy(scored, taken.to(scored.device), reduction="sum")
 
-    def scored(self, logits: Tensor, nodes: Ints, tokens: Ints) -> Tensor:
-        """Return the logits that rank the siblings of `nodes`, from the model's over `tokens`."""
-        if not self.forks:
-            return logits
-        children, counts = self.trie.children(self.trie.parent[nodes])
-        rows = np.arange(len(nodes)).repeat(counts)
-        columns = tokens.searchsorted(self.trie.token[children])
-        shares, priors = (
-            torch.from_numpy(values[children]).float().to(logits.device)
-            for values in (self._log_weights, self._priors)
-        )
-        scored = torch.full(logits.shape, _IMPOSSIBLE, device=logits.device)
-        scored[rows, columns] = self.scale * (logits[rows, columns].float() - priors) + shares
-        return scored
+
+class BatchScorer(TorchScorer):
+    """Scores the logits of a batch of examples as the model's answers are scored."""
+
+    def __init__(self, answers: Answers, learned: RepeatFit | None = None) -> None:
+        super().__init__(answers.scorer, learned)
+        self._answers = answers
+
+    def for_batch(
+        self,
+        batch: list[Example],
+        counted: Tensor,
+        tokens: Ints | None = None,
+        rows: Tensor | slice = slice(None),
+    ) -> Callable[[Tensor], Tensor]:
+        """Return the function that scores logits at the `counted` positions, over `tokens` or all.
+
+        With `rows`, the logits are those of just these among the counted positions.
+        """
+        if not self.changes_logits:
+            return lambda logits: logits
+        at, trie = self._answers.positions(batch), self._answers.trie
+        kept, row_of = counted.cpu().nonzero()[rows], torch.full(counted.shape, -1)
+        row_of[*kept.T] = torch.arange(len(kept))
+        at_rows = row_of[at.counted].numpy()
+        if not (is_kept := at_rows >= 0).any():
+            return lambda logits: logits
+        prefixes = [each.items[:end] for each in batch for end in range(1, len(each.items))]
+        used, history_of = np.unique(at.rows[is_kept], return_inverse=True)
+        nodes, histories = trie.parent[at.nodes[is_kept]], [prefixes[row] for row in used]
+        return self.for_choices(Choices(at_rows[is_kept], nodes, histories, history_of), tokens)

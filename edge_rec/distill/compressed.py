@@ -55,7 +55,7 @@ def train_student(
     )
     frozen = FunctionalModel(teacher, rows, lambda *_: None, bfloat16=bfloat16)
     state_weight = _STATE_WEIGHT if alike and not large else 0
-    objective = Divergence(student, UncompressedTeacher(frozen, prompter), state_weight)
+    objective = Divergence(student, UncompressedTeacher(frozen, job.answers), state_weight)
     # Not the calibration samples, which the closed form fits too well to be beaten on.
     checks = job.epoch(random.Random(0))[:_CHECKS]
     rate *= _RATE_IF_LARGE * _share_of_rate(objective, checks[:_PROBES]) if large else _RATE

@@ -11,10 +11,12 @@ from edge_rec.core.time_budget import TimeBudget
 from edge_rec.data.all_data import ALL
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out, training_examples
+from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import Example, answer_example, sequence_examples
 from edge_rec.distill.schedule import Schedule
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
 from edge_rec.prompts.prompter import Prompter
+from edge_rec.scoring.fit import ScoringFit
 
 _VALIDATION_USERS = 2048
 _FEWEST_STEPS, _SMALL_BATCH = 48, 256
@@ -31,6 +33,11 @@ class TrainingJob:
     resume: Resume
     share: float = 1.0
     """It learns from this share of the users, since setting up more would use up its time."""
+    fit: ScoringFit = ScoringFit()
+
+    @cached_property
+    def answers(self) -> Answers:
+        return Answers(self.prompter, self.fit)
 
     @property
     def validation_is_learned(self) -> bool:

@@ -51,7 +51,8 @@ def largest_error(name: EngineName, quant: str, folder: Path) -> float:
     expected = [*log_probabilities(weights, _PROMPT)]
     expected += [log_probabilities(weights, [*_PROMPT, token])[-1] for token in _BRANCHES]
     steps = (_PROMPT, chain(len(_PROMPT), START)), (_BRANCHES, [len(_PROMPT) - 1] * len(_BRANCHES))
-    with closing(open_engine(read_gguf(path), Capacity(64, 8), ServingOptions(name))) as engine:
+    serving = ServingOptions(engine=name)
+    with closing(open_engine(read_gguf(path), Capacity(64, 8), serving)) as engine:
         found = [
             engine.extend(
                 tokens,

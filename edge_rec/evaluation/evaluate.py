@@ -68,15 +68,18 @@ def evaluate(
     elif execution.model:
         raise UserError(f"--model names a model at an endpoint, and {model} is no URL.")
     else:
-        evaluated = evaluated_model(model, dataset, protocol, prompt, execution.serving(protocol))
+        evaluated = evaluated_model(model, dataset, protocol, prompt, execution)
     if provenance := evaluated.facts.get("provenance"):
         refuse_leaked_targets(model, provenance, dataset, protocol.split)
-    protocol = protocol.replace(scoring=evaluated.scoring)
+    if evaluated.answering:
+        protocol = protocol.with_answering(evaluated.answering)
+    else:
+        protocol = protocol.replace(scoring=None)
     cases = cases_for(dataset, protocol, evaluated.answers)
     identity = identity_of(evaluated, dataset, protocol, execution)
     path = evaluated.path
     model_path = os.path.relpath(path.resolve(), out.resolve()) if path else None
-    totals, annotator = RunTotals(protocol.as_stored()), LineAnnotator(dataset)
+    totals, annotator = RunTotals(protocol.as_stored()), LineAnnotator(dataset, protocol)
     with open_journal(out, identity, replace_unfinished) as journal:
         if evaluated.is_same_model:
             journal.check_model(cases, evaluated.is_same_model)
@@ -90,7 +93,9 @@ def evaluate(
                     replace_json(out / SUMMARY, journal.finished)
                 return journal.finished
             log.info("Resuming %s after %d of %d users.", out, known, len(cases))
-        whole = Job(cases[known:], protocol.exclude_seen, execution.batch)
+        # A list in text has to be written whole, whatever is wanted of it.
+        lists = len(cases) if protocol.lists is None or protocol.writes_lists else protocol.lists
+        whole = Job(cases[known:], protocol.exclude_seen, execution.batch, lists=lists - known)
         key = digest([identity, str(out.resolve()), platform.node()])
         with (
             _open_pool(evaluated, execution, whole._replace(cases=cases[:1]), key) as pool,
@@ -102,9 +107,9 @@ def evaluate(
             for lines, usage in _replies(pool, whole, budget):
                 for line in lines:
                     case = cases[totals.users]
-                    if answers := evaluated.answers:
+                    if (answers := evaluated.answers) and line["items"]:
                         line["items"] = with_targets_for_twins(line["items"], case.targets, answers)
-                    annotator.add(line, case, totals.users)
+                    annotator.add(line, case, totals.users, keep_list=totals.users < lists)
                     totals.add(line)
                 monitor.note(usage)
                 journal.append(lines, monitor.report)
@@ -116,7 +121,7 @@ def evaluate(
         stated = protocol.as_recorded() | (
             {"users": totals.users} if totals.users < len(cases) else {}
         )
-        single_request = not monitor.report()["shared"]
+        single_request = lists > 0 and not monitor.report()["shared"]
         timed = single_request and evaluated.path is not None
         conditions = monitor.report()
         conditions["drift"] = drift(totals.costs(), totals.seconds) if timed else None
@@ -162,7 +167,8 @@ def _replies(pool: WorkerPool, whole: Job, budget: TimeBudget) -> Iterator[Reply
     while True:
         while len(under_way) < room and first < len(cases):
             part = cases[first : first + batches * whole.batch]
-            under_way.append(pool.submit(whole._replace(cases=part)))
+            lists = None if whole.lists is None else whole.lists - first
+            under_way.append(pool.submit(whole._replace(cases=part, lists=lists)))
             first += len(part)
         if not under_way:
             return

@@ -23,23 +23,23 @@ from edge_rec.evaluation.baselines.similar import SimilarRanker
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.protocols.models import open_code_ranker, own_prompts_of, reranker
 from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompter_under, reranking_for
-from edge_rec.evaluation.rankers import ListRanker, Ranker, SearchRanker
+from edge_rec.evaluation.rankers import Ranker, file_ranker
 from edge_rec.evaluation.runs.records import (
     Line,
     ModelFacts,
 )
-from edge_rec.prompts.items import answer_texts, fingerprint, history_texts
+from edge_rec.prompts.items import answer_texts, history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
 from edge_rec.prompts.trie import Trie
+from edge_rec.runtime.answerer import prompter_and_fit
 from edge_rec.runtime.engines.footprint import least_memory
-from edge_rec.runtime.files.bundle import bundle_for, has_bundle
+from edge_rec.runtime.files.bundle import Bundle, bundle_for, has_bundle
 from edge_rec.runtime.files.checksum import check_weights
-from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import ScoringName, ServingOptions
-from edge_rec.runtime.search.fitting import fitted_to_file
-from edge_rec.runtime.search.free_text import LIST_REQUEST, check_writes_lists, list_prompter
+from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
+from edge_rec.runtime.options import Answering, ServingOptions, check_options
+from edge_rec.runtime.search.free_text import LIST_REQUEST
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,8 @@ class EvaluatedModel:
     """This is the least that one process needs to serve it."""
     asked: str | None = None
     """Without a file, this is a digest of the texts that its lists depend on."""
-    scoring: ScoringName | None = None
+    answering: Answering | None = None
+    """How a file answers, once the flags, its record and the defaults are resolved."""
     known: Container[str] | None = None
     """These are a file's items, if the dataset has others."""
     answers: Mapping[str, int] | None = None
@@ -79,14 +80,16 @@ def evaluated_model(
     dataset: Dataset,
     protocol: EvalProtocol,
     prompt: PromptOptions,
-    serving: ServingOptions,
+    execution: ExecutionOptions,
 ) -> EvaluatedModel:
     if model in BASELINES:
         facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
         popular, followers = baseline_counts(dataset, markov=model == "markov")
         if model == "similar":
-            return _similar(dataset.with_texts(), popular, serving.k, facts)
-        counting = partial(CountRanker, popular, followers, serving.k, again=model == "buy-again")
+            return _similar(dataset.with_texts(), popular, protocol.list_length, facts)
+        counting = partial(
+            CountRanker, popular, followers, protocol.list_length, again=model == "buy-again"
+        )
         return EvaluatedModel(model, counting, facts)
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
@@ -99,7 +102,7 @@ def evaluated_model(
         raise UserError(
             f"{path} {fault}. MODEL is a GGUF file, a URL, or one of {', '.join(BASELINES)}.{hint}"
         )
-    return _language_model(path, dataset, protocol, prompt, serving)
+    return _language_model(path, dataset, protocol, prompt, execution)
 
 
 def _similar(dataset: Dataset, popular: list[str], k: int, facts: ModelFacts) -> EvaluatedModel:
@@ -109,25 +112,34 @@ def _similar(dataset: Dataset, popular: list[str], k: int, facts: ModelFacts) ->
     return EvaluatedModel("similar", make, facts, asked=digest(dict(dataset.titles)))
 
 
+def resolved_file(
+    file: GgufFile,
+    dataset: Dataset,
+    protocol: EvalProtocol,
+    prompt: PromptOptions,
+    execution: ExecutionOptions = ExecutionOptions(),
+) -> tuple[Bundle, EvalProtocol, ServingOptions]:
+    """Return the file's bundle under a protocol, and all options with its record filled in."""
+    bundle = bundle_for(file, dataset, prompt_for_file(file, protocol, prompt, dataset))
+    bundle = replace(bundle, prompter=prompter_under(protocol, bundle, file.path))
+    titles = bundle.prompter.spec.item_format == "title"
+    serving = execution.serving(protocol, protocol.answering(bundle.answering, titles=titles))
+    protocol = protocol.with_answering(serving)
+    check_options(protocol.way, vars(serving))
+    if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
+        raise UserError("A list has a prompt of its own. Pass it as --list-template.")
+    return bundle, protocol, serving
+
+
 def _language_model(
     path: Path,
     dataset: Dataset,
     protocol: EvalProtocol,
     prompt: PromptOptions,
-    serving: ServingOptions,
+    execution: ExecutionOptions,
 ) -> EvaluatedModel:
-    if protocol.writes_lists and serving.batch > 1:
-        raise UserError("--batch is for beam and exact search. For lists, use --workers.")
-    if protocol.preset.decoding != "catalogue" and serving.batch > 1:
-        raise UserError(f"--batch is not for --protocol {protocol.protocol}. Use --workers.")
-    if not protocol.writes_lists and protocol.list_template:
-        raise UserError("--list-template needs --search list or held-list.")
-    file = read_gguf(path)
-    check_weights(file)
-    if protocol.writes_lists and "template" in prompt.given and not protocol.list_template:
-        raise UserError("A list has a prompt of its own. Pass it as --list-template.")
-    stored = bundle_for(file, dataset, prompt_for_file(file, protocol, prompt, dataset))
-    bundle = replace(stored, prompter=prompter_under(protocol, stored, path))
+    check_weights(file := read_gguf(path))
+    bundle, protocol, serving = resolved_file(file, dataset, protocol, prompt, execution)
     own = own_prompts_of(file, bundle, dataset, protocol, prompt)
     if learned := bundle.provenance.get("trained_targets"):
         _refuse_learned_targets(path, set(learned), dataset, protocol.split)
@@ -138,39 +150,16 @@ def _language_model(
             path,
         )
     make: Callable[[Path], Ranker]
-    known = frozenset(bundle.prompter.catalog.ids)
-    scoring = protocol.scoring_for(titles=bundle.prompter.spec.item_format == "title")
-    serving = replace(serving, scoring=scoring)
-    if protocol.search == "list" and not protocol.reranks:
-        check_writes_lists(path, bundle.prompter.spec, bundle.provenance, held=False)
-
-    def fitted(prompter: Prompter, *, on_validation: bool) -> Prompter:
-        if scoring == "plain":
-            return prompter
-        return fitted_to_file(file, prompter, dataset if on_validation else None, serving)
-
-    prompter = bundle.prompter
-    if protocol.reranks:
-        make, scoring = reranker(file, bundle, dataset, protocol, serving), "plain"
-    elif protocol.preset.decoding != "catalogue":
+    known, prompter = frozenset(bundle.prompter.catalog.ids), bundle.prompter
+    if protocol.way == "rerank":
+        make = reranker(file, bundle, dataset, protocol, serving)
+    elif protocol.way == "open-beam":
         make = open_code_ranker(file, prompter, own, protocol, serving)
-    elif protocol.writes_lists:
-        tokens = protocol.list_tokens
-        prompter = list_prompter(file, bundle, dataset, protocol.list_template, serving.k, tokens)
-        prompter = fitted(prompter, on_validation=True)
-        make = partial(
-            ListRanker,
-            prompter,
-            frozenset(prompter.catalog.ids) - known,
-            serving,
-            tokens,
-            protocol.search == "held-list",
-        )
     else:
         # A file with a catalogue must give the lists of `serve`, which has no validation targets.
-        prompter = fitted(bundle.prompter, on_validation=not has_bundle(file))
-        is_stored = has_bundle(file) and prompter is stored.prompter
-        make = partial(SearchRanker, None if is_stored else prompter, own, serving)
+        validation = None if has_bundle(file) else dataset
+        prompter, fit = prompter_and_fit(file, bundle, serving, validation)
+        make = file_ranker(prompter, fit, serving, own)
 
     facts: ModelFacts = {
         "file_bytes": path.stat().st_size,
@@ -178,10 +167,7 @@ def _language_model(
         "threads": serving.threads or default_threads(),
         "gpu_layers": serving.gpu_layers,
         "model_sha256": file_digest(path),
-        # A list's prompts and matching use the dataset's texts, which may be newer than the file's.
-        "catalog": fingerprint(dataset, prompter.spec)
-        if protocol.writes_lists
-        else bundle.fingerprint,
+        "catalog": bundle.fingerprint,
         "prompt": prompter.spec.as_stored(),
         "provenance": bundle.provenance,
     }
@@ -191,7 +177,7 @@ def _language_model(
         facts,
         path,
         least_memory(file, serving),
-        scoring=scoring,
+        answering=serving,
         known=None if known >= dataset.occurring else known,
         answers=_answers(prompter) if serving.by_answer else None,
     )

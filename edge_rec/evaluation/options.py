@@ -1,6 +1,7 @@
 """The options of `eval` and `time`: what the figures mean, and how they are computed."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -17,11 +18,16 @@ from edge_rec.data.dataset import Split
 from edge_rec.evaluation.metrics import PRIMARY, Metric, metrics_of, primary_of
 from edge_rec.evaluation.protocols.presets import Preset, PresetName, preset_named
 from edge_rec.runtime.options import (
+    SETTINGS,
+    Answering,
     EngineName,
     ScoringName,
     SearchName,
     ServingOptions,
-    chosen_scoring,
+    Settings,
+    WayName,
+    check_options,
+    resolved,
 )
 
 ROUNDS, FEWEST_ROUNDS = 20, 6
@@ -68,12 +74,16 @@ Threads = Annotated[
     Le(512),
     Flag("CPU threads.", shown_default="one for each core; recommend uses the idle ones"),
 ]
+_recorded = partial(Flag, shown_default="as the file records")
 _endpoint = partial(Flag, panel="An endpoint (its key comes from $OPENAI_API_KEY)")
 _throughput = partial(Flag, panel="Throughput (latency is then not that of one request)")
 
 
 class EvalProtocol(Options):
-    """These options decide the lists, and so the meaning of the figures."""
+    """The options that decide the lists, and so the meaning of the figures.
+
+    For a model, `answering` resolves those that were not given. The defaults are a baseline's.
+    """
 
     protocol: Annotated[
         PresetName | None,
@@ -82,7 +92,18 @@ class EvalProtocol(Options):
     split: Annotated[Split, Flag("The target: the last item, or the one before it.")] = "test"
     users: Annotated[int | None, Ge(1), Flag("Use a seeded sample of this many users.")] = None
     seed: Annotated[int, Ge(0), Flag("Seeds the sample of users.")] = 0
-    exclude_seen: Annotated[bool, Flag("Never recommend an item that is in the history.")] = False
+    lists: Annotated[
+        int | None,
+        Ge(0),
+        Flag(
+            "Make whole lists for this many users, and only rank the others' targets.",
+            shown_default="all",
+        ),
+    ] = None
+    exclude_seen: Annotated[
+        bool,
+        _recorded("Never recommend an item that is in the history.", negatable=True),
+    ] = False
     cutoffs: Annotated[
         str | list[int] | None,
         BeforeValidator(_cutoffs),
@@ -100,18 +121,19 @@ class EvalProtocol(Options):
     ] = None
     search: Annotated[
         SearchName,
-        Flag("beam or exact search; list writes free text; held-list writes valid titles only."),
+        _recorded(
+            "beam or exact search; list writes free text; held-list writes valid titles only."
+        ),
     ] = "beam"
-    beams: Annotated[int, Ge(1), Flag("How many prefixes the search keeps.")] = ServingOptions.beams
+    beams: Annotated[int, Ge(1), _recorded("How many prefixes beam search keeps.")] = (
+        Answering.beams
+    )
     exact_tokens: Annotated[
         int, Ge(1), Flag("The most tokens that exact search adds to its beam's.")
-    ] = 2048
+    ] = Answering.exact_tokens
     scoring: Annotated[
         ScoringName | None,
-        Flag(
-            "catalogue scores the forks of the catalogue's trie. plain sums every token's log p.",
-            shown_default="catalogue for title answers, and otherwise plain",
-        ),
+        _recorded("catalogue scores the catalogue's forks. plain sums every token's log p."),
     ] = None
     length_penalty: Annotated[
         float, Ge(0), Le(4), Flag("Plain scoring, with each score over its length to this power.")
@@ -125,7 +147,9 @@ class EvalProtocol(Options):
     list_template: Annotated[
         str | None, Flag("The whole prompt that asks for a list.", multiline=True)
     ] = None
-    list_tokens: Annotated[int, Ge(1), Flag("The most tokens that a written list may have.")] = 512
+    list_tokens: Annotated[int, Ge(1), Flag("The most tokens that a written list may have.")] = (
+        Answering.list_tokens
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -137,35 +161,44 @@ class EvalProtocol(Options):
         return {**preset_named(given.get("protocol")).options, **given}
 
     @model_validator(mode="after")
-    def _can_be_searched(self) -> Self:
-        self.scoring_for(titles=True)
-        if self.prior_weight and self.search == "exact":
+    def _options_go_together(self) -> Self:
+        is_open = self.preset.decoding != "catalogue"
+        if is_open and (self.search != "beam" or self.scoring == "catalogue"):
             raise UserError(
-                "With --prior-weight no prefix bounds its items, so --search exact cannot be used."
+                f"Under --protocol {self.protocol} the model is not held to the catalogue, so it "
+                "has one search and one scoring. Leave out --search and --scoring."
             )
-        corrected = self.length_penalty or self.prior_weight
-        if self.writes_lists and (corrected or (self.candidates and not self.reranks)):
-            raise UserError(
-                "--length-penalty, --prior-weight and --candidates are not for lists in text."
-            )
-        is_plain_beam = self.search == "beam" and self.scoring != "catalogue" and not corrected
-        if (self.reranks and self.exclude_seen) or (
-            self.preset.decoding != "catalogue"
-            and (self.exclude_seen or self.candidates or not is_plain_beam)
-        ):
-            raise UserError(
-                f"Under --protocol {self.protocol} the model is not held to the catalogue, so its "
-                "answers cannot be filtered or scored in another way. Leave out those flags."
-            )
+        # Until the search is known, a file may record a written list, and an endpoint has one.
+        undecided = set() if "search" in self.model_fields_set else {"list_template"}
+        check_options(self.way, self.model_dump(exclude=undecided))
         return self
 
+    @property
+    def way(self) -> WayName:
+        if self.preset.decoding != "catalogue":
+            return "open-beam"
+        return "rerank" if self.reranks else self.search
+
+    def answering(self, recorded: Settings, *, titles: bool) -> Answering:
+        """Return how a model with that record answers. Another project's protocol ignores it."""
+        return resolved(self.keywords, {} if self.protocol else recorded, titles=titles)
+
+    def with_answering(self, answering: Answering) -> Self:
+        """Return the protocol with every setting that a model's record or a default decides."""
+        return self.replace(**{n: getattr(answering, n) for n in SETTINGS if n != "engine"})
+
+    @classmethod
+    def of_run(cls, stored: Settings) -> Self:
+        """Return a run's protocol without candidates. It leaves nothing to a file's record."""
+        return cls.model_validate({**Answering().settings, **stored, "candidates": None})
+
     def scoring_for(self, *, titles: bool) -> ScoringName:
-        corrected = bool(self.length_penalty or self.prior_weight)
-        return chosen_scoring(self.scoring, corrected=corrected, titles=titles)
+        return self.answering({}, titles=titles).scoring
 
     def as_stored(self) -> dict[str, object]:
         """Return the protocol as runs and packs store it, without the options that are off."""
-        stored = self.model_dump(exclude={key for key in _OPTIONAL_KEYS if not getattr(self, key)})
+        off = {key for key in _OPTIONAL_KEYS if not getattr(self, key)}
+        stored = self.model_dump(exclude=off | ({"lists"} if self.lists is None else set()))
         return {"metric": str(PRIMARY)} | stored if "metric" in self.preset.options else stored
 
     def as_recorded(self) -> dict[str, object]:
@@ -216,9 +249,7 @@ class Parallelism(Options):
 
 
 class ExecutionOptions(Parallelism):
-    engine: Annotated[
-        EngineName | None, Flag("What runs the model.", shown_default="llama, or ggml for factors")
-    ] = None
+    engine: Annotated[EngineName | None, _recorded("What runs the model.")] = None
     gpu_layers: Annotated[
         int, Ge(0), Le(9999), Flag("Layers that the llama engine gives to Metal or CUDA.")
     ] = 0
@@ -244,19 +275,16 @@ class ExecutionOptions(Parallelism):
         """Tell whether each request has this machine to itself, as it would on a device."""
         return self.workers == self.batch == 1 and not self.scheduler
 
-    def serving(self, protocol: EvalProtocol) -> ServingOptions:
+    def serving(self, protocol: EvalProtocol, answering: Answering) -> ServingOptions:
         share = 1 if self.scheduler else max(1, default_threads() // self.workers)
+        engine = self.engine or (None if self.gpu_layers else answering.engine)
         return ServingOptions(
-            engine=self.engine,
+            **replace(answering, engine=engine).settings,
             threads=self.threads or share,
-            beams=protocol.beams,
             k=protocol.list_length,
-            exact_tokens=protocol.exact_tokens if protocol.search == "exact" else None,
             batch=self.batch,
             gpu_layers=self.gpu_layers,
-            length_penalty=protocol.length_penalty,
-            prior_weight=protocol.prior_weight,
-            by_answer=protocol.preset.hit == "answer" and not protocol.writes_lists,
+            by_answer=protocol.preset.hit == "answer" and not answering.writes_lists,
         )
 
 

@@ -1,7 +1,8 @@
 """What evaluation needs of a recommender, and a language model as one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,28 +14,28 @@ from edge_rec.evaluation.runs.records import (
     WorkerFacts,
 )
 from edge_rec.evaluation.text_lists import text_details
-from edge_rec.lists.matching import KINDS, MatchedList, Matcher
+from edge_rec.prompts.catalog import Catalog
 from edge_rec.prompts.own_prompts import OwnPrompts
 from edge_rec.prompts.prompter import Prompt, Prompter
 from edge_rec.runtime.bindings.ggml import cpu_features
-from edge_rec.runtime.files.bundle import read_prompter
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
 from edge_rec.runtime.search.free_text import ListWriter
 from edge_rec.runtime.search.searcher import Ranking, Request, Searcher
+from edge_rec.scoring.fit import ScoringFit
 
 
 class Question(NamedTuple):
-    """This is a case without its targets."""
-
     history: Sequence[str]
     candidates: Sequence[str] | None = None
     messages: Messages = ()
+    target: str | None = None
+    """If set, only this item's rank is wanted, and the list need be right only down to it."""
 
 
 class Ranker(Protocol):
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
-        """Return each one's top K items. This request is timed, and it sees no target."""
+        """Return each one's top K items. This request is timed."""
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
         """Return more keys for the lines of the users just ranked."""
@@ -49,74 +50,85 @@ def start_no_gpu_unless_asked(serving: ServingOptions) -> None:
         os.environ["GGML_METAL_DEVICES"] = "0"
 
 
-class SearchRanker:
-    _latest: list[Ranking | None]
-    """None is a user with no known item in their history, who gets the most popular ones."""
+def file_ranker(
+    prompter: Prompter, fit: ScoringFit, serving: ServingOptions, own: OwnPrompts | None = None
+) -> Callable[[Path], Ranker]:
+    """Return what starts the ranker of a file that ranks the catalogue or writes a list."""
+    if serving.writes_lists:
+        return partial(ListRanker, prompter, fit, serving)
+    return partial(SearchRanker, prompter, fit, serving, own)
 
+
+def _request(catalog: Catalog, question: Question, exclude_seen: bool) -> Request:
+    seen = catalog.known_numbers(question.history)
+    target = catalog.number_of.get(question.target) if question.target else None
+    if question.candidates is None:
+        return Request(seen, seen if exclude_seen else (), None, target)
+    barred = np.ones(len(catalog.ids), bool)
+    barred[catalog.known_numbers(question.candidates)] = False
+    barred[seen] |= exclude_seen
+    return Request(seen, barred.nonzero()[0].tolist(), None, target)
+
+
+def _most_popular(catalog: Catalog, request: Request, k: int) -> list[str]:
+    """Return the list for a history that has no known item."""
+    barred = np.isin(np.arange(len(catalog.ids)), request.excluded)
+    return [catalog.ids[number] for number, _ in catalog.most_popular(barred, k)]
+
+
+class SearchRanker:
     def __init__(
-        self, prompter: Prompter | None, own: OwnPrompts | None, serving: ServingOptions, path: Path
+        self,
+        prompter: Prompter,
+        fit: ScoringFit,
+        serving: ServingOptions,
+        own: OwnPrompts | None,
+        path: Path,
     ) -> None:
-        """Without a `prompter`, the file brings its own."""
         start_no_gpu_unless_asked(serving)
-        file, self._own, longest = read_gguf(path), own, own.longest if own else 0
-        self._searcher = Searcher(
-            file, prompter or read_prompter(file), serving, own_tokens=longest
-        )
+        self._own, self._catalog, longest = own, prompter.catalog, own.longest if own else 0
+        self._searcher = Searcher(read_gguf(path), prompter, fit, serving, own_tokens=longest)
+        self._latest: dict[int, Ranking] = {}
+        """The rankings of the latest questions, by their place, if their history has an item."""
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
-        searcher = self._searcher
-        requests = [self._request(question, exclude_seen) for question in questions]
-        catalog, k = searcher.prompter.catalog, searcher.serving.k
-        usable = [request for request in requests if request.history]
-        found = iter(searcher.search(usable, k) if usable else ())
-        self._latest = [next(found) if request.history else None for request in requests]
-
-        def popular(request: Request) -> list[str]:
-            barred = np.isin(np.arange(len(catalog.ids)), request.excluded)
-            return [catalog.ids[number] for number, _ in catalog.most_popular(barred, k)]
-
+        k, requests = self._searcher.serving.k, []
+        for question in questions:
+            request = _request(self._catalog, question, exclude_seen)
+            if self._own and question.messages:
+                prompt = Prompt(self._own.tokens(question.messages), [*request.history], 0)
+                request = request._replace(prompt=prompt)
+            requests.append(request)
+        usable = {n: request for n, request in enumerate(requests) if request.history}
+        found = self._searcher.search([*usable.values()], k) if usable else []
+        self._latest = latest = dict(zip(usable, found, strict=True))
         return [
-            [item.id for item in ranking.items] if ranking else popular(request)
-            for ranking, request in zip(self._latest, requests, strict=True)
+            [item.id for item in latest[n].items]
+            if n in latest
+            else _most_popular(self._catalog, request, k)
+            for n, request in enumerate(requests)
         ]
 
-    def _request(self, question: Question, exclude_seen: bool) -> Request:
-        catalog = self._searcher.prompter.catalog
-        seen = catalog.known_numbers(question.history)
-        prompt = None
-        if self._own and question.messages:
-            prompt = Prompt(self._own.tokens(question.messages), seen, 0)
-        if question.candidates is None:
-            return Request(seen, seen if exclude_seen else (), prompt)
-        barred = np.ones(len(catalog.ids), bool)
-        barred[catalog.known_numbers(question.candidates)] = False
-        barred[seen] |= exclude_seen
-        return Request(seen, barred.nonzero()[0].tolist(), prompt)
-
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
-        catalog = self._searcher.prompter.catalog
-        details: list[LineDetails] = [
-            {
-                "scores": [item.score for item in ranking.items],
-                "path_rank": None,
-                "proven": ranking.found.proven,
+        details = [LineDetails(prompt_tokens=0, search_tokens=0) for _ in targets]
+        numbers, scored = [*map(self._catalog.number_of.get, targets)], dict[int, int]()
+        for n, ranking in self._latest.items():
+            target = numbers[n]
+            details[n] = {
+                "path_rank": None if target is None else self._searcher.path_rank(target, ranking),
                 "prompt_tokens": len(ranking.prompt.tokens),
                 "search_tokens": ranking.found.tokens,
                 "dropped_items": ranking.prompt.dropped,
                 "prompt_ms": round(1000 * ranking.prompt_seconds, 4),
             }
-            if ranking
-            else {"prompt_tokens": 0, "search_tokens": 0}
-            for ranking in self._latest
-        ]
-        known = {
-            n: ranking
-            for n, ranking in enumerate(self._latest)
-            if ranking and targets[n] in catalog
-        }
-        places = self._searcher.places_of([targets[n] for n in known], [*known.values()])
-        for n, place in zip(known, places, strict=True):
-            details[n]["path_rank"], details[n]["target_score"] = place
+            if ranking.query.target is None:
+                details[n]["scores"] = [item.score for item in ranking.items]
+                details[n]["proven"] = ranking.found.proven
+                scored |= {} if target is None else {n: target}
+        rankings = [self._latest[n] for n in scored]
+        scores = self._searcher.log_probabilities([*scored.values()], rankings)
+        for n, score in zip(scored, scores, strict=True):
+            details[n]["target_score"] = score
         return details
 
     def describe(self) -> WorkerFacts:
@@ -124,53 +136,35 @@ class SearchRanker:
 
 
 class ListRanker:
-    """It takes one user at a time."""
+    """Has a model write each user's list, one user at a time."""
 
     def __init__(
-        self,
-        prompter: Prompter,
-        unknown: frozenset[str],
-        serving: ServingOptions,
-        tokens: int,
-        held: bool,
-        path: Path,
+        self, prompter: Prompter, fit: ScoringFit, serving: ServingOptions, path: Path
     ) -> None:
-        self._prompter, self._catalog, self._held = prompter, prompter.catalog, held
-        self._k, self._unknown = serving.k, unknown
         start_no_gpu_unless_asked(serving)
-        self._writer = ListWriter(read_gguf(path), prompter, serving, tokens)
-        self._withdrawn = {self._catalog.ids[number] for number in self._catalog.withdrawn}
-        self._matcher = Matcher(dict(zip(self._catalog.ids, self._catalog.titles, strict=True)))
+        self._catalog = prompter.catalog
+        self._writer = ListWriter(read_gguf(path), prompter, fit, serving)
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
-        [history] = (question.history for question in questions)
-        # A prompt needs an item, so a history of unknown ones keeps its last.
-        seen = self._catalog.numbers([i for i in history if i not in self._unknown] or history[-1:])
-        self._seen, self._prompt = seen, self._prompter.prompt(seen)
-        if self._held:
-            excluded = seen if exclude_seen else ()
-            numbers, self._text = self._writer.write_held(self._prompt.tokens, seen, excluded)
-            items = [self._catalog.ids[number] for number in numbers]
-            counts = dict.fromkeys(KINDS, 0) | {"exact": len(self._text.splitlines())}
-            repeats = len({self._catalog.titles[n] for n in set(numbers).intersection(seen)})
-            self._matched = MatchedList(items, [*items], items, counts, repeats)
-        else:
-            self._text = self._writer.write(self._prompt.tokens)
-            barred = self._withdrawn.union(history if exclude_seen else ())
-            self._matched = self._matcher.match(self._text, self._k, history, barred)
-        self._items = self._matched.items
-        return [self._items]
+        [request] = (_request(self._catalog, question, exclude_seen) for question in questions)
+        self._latest = self._writer.write(request) if request.history else None
+        if not self._latest:
+            return [_most_popular(self._catalog, request, self._writer.serving.k)]
+        return [self._latest.matched.items]
 
     def details(self, targets: Sequence[str]) -> list[LineDetails]:
-        numbers = self._catalog.numbers([*self._items, *(t for t in targets if t in self._catalog)])
-        scores = self._writer.first_line_scores(self._prompt.tokens, self._seen, numbers)
+        if not (written := self._latest):
+            return [{"prompt_tokens": 0}]
+        items = written.matched.items
+        numbers = self._catalog.known_numbers([*items, *targets])
+        scores = self._writer.first_line_scores(written, numbers)
         details: LineDetails = {
-            "scores": scores[: len(self._items)],
-            **text_details(self._text, self._matched, targets[0]),
-            "prompt_tokens": len(self._prompt.tokens),
-            "dropped_items": self._prompt.dropped,
+            "scores": scores[: len(items)],
+            **text_details(written.text, written.matched, targets[0]),
+            "prompt_tokens": len(written.prompt.tokens),
+            "dropped_items": written.prompt.dropped,
         }
-        if len(scores) > len(self._items):
+        if len(scores) > len(items):
             details["target_score"] = scores[-1]
         return [details]
 

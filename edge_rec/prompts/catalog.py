@@ -1,19 +1,14 @@
 """The catalogue: every item that can be recommended, with its tokens."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.core.records import damaged
-
 Ints = NDArray[np.signedinteger]
-REPEAT_FEATURES = 15
 
 
 def _none() -> Ints:
@@ -59,46 +54,6 @@ class TokenLists:
 
 
 @dataclass(frozen=True, eq=False)
-class ScoringFit:
-    """This holds what catalogue scoring needs to know of one model. See `scoring/forks.py`."""
-
-    scale: float
-    priors: Ints
-    """For each token of the paths, this is −1000 · log p(token | prefix alone), or 0 if unknown."""
-    seen_term: float = 0.0
-    """This is the repeat term of every seen item, unless the model has a term of its own."""
-
-
-@dataclass(frozen=True)
-class RepeatFit:
-    """This holds the weights of one model's repeat term. See `scoring/repeats.py`."""
-
-    weights: list[float]
-    model_weight: float = 1.0
-
-    @classmethod
-    def constant(cls, term: float) -> "RepeatFit":
-        """Return the fit that gives every seen item the same term."""
-        return cls([term] + [0.0] * (REPEAT_FEATURES - 1))
-
-    @classmethod
-    def read(cls, stored: Any, where: object) -> "RepeatFit":
-        """Return the fit that `asdict` stored as JSON, or refuse it."""
-        with suppress(ValueError, TypeError, KeyError):
-            weights, model_weight = (
-                np.array(stored["weights"], float),
-                float(stored["model_weight"]),
-            )
-            if (
-                weights.shape == (REPEAT_FEATURES,)
-                and np.isfinite(weights).all()
-                and 0 < model_weight <= 1
-            ):
-                return cls(weights.tolist(), model_weight)
-        raise damaged(where, "the weights of its repeat term cannot be read")
-
-
-@dataclass(frozen=True, eq=False)
 class Catalog:
     ids: Sequence[str]
     titles: Sequence[str]
@@ -113,16 +68,6 @@ class Catalog:
     """These are the numbers of those that `update` added, which the model never saw."""
     floors: Ints = field(default_factory=_none)
     """This holds the least probability of each added code's last token, in thousandths."""
-
-    fit: ScoringFit | None = None
-    repeats: RepeatFit | None = None
-
-    @property
-    def repeats_at_forks(self) -> RepeatFit | None:
-        """Return the repeat term that applies under catalogue scoring."""
-        if self.repeats or not (self.fit and self.fit.seen_term):
-            return self.repeats
-        return RepeatFit.constant(self.fit.seen_term)
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:

@@ -98,12 +98,12 @@ class Allowed:
 
     def __init__(self, trie: Trie, excluded: Sequence[int] = ()) -> None:
         self._trie = trie
-        self._excluded = set(excluded)
-        if self._excluded and len(trie.withdrawn):
-            self._excluded.difference_update(trie.withdrawn.tolist())
-        if not self._excluded:
+        self.excluded = set(excluded)
+        if self.excluded and len(trie.withdrawn):
+            self.excluded.difference_update(trie.withdrawn.tolist())
+        if not self.excluded:
             return
-        nodes = trie.leaf[list(self._excluded)]
+        nodes = trie.leaf[list(self.excluded)]
         self._leaves = np.sort(nodes)
         passed = [nodes]
         while len(nodes := trie.parent[nodes[nodes != ROOT]]):
@@ -113,13 +113,13 @@ class Allowed:
     def counts(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Return for each node the allowed items that end at it, and those that lie beyond it."""
         ending, below = self._trie.ending[nodes], self._trie.below[nodes]
-        if self._excluded:
+        if self.excluded:
             ending -= _occurrences(nodes, self._leaves)
             below -= _occurrences(nodes, self._passed)
         return ending, below - ending
 
     def items_at(self, node: int) -> list[int]:
-        return [item for item in self._trie.items_at(node) if item not in self._excluded]
+        return [item for item in self._trie.items_at(node) if item not in self.excluded]
 
 
 def _occurrences(values: Ints, within: Ints) -> Ints:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.lists.lookup import Lookup
+from edge_rec.runtime.answerer import open_answerer
 from edge_rec.runtime.engines.base import Engine
-from edge_rec.runtime.files.bundle import is_synthetic, read_prompter
+from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.pinned import PinnedFile
-from edge_rec.runtime.options import EngineName, ScoringName, ServingOptions, chosen_scoring
-from edge_rec.runtime.search.searcher import Recommendation, Request, Searcher
+from edge_rec.runtime.options import EngineName, ScoringName, SearchName, ServingOptions
+from edge_rec.runtime.search.searcher import Recommendation, Request, recommendations
 from edge_rec.runtime.threads import IdleCores, worthwhile_threads
 
 Names = Iterable[str | int]
@@ -33,7 +34,7 @@ _THREADED_PROCESSES: set[int] = set()
 
 @dataclass(frozen=True)
 class Recommendations:
-    """This is one answer. Iterating over it gives its items."""
+    """One answer. Iterating over it gives its items."""
 
     items: list[Recommendation]
     """They come best first, and are fewer than `k` only if no more are allowed."""
@@ -68,12 +69,12 @@ class CachedNames:
 
 
 class Recommender:
-    """This loads a file that `edge-rec convert` wrote, and answers many requests.
+    """Loads a file that `edge-rec convert` wrote, and answers many requests.
 
-    With the same arguments, it gives the lists that `edge-rec eval` scores. A history
-    that extends the one before costs only its new items. Threads may share one recommender, and
-    take turns. Without `threads`, their number suits the model's size and the machine's load.
-    Bad input raises `UserError`.
+    It answers as the file records, and so gives the lists that were measured. An argument overrides
+    that record. A history that extends the one before costs only its new items. Threads may share
+    one recommender, and take turns. Without `threads`, their number suits the model's size and the
+    machine's load. Bad input raises `UserError`.
     """
 
     def __init__(
@@ -82,62 +83,46 @@ class Recommender:
         *,
         engine: EngineName | None = None,
         threads: int | None = None,
-        beams: int = 20,
+        search: SearchName | None = None,
+        beams: int | None = None,
         scoring: ScoringName | None = None,
-        length_penalty: float = 0.0,
-        prior_weight: float = 0.0,
+        length_penalty: float | None = None,
+        prior_weight: float | None = None,
     ) -> None:
-        if engine not in (None, "llama", "ggml"):
-            raise UserError(f"The engine is llama or ggml, not {engine!r}.")
-        if scoring not in (None, "catalogue", "plain"):
-            raise UserError(f"The scoring is catalogue or plain, not {scoring!r}.")
         if not isinstance(path, str | os.PathLike):
             raise UserError(f"The model must be the path of a GGUF file, not {path!r}.")
-        serving = ServingOptions(
-            engine,
-            None if threads is None else _count("threads", threads),
-            _count("beams", beams),
-            length_penalty=_number("length_penalty", length_penalty, 4),
-            prior_weight=_number("prior_weight", prior_weight, 1),
-        )
+        asked = {
+            "engine": _choice("engine", engine, EngineName),
+            "search": _choice("search", search, SearchName),
+            "scoring": _choice("scoring", scoring, ScoringName),
+            "beams": None if beams is None else _count("beams", beams),
+            "length_penalty": _number("length_penalty", length_penalty, 4),
+            "prior_weight": _number("prior_weight", prior_weight, 1),
+        }
+        threads = None if threads is None else _count("threads", threads)
         self._idle = IdleCores() if threads is None else None
         self._pinned = PinnedFile(Path(path))
         self._unpin = weakref.finalize(self, self._pinned.close)
         self._file = read_gguf(Path(path), self._pinned.source)
         check_weights(self._file, read_all=self._pinned.is_copy)
-        self._prompter = read_prompter(self._file)
-        titles = self._prompter.spec.item_format == "title"
-        corrected = bool(serving.length_penalty or serving.prior_weight)
-        serving = replace(
-            serving, scoring=chosen_scoring(scoring, corrected=corrected, titles=titles)
-        )
-        if serving.scoring == "catalogue" and not self._prompter.catalog.fit:
-            from edge_rec.runtime.search.fitting import (
-                fitted_to_file,
-            )  # Few files need its imports.
-
-            _check_not_forked(serving)
-            self._prompter = fitted_to_file(self._file, self._prompter, None, serving)
-        self._catalog = self._prompter.catalog
+        self._bundle = bundle = read_bundle(self._file, checked=False)
+        answering, is_one_token = bundle.answering_with(asked), bundle.prompter.longest_path == 1
+        self._catalog = bundle.prompter.catalog
         self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
-        self._largest_k = (
-            _LARGEST_K_OF_ONE_TOKEN if self._prompter.longest_path == 1 else _LARGEST_K
-        )
-        self.synthetic = is_synthetic(self._file)
-        """This tells whether the catalogue is the generated `shop`."""
+        self._largest_k = _LARGEST_K_OF_ONE_TOKEN if is_one_token else _LARGEST_K
+        self.synthetic = bool(bundle.provenance.get("synthetic"))
+        """Whether the catalogue is the generated `shop`."""
         if threads is None:
-            tokens = 1 if self._prompter.longest_path == 1 else serving.beams
             weights = sum(math.prod(tensor.shape) for tensor in self._file.tensors.values())
-            serving = replace(
-                serving, threads=min(default_threads(), worthwhile_threads(weights * tokens))
-            )
-        self._open(serving)
+            products = weights * (1 if is_one_token else answering.beams)
+            threads = min(default_threads(), worthwhile_threads(products))
+        self._open(ServingOptions(**answering.settings, threads=threads))
 
     def _open(self, serving: ServingOptions) -> None:
         self._pinned.check(reopening=True)
         _check_not_forked(serving)
-        self._searcher = Searcher(self._file, self._prompter, serving, remember=True)
-        self._release = weakref.finalize(self, _close_engine, self._searcher.engine, os.getpid())
+        self._answerer = open_answerer(self._file, self._bundle, serving)
+        self._release = weakref.finalize(self, _close_engine, self._answerer.engine, os.getpid())
         self._release.atexit = False  # Another thread may still be inside the engine then.
 
     def __enter__(self) -> Self:
@@ -157,14 +142,15 @@ class Recommender:
         history: Names,
         k: int = 10,
         *,
-        exclude_seen: bool = False,
+        exclude_seen: bool | None = None,
         allowed: Names | None = None,
         excluded: Names = (),
     ) -> Recommendations:
         """Return the top `k` items after a history of ids or titles, oldest first.
 
         `allowed` (such as what is in stock), `excluded` and `exclude_seen` act inside the
-        search, so `k` items still come back. Unknown names are skipped and reported.
+        search, so `k` items still come back. Without `exclude_seen`, the file's record decides.
+        Unknown names are skipped and reported.
         """
         k, unknown = min(_count("k", k), len(self._catalog.ids)), list[str]()
         seen = self._find("history", history, unknown)
@@ -174,28 +160,32 @@ class Recommender:
             else ~self._named("allowed", allowed, unknown)
         )
         barred |= self._named("excluded", excluded, unknown)
+        if exclude_seen is None:
+            exclude_seen = self._answerer.serving.exclude_seen
         for items in seen if exclude_seen else ():
             barred[items] = True
         if k > self._largest_k and np.count_nonzero(~barred) > self._largest_k:
             raise UserError(f"k is at most {self._largest_k:,} for this model.")
         k = min(k, self._largest_k)
-        _check_not_forked(self._searcher.serving)
+        _check_not_forked(self._answerer.serving)
         with self._lock:
             if not self._release.alive:
                 raise UserError("This recommender is closed.")
             if not seen:
-                return Recommendations(self._most_popular(barred, k), unknown, True, 0)
-            if k > max((serving := self._searcher.serving).k, serving.beams):
+                popular = recommendations(self._catalog, self._catalog.most_popular(barred, k))
+                return Recommendations(popular, unknown, True, 0)
+            serving = self._answerer.serving
+            if not self._answerer.serves(k):
                 release_smaller = self._release
                 self._open(replace(serving, k=k))
                 release_smaller()
             if self._idle and serving.threads:
-                self._searcher.engine.use_threads(min(serving.threads, self._idle.count()))
+                self._answerer.engine.use_threads(min(serving.threads, self._idle.count()))
             request = Request([items[0] for items in seen], barred.nonzero()[0].tolist())
             self._pinned.check()
-            [ranking] = self._searcher.search([request], k)
+            found, prompt = self._answerer.answer(request, k)
             self._pinned.check()
-        return Recommendations(ranking.items, unknown, False, ranking.prompt.dropped)
+        return Recommendations(found, unknown, False, prompt.dropped)
 
     def suggest(self, name: str) -> list[str]:
         """Return up to three titles that a person may have meant by `name`."""
@@ -229,12 +219,11 @@ class Recommender:
                 unknown.append(str(name))
         return found
 
-    def _most_popular(self, barred: np.ndarray, k: int) -> list[Recommendation]:
-        catalog = self._catalog
-        return [
-            Recommendation(catalog.ids[i], catalog.titles[i], s)
-            for i, s in catalog.most_popular(barred, k)
-        ]
+
+def _choice(name: str, value: object, choices: object) -> object:
+    if value not in (None, *get_args(choices)):
+        raise UserError(f"The {name} is {' or '.join(get_args(choices))}, not {value!r}.")
+    return value
 
 
 def _count(name: str, value: object) -> int:
@@ -243,7 +232,9 @@ def _count(name: str, value: object) -> int:
     return int(value)
 
 
-def _number(name: str, value: object, most: float) -> float:
+def _number(name: str, value: object, most: float) -> float | None:
+    if value is None:
+        return None
     if not isinstance(value, int | float | np.number) or not 0 <= float(value) <= most:
         raise UserError(f"{name} must be a number from 0 to {most}, not {value!r}.")
     return float(value)

@@ -32,7 +32,7 @@ class RequestHandler:
         recommender: Recommender,
         *,
         k: int,
-        exclude_seen: bool,
+        exclude_seen: bool | None,
         allowed: list[str] | None,
         excluded: list[str],
         largest_k: int | None = None,
@@ -96,7 +96,7 @@ class RequestHandler:
         }
         if "history" not in merged:
             raise UserError('The request has no "history".')
-        if not isinstance(merged["exclude_seen"], bool):
+        if not isinstance(merged["exclude_seen"], bool | None):
             raise UserError("exclude_seen must be true or false.")
         if self._largest_k and isinstance(merged["k"], int) and merged["k"] > self._largest_k:
             raise UserError(f"k is at most {self._largest_k:,} on this server.")

@@ -10,19 +10,17 @@ where z is the model's logit and s is the scale. The items' probabilities then a
 prefix bounds every item under it.
 """
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rec.prompts.catalog import Catalog, Ints, ScoringFit
+from edge_rec.prompts.catalog import Catalog, Ints
 from edge_rec.prompts.trie import ROOT, Trie
 
 Floats = NDArray[np.floating]
 
 
 class Forks:
-    """This is the catalogue's trie without its forced tokens, so every inner node is a fork."""
+    """The catalogue's trie without its forced tokens, so every inner node is a fork."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, paths = catalog, catalog.paths
@@ -36,6 +34,8 @@ class Forks:
         counts = catalog.weights.repeat(self.choices.lengths)
         self.weights = np.bincount(self.nodes, counts, size).astype(np.float64)
         self.weights[ROOT] = catalog.weights.sum()
+        self.sizes = np.bincount(self.nodes, minlength=size)
+        """The number of items under each node, withdrawn ones included."""
         self._runs = np.zeros((size, 2), np.int64)
         going_on = np.setdiff1d(np.arange(len(self.nodes)), self.choices.starts[1:] - 1)
         self._runs[self.nodes[going_on]] = self.places[going_on[:, None] + np.arange(2)]
@@ -46,10 +46,11 @@ class Forks:
         """Return the tokens that the model must read to get from a fork's parent to that fork."""
         return self.catalog.paths.tokens[slice(*self._runs[node])].tolist()
 
-    def priors(self, fit: ScoringFit) -> Floats:
+    def priors(self, stored: Ints | None) -> Floats:
         """Return each node's log p(token | prefix alone), which is 0 where it is unknown."""
         priors = np.zeros(len(self.weights))
-        np.minimum.at(priors, self.nodes, fit.priors[self.places] / -1000)
+        if stored is not None:
+            np.minimum.at(priors, self.nodes, stored[self.places] / -1000)
         return priors
 
     def stored_priors(self, priors: Floats) -> Ints:
@@ -57,29 +58,6 @@ class Forks:
         stored = np.zeros(len(self.catalog.paths.tokens), np.int64)
         stored[self.places] = np.rint(-1000 * priors[self.nodes]).clip(1)
         return stored
-
-    @property
-    def scale(self) -> float:
-        assert self.catalog.fit
-        return self.catalog.fit.scale
-
-    @cached_property
-    def biases(self) -> Floats:
-        """Return each node's b, up to a constant for each fork."""
-        assert self.catalog.fit
-        return np.log(self.weights) - self.scale * self.priors(self.catalog.fit)
-
-    def log_probabilities(self, children: Ints, counts: Ints, logits: Floats) -> Floats:
-        """Score all `children` of some forks, which have `counts` each, from the model's logits.
-
-        If a path ends at a fork, its items keep their share of the counts there.
-        """
-        scores = log_softmax_by_group(self.scale * logits + self.biases[children], counts)
-        starts = counts.cumsum() - counts
-        onward = np.add.reduceat(self.weights[children], starts)
-        return scores + np.log(onward / self.weights[self.trie.parent[children[starts]]]).repeat(
-            counts
-        )
 
 
 def log_sums(logits: Floats, counts: Ints) -> Floats:

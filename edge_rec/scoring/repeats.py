@@ -28,8 +28,8 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_rec.prompts.catalog import Catalog, Ints
-from edge_rec.scoring.forks import Floats
 from edge_rec.prompts.trie import ROOT, Trie
+from edge_rec.scoring.forks import Floats
 
 LARGEST_TERM = 30.0
 """A term is held within this, so that its exponential suits float32."""
@@ -100,6 +100,17 @@ class SeenNodes(NamedTuple):
     shares: Floats
     """Seen item `members[e]` has `shares[e]` of the counts of the pair `groups[e]`."""
 
+    def among_children(self, parents: Ints, rows: Ints, forks: Ints) -> tuple[Ints, Ints]:
+        """Return the indices of the pairs whose parent is among `forks`, and those forks' indices.
+
+        `parents` is the trie's, and fork n is after the history `rows[n]`.
+        """
+        keys, wanted = rows * len(parents) + forks, self.rows * len(parents) + parents[self.nodes]
+        order = keys.argsort()
+        places = order[keys.searchsorted(wanted, sorter=order).clip(max=len(keys) - 1)]
+        found = (keys[places] == wanted).nonzero()[0]
+        return found, places[found]
+
     def log_factors(self, terms: Floats) -> Floats:
         seen = np.bincount(self.groups, self.shares * np.exp(terms[self.members]))
         return np.log(self.unseen + seen)
@@ -125,6 +136,10 @@ class NodeCounts:
         _, nodes = self._paths(self.catalog.added)
         extra = np.bincount(nodes, minlength=len(self._below)) * self.catalog.weights.mean()
         return np.log((self._below + extra).clip(min=0.5), dtype=np.float32)
+
+    def weighted(self, nodes: Ints, scores: Floats, model_weight: float) -> Floats:
+        """Return the nodes' scores mixed with their log counts, by the model's weight."""
+        return model_weight * scores + (1 - model_weight) * self.log_shares[nodes]
 
     def _paths(self, items: Ints) -> tuple[Ints, Ints]:
         """Return every node on the items' paths, each with its item's place in `items`."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from edge_rec.prompts.catalog import Catalog, Ints
 from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engines.base import Scores
+from edge_rec.scoring.forks import Floats
 
 
 class Shares:
-    def __init__(self, trie: Trie, catalog: Catalog, totals: Scores | None = None) -> None:
+    def __init__(self, trie: Trie, catalog: Catalog, totals: Floats | None = None) -> None:
         """`totals` are the counts that each node's score stands for. By default they end there."""
         of_paths = np.bincount(trie.leaf, catalog.weights) if totals is None else totals
         self.of_items = np.log(catalog.weights / of_paths[trie.leaf])
@@ -23,7 +23,7 @@ class Shares:
         shares = self.of_items[items]
         np.minimum.at(self._least, self._leaf[items], shares - 1e-6 * (shares < 0))
 
-    def reweighted(self, items: Ints, terms: Scores, leaves: Ints, log_factors: Scores) -> Self:
+    def reweighted(self, items: Ints, terms: Floats, leaves: Ints, log_factors: Floats) -> Self:
         """Return the shares with `terms` added for `items`, and each leaf's factor divided out."""
         made, of_nodes = copy.copy(self), np.zeros(len(self._least))
         of_nodes[leaves] = log_factors
@@ -32,12 +32,16 @@ class Shares:
         made._bound((made.of_items != self.of_items).nonzero()[0])
         return made
 
-    def best_paths(self, nodes: Ints, scores: Scores, k: int) -> tuple[Ints, float]:
+    def assured(self, nodes: Ints, scores: Floats) -> Floats:
+        """Return a score that every item of each path reaches."""
+        return scores + self._least[nodes]
+
+    def best_paths(self, nodes: Ints, scores: Floats, k: int) -> tuple[Ints, float]:
         """Return the places of the paths that may hold the top k, best first, and their floor.
 
         At least k paths, and at least k items, score as much as the floor.
         """
-        assured = scores + self._least[nodes]
+        assured = self.assured(nodes, scores)
         floor = np.partition(assured, -k)[-k] if len(nodes) >= k else -np.inf
         places = (scores >= floor).nonzero()[0]
         return places[(-scores[places]).argsort(kind="stable")], floor

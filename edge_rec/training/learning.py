@@ -8,7 +8,7 @@ from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.loop import Trainer, TrainingState
 from edge_rec.distill.objectives.next_token import NextToken
-from edge_rec.prompts.catalog import RepeatFit, ScoringFit
+from edge_rec.scoring.fit import ScoringFit
 from edge_rec.training.pretrained import (
     tune_at_forks,
     tune_from_teacher,
@@ -30,8 +30,7 @@ class Learned:
     end: TrainingState
     ranker: TrainingState | None = None
     teacher_weights: list[float] | None = None
-    fit: ScoringFit | None = None
-    repeats: RepeatFit | None = None
+    fit: ScoringFit = ScoringFit()
 
 
 def learn(
@@ -49,10 +48,10 @@ def learn(
         training = replace(job, budget=job.budget.share(share))
         learned = _train_weights(model, new_tokens, teacher, training, recipe)
         if fits_repeats:
-            tuned = replace(job.prompter, catalog=replace(job.prompter.catalog, fit=learned.fit))
-            fitting = replace(job, prompter=tuned, budget=job.budget.share(_READING_SHARE))
-            start = learned.repeats if learned.end.chosen_epoch else None
-            learned = replace(learned, repeats=fit_repeat_term(model, fitting, start))
+            fitting = replace(job, fit=learned.fit, budget=job.budget.share(_READING_SHARE))
+            start = learned.fit.repeats if learned.end.chosen_epoch else None
+            repeats = fit_repeat_term(model, fitting, start)
+            learned = replace(learned, fit=replace(learned.fit, repeats=repeats))
     return learned
 
 
@@ -70,7 +69,7 @@ def _train_weights(
         return Learned(end, ranker, weights)
     if not teacher:
         return Learned(tune_on_next_token(model, new_tokens, job, recipe))
-    if not (fit := job.prompter.catalog.fit):
+    if not job.fit.has_priors:
         return Learned(tune_from_teacher(model, new_tokens, teacher, job, recipe))
-    end, scale, repeats = tune_at_forks(model, teacher, job, recipe)
-    return Learned(end, fit=replace(fit, scale=scale), repeats=repeats)
+    end, fit = tune_at_forks(model, teacher, job, recipe)
+    return Learned(end, fit=fit)

@@ -13,7 +13,7 @@ from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.estimate import Estimate
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEARS
-from edge_rec.distill.answers import Answers
+from edge_rec.distill.answers import BatchScorer
 from edge_rec.distill.examples import sequence_examples
 from edge_rec.distill.forward import multiplies_bfloat16
 from edge_rec.distill.job import TrainingJob
@@ -22,10 +22,9 @@ from edge_rec.distill.objectives.answer_tokens import AnswerTokens
 from edge_rec.distill.objectives.fork_loss import ForkLoss
 from edge_rec.distill.objectives.next_token import NextToken
 from edge_rec.distill.objectives.soft_targets import SoftTargets
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.base_model import BaseModelTeacher
 from edge_rec.distill.teachers.small_model import SmallModelTeacher
-from edge_rec.prompts.catalog import RepeatFit
+from edge_rec.scoring.fit import ScoringFit
 from edge_rec.training.recipe import FineTuneRecipe, Recipe
 
 _FINAL_VALIDATION_SHARE = 0.02
@@ -108,25 +107,25 @@ def tune_on_next_token(
     if job.prompter.spec.item_format != "title":  # A code means nothing until its rows are trained.
         model.get_input_embeddings().requires_grad_()
         model.get_output_embeddings().requires_grad_()
-    term = RepeatTerm(Answers(job.prompter), job.prompter.catalog.repeats)
-    objective = NextToken(model, term, bfloat16=bfloat16)
+    scorer = BatchScorer(job.answers)
+    objective = NextToken(model, scorer, bfloat16=bfloat16)
     if recipe.base_weight:
-        base = BaseModelTeacher(model, recipe.base_weight, new_tokens, term, bfloat16=bfloat16)
-        objective = SoftTargets(model, base, term, bfloat16=bfloat16)
+        base = BaseModelTeacher(model, recipe.base_weight, new_tokens, scorer, bfloat16=bfloat16)
+        objective = SoftTargets(model, base, scorer, bfloat16=bfloat16)
     return Trainer(model, objective, recipe, keep_initial_if_best=True).fit(job)
 
 
 def tune_at_forks(
     model: PreTrainedModel, teacher: Checkpoint, job: TrainingJob, recipe: FineTuneRecipe
-) -> tuple[TrainingState, float, RepeatFit]:
-    """Tune the model for title answers. Return where that ended, its scale and its repeat term."""
-    small = SmallModelTeacher(job.prompter, teacher, job.dataset, model.device)
+) -> tuple[TrainingState, ScoringFit]:
+    """Tune the model for title answers. Return where that ended, and the learned scoring."""
+    small = SmallModelTeacher(job.prompter, job.fit, teacher, job.dataset, model.device)
     student = ForkLoss(model, small, bfloat16=uses_bfloat16(recipe, model.device.type))
     trainer = Trainer(student, student, job.sized(recipe), _TITLE, keep_initial_if_best=True)
     epoch = partial(job.shuffled_epoch, teacher=small)
     end = trainer.fit(job, epoch, job.validation[:_TITLE_VALIDATION_USERS])
     student.write_rows()
-    return end, max(round(student.scale().item(), 3), 0.001), student.term.as_fit()
+    return end, student.scorer.as_fit()
 
 
 def tune_from_teacher(
@@ -137,7 +136,7 @@ def tune_from_teacher(
     recipe: FineTuneRecipe,
 ) -> TrainingState:
     prompter, bfloat16 = job.prompter, uses_bfloat16(recipe, model.device.type)
-    small = SmallModelTeacher(job.prompter, teacher, job.dataset, model.device)
+    small = SmallModelTeacher(job.prompter, job.fit, teacher, job.dataset, model.device)
     student = AnswerTokens(model, small, new_tokens, bfloat16=bfloat16)
     student.lower_text(
         sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))[:_SAMPLE]

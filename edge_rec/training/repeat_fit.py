@@ -22,11 +22,12 @@ from edge_rec.distill.answers import Answers
 from edge_rec.distill.examples import answer_example, as_tensors
 from edge_rec.distill.forward import autocast
 from edge_rec.distill.job import TrainingJob
-from edge_rec.scoring.torch_twin import log_factors, positions_of, terms_of
-from edge_rec.prompts.catalog import REPEAT_FEATURES, Ints, RepeatFit
-from edge_rec.scoring.forks import Floats, log_softmax_by_group
-from edge_rec.scoring.repeats import NodeCounts, repeat_terms, seen_items
+from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.trie import ROOT, Trie
+from edge_rec.scoring.fit import REPEAT_FEATURES, RepeatFit
+from edge_rec.scoring.forks import Floats, log_softmax_by_group
+from edge_rec.scoring.repeats import repeat_terms, seen_items
+from edge_rec.scoring.torch_twin import log_factors, terms_of
 
 _MOST_CASES, _MOST_HISTORY_ITEMS, _MOST_LOGITS = 4096, 500_000, 7 * 10**7
 _FEWEST_CASES = 32
@@ -74,7 +75,7 @@ class _Scores(NamedTuple):
     """A child's place in `scores` is its node's number plus its fork's offset."""
 
     def find(self, forks: Ints, nodes: Ints) -> tuple[NDArray[np.bool_], Ints]:
-        """Return which of some forks' `nodes` are among these, and their places."""
+        """Return a mask of the `nodes` whose fork is here, and their indices in `scores`."""
         here = (forks >= self.forks.start) & (forks < self.forks.stop)
         return here, self.offsets[forks[here] - self.forks.start] + nodes[here]
 
@@ -90,7 +91,7 @@ def fit_repeat_term(
     The model's weight is lowered for as long as that measurably raises NDCG. The likelihood is
     mostly about a list's tail, and would lower it where that harms the top.
     """
-    answers = Answers(job.prompter)
+    answers = job.answers
     likelihood = _Likelihood(model, answers, _read_cases(model, answers, job), learned)
     best = likelihood.fitted(_MODEL_WEIGHTS[0])
     gains = likelihood.gains(best)
@@ -107,13 +108,13 @@ class _Likelihood:
         self, model: PreTrainedModel, answers: Answers, read: _Read, learned: RepeatFit | None
     ) -> None:
         trie, catalog = answers.trie, answers.prompter.catalog
-        self._answers, self._read, self._counts = answers, read, NodeCounts(trie, catalog)
+        self._answers, self._read, self._counts = answers, read, answers.scorer.counts
         self._head = model.lm_head.weight[answers.tokens].detach().float().cpu()
         self._seen = seen = seen_items(catalog, read.histories)
         self._nodes, self._leaves = self._counts.along_paths(seen), self._counts.at_leaves(seen)
         self._choices = choices = _choices(trie, read)
-        self._found, self._forks = positions_of(
-            self._nodes, trie.parent, read.rows, trie.parent[read.nodes]
+        self._found, self._forks = self._nodes.among_children(
+            trie.parent, read.rows, trie.parent[read.nodes]
         )
         chosen = sparse.csr_array((choices.shares, choices[:2]), (len(read.nodes), len(trie.token)))
         self._taken = torch.from_numpy(chosen[self._forks, self._nodes.nodes[self._found]])
@@ -196,14 +197,11 @@ class _Likelihood:
         at_once = max(1, _LOGITS_AT_ONCE // len(answers.tokens))
         for start in range(0, len(read.nodes), at_once):
             nodes = read.nodes[forks := slice(start, start + at_once)]
-            logits = answers.scored(
-                read.states[forks] @ self._head.T, nodes, answers.tokens
-            ).numpy()
+            logits = (read.states[forks] @ self._head.T).numpy()
             children, counts = trie.children(trie.parent[nodes])
-            scores = (
-                model_weight * logits[np.arange(len(nodes)).repeat(counts), column_of[children]]
-            )
-            scores += (1 - model_weight) * self._counts.log_shares[children]
+            own = logits[np.arange(len(nodes)).repeat(counts), column_of[children]]
+            own = answers.scorer.model_scores(children, counts, own)
+            scores = self._counts.weighted(children, own, model_weight)
             starts = counts.cumsum() - counts
             yield _Scores(
                 forks, log_softmax_by_group(scores, counts), starts, starts - children[starts]

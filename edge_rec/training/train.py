@@ -10,7 +10,7 @@ import torch
 from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, fitting_operations, with_scoring_fit
+from edge_rec.checkpoint.checkpoint import Checkpoint, fitting_operations, scoring_fit
 from edge_rec.checkpoint.device import computing_on, torch_device
 from edge_rec.checkpoint.estimate import Estimate, check_fits
 from edge_rec.checkpoint.metadata import CheckpointMetadata, keep_supplied_codes, new_checkpoint
@@ -38,6 +38,7 @@ from edge_rec.distill.loop import TrainingState
 from edge_rec.evaluation.leakage import latest_items
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, fingerprint
+from edge_rec.scoring.fit import ScoringFit
 from edge_rec.training.learning import learn
 from edge_rec.training.plan import (
     TrainingPlan,
@@ -121,25 +122,24 @@ def _train(
     if plan.options.all_data:
         chosen = _chosen_on_validation(plan, resume)
         plan, dataset = refit_plan(plan, chosen), with_everything(dataset)
-        repeats = chosen.metadata.repeats
+        repeats = chosen.metadata.fit.repeats
     recipe = plan.recipe
     model, tokenizer, new_tokens = _initial_model(plan, dataset)
     model.to(device)
     prompter = build_prompter(spec, dataset, tokenizer, model.config.max_position_embeddings)
+    fit = plan.base.metadata.fit.plain if plan.base and not plan.options.for_lists else ScoringFit()
     if plan.base and isinstance(recipe, FineTuneRecipe) and recipe.teacher:
         if (fitting := Estimate(fitting_operations(plan.base, prompter, dataset))).is_long:
             log.info(
                 "Unless it is cached, fitting catalogue scoring takes about %d of the %g minutes.",
                 *(math.ceil(fitting.seconds(device) / 60), recipe.minutes),
             )
-        prompter = with_scoring_fit(plan.base, prompter, dataset)
-    if plan.base and not plan.options.for_lists:
-        earlier = plan.base.metadata.repeats
-        prompter = replace(prompter, catalog=replace(prompter.catalog, repeats=earlier))
+        fit = scoring_fit(plan.base, prompter, dataset)
     budget = budget.less_saving(model.num_parameters())
 
     with new_checkpoint(out) as folder:
-        job = TrainingJob(prompter, dataset, seed, budget, resume, _affordable_share(plan))
+        share = _affordable_share(plan)
+        job = TrainingJob(prompter, dataset, seed, budget, resume, share, fit.for_training())
         teacher = (
             _trained_first(plan_teacher(plan), "teacher", resume)
             if plan.needs_teacher
@@ -148,7 +148,8 @@ def _train(
         # A list in free text has no scores that the repeat term could change.
         fits_repeats = not (repeats or plan.options.for_lists)
         learned = learn(model, new_tokens, teacher, job, recipe, fits_repeats=fits_repeats)
-        end, first, fit = learned.end, learned.ranker, learned.fit
+        end, first = learned.end, learned.ranker
+        fit = replace(learned.fit, repeats=repeats or learned.fit.repeats)
         epochs = _epochs(end, job.share)
         training: TrainingRecord = {
             "epochs": epochs["epochs"],
@@ -162,7 +163,7 @@ def _train(
         }
         if learned.teacher_weights:
             training["teacher_weights"] = learned.teacher_weights
-        if fit and end.chosen_epoch:
+        if fit.has_priors and end.chosen_epoch:
             training["at_forks"] = True
         model.cpu().save_pretrained(folder)
         tokenizer.inner.save_pretrained(folder)
@@ -173,7 +174,13 @@ def _train(
             keep_supplied_codes(dataset.codes, folder)
         catalog = fingerprint(dataset, spec)
         CheckpointMetadata(
-            spec, catalog, {}, provenance, codes, fit, repeats or learned.repeats
+            spec,
+            catalog,
+            {},
+            provenance,
+            codes,
+            fit,
+            {"search": "list"} if plan.options.for_lists else {},
         ).write(folder)
     resume.clear()
     if kept_base := bool(plan.base and not end.chosen_epoch):

@@ -216,7 +216,7 @@ def test_plain_scoring_preserves_the_forced_tokens_too(trained_on_titles, datase
         )
         found = np.concatenate([log_probs_of(out, tokens) for tokens in texts])
         divergences[scoring] = (np.exp(dense) * (dense - found)).sum()
-        assert open_checkpoint(str(out)).metadata.fit.scale == prompter.catalog.fit.scale
+        assert open_checkpoint(str(out)).metadata.answering["scoring"] == scoring
     assert divergences["plain"] < divergences["catalogue"]
 
 

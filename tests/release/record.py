@@ -20,6 +20,7 @@ from tests.support.datasets import tiny_dataset
 SMALL = "layers = 1\nwidth = 32\nfeed_forward = 32\nheads = 2\nbatch_tokens = 128\ndropout = 0\n"
 SETTINGS = {
     "title.toml": f"{SMALL}epochs = 20\nvocabulary = 300",
+    "tune.toml": "teacher = true\nepochs = 2\nlearning_rate = 3e-3",
     "semantic.toml": f"{SMALL}epochs = 20",
     "atomic.toml": 'item_format = "atomic"\nlayers = 1\nwidth = 32\nfeed_forward = 32\nheads = 2\n'
     "tied_head = true\nepochs = 3\n[ranker]\nwidth = 16\nepochs = 3",
@@ -36,6 +37,8 @@ CHECKPOINTS = {
     "atomic": "train --recipe atomic.toml",
     "titled": "train --recipe title.toml --item-format atomic --titles",
     "factored": f"compress checkpoints/atomic --keep-tables 0.6 {FACTORS}",
+    "tuned": "train --base checkpoints/title --recipe tune.toml --teacher checkpoints/atomic",
+    "untuned": f"compress untuned --item-format title --method od-llm {FACTORS}",
 }
 
 
@@ -63,9 +66,12 @@ def record():
     write_inputs()
     edge_rec("prepare log.csv --items items.csv --min-count 2 --out dataset")
     for name, line in CHECKPOINTS.items():
+        if name == "untuned":  # A model from elsewhere has no record, and so no repeat term.
+            shutil.copytree("checkpoints/title", name, ignore=shutil.ignore_patterns("edge_rec*"))
         edge_rec(f"{line} --data dataset --out checkpoints/{name}")
         edge_rec(f"convert checkpoints/{name} --data dataset --quant f32 --out gguf/{name}.gguf")
         edge_rec(f"eval gguf/{name}.gguf --data dataset --users 8 --threads 1 --out runs/{name}")
+    shutil.rmtree("untuned")
     Path("new-items.csv").write_text("item,title\n99,Halo 3\n")
     Path("withdrawn.txt").write_text("3\n")
     edge_rec(COMMANDS["update"].replace("new/", "gguf/"))

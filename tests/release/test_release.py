@@ -12,7 +12,7 @@ from tests.release.surface import COMMANDS, flags, key_paths
 
 pytestmark = pytest.mark.usefixtures("quick", "few_steps")
 
-RELEASES = ("d2c3424", "9529043")
+RELEASES = ("d2c3424", "9529043", "7f44064")
 HERE = Path(__file__).parent
 SURFACES = [json.loads((HERE / name / "surface.json").read_text()) for name in RELEASES]
 MODELS = [(r, file.stem) for r in RELEASES for file in sorted((HERE / r).glob("gguf/*.gguf"))]

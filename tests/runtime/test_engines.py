@@ -30,7 +30,7 @@ from tests.support.oracles import (
 def test_a_tree_that_grows_and_is_pruned_at_random_equals_transformers(dense, titles_gguf, name):
     model, rng = load_with_transformers(dense), random.Random(0)
     with closing(
-        open_engine(read_gguf(titles_gguf), Capacity(96, 12), ServingOptions(name))
+        open_engine(read_gguf(titles_gguf), Capacity(96, 12), ServingOptions(engine=name))
     ) as engine:
         sequences = {START: []}
         for _ in range(25):
@@ -52,7 +52,7 @@ def test_a_prompt_longer_than_a_batch_equals_transformers(dense, titles_gguf, na
     tokens = (TOKENS * 60)[: 2 * BATCH + 9]
     expected = torch_log_probs(load_with_transformers(dense), tokens)[-1]
     with closing(
-        open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), ServingOptions(name))
+        open_engine(read_gguf(titles_gguf), Capacity(len(tokens), 1), ServingOptions(engine=name))
     ) as engine:
         found = engine.follow(tokens, START, np.arange(len(expected)))
     np.testing.assert_allclose(found, expected, atol=5e-4)
@@ -110,7 +110,9 @@ def test_factors_equal_stock_llama_cpp_with_a_lora_adapter(
     path = to_gguf(factored, dataset, tmp_path / "m.gguf", quant)
     ours, lib = engine_log_probs(path, "ggml"), llama()
     base, adapter = as_zeros_and_adapter(path, tmp_path)
-    with closing(open_engine(read_gguf(base), Capacity(64, 1), ServingOptions("llama"))) as stock:
+    with closing(
+        open_engine(read_gguf(base), Capacity(64, 1), ServingOptions(engine="llama"))
+    ) as stock:
         without = all_log_probs(stock, TOKENS, ours.shape[1])
         stock.rewind(0)
         loaded = lib.llama_adapter_lora_init(stock.model, bytes(adapter))
@@ -136,13 +138,13 @@ def test_four_bit_factors_use_the_repacked_kernels(factored, dataset, tmp_path):
 
 def test_the_llama_engine_refuses_factors(factored_gguf):
     with pytest.raises(UserError, match="--engine ggml"):
-        open_engine(read_gguf(factored_gguf), Capacity(8, 1), ServingOptions("llama"))
+        open_engine(read_gguf(factored_gguf), Capacity(8, 1), ServingOptions(engine="llama"))
 
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_two_threads_give_the_scores_of_transformers(dense, titles_gguf, name):
     expected = torch_log_probs(load_with_transformers(dense), TOKENS)
-    serving = ServingOptions(name, threads=2)
+    serving = ServingOptions(engine=name, threads=2)
     with closing(open_engine(read_gguf(titles_gguf), Capacity(len(TOKENS), 1), serving)) as engine:
         np.testing.assert_allclose(
             all_log_probs(engine, TOKENS, expected.shape[1]), expected, atol=1e-4

@@ -77,11 +77,6 @@ def test_no_shortcut_changes_a_list(gguf, engine, beams):
             assert_alike(tuned.rank(history).items, plain.rank(history).items)
 
 
-def test_exact_search_gets_the_engine_that_has_the_branches_for_it(wide):
-    with serve(wide, exact_tokens=3000) as exact, serve(wide) as beam:
-        assert (exact.engine.name, beam.engine.name) == ("ggml", "llama")
-
-
 def calls_to(engine):
     """The number of tokens in each pass from now on."""
     extend, sizes = engine.extend, []

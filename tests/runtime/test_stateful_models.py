@@ -16,18 +16,21 @@ from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.tokenizer import FileTokenizer
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.fitting import fitted_to_file
+from edge_rec.runtime.search.fitting import fit_of_file
 from edge_rec.runtime.search.free_text import ListWriter
-from edge_rec.runtime.search.searcher import Searcher
+from edge_rec.runtime.search.searcher import Request
+from edge_rec.scoring.fit import ScoringFit
 from tests.support.models import CODES, TITLES
 from tests.support.oracles import (
     TOKENS,
+    SearcherByIds,
     all_log_probs,
     assert_is_top_of,
     brute_force,
     brute_force_by_forks,
     engine_log_probs,
     torch_log_probs,
+    with_fit,
 )
 from tests.support.upstream import ARCHITECTURES, stateful_model
 
@@ -67,7 +70,9 @@ def test_any_tree_of_tokens_scores_as_transformers_scores_each_path(built, archi
 def test_beams_of_codes_are_the_true_top_for_one_user_after_another(built, dataset, architecture):
     model, path = built(architecture)
     prompter = bundle_for(file := read_gguf(path), dataset, CODES).prompter
-    with Searcher(file, prompter, ServingOptions(beams=12, k=5), remember=True) as searcher:
+    with SearcherByIds(
+        file, prompter, ScoringFit(), ServingOptions(beams=12, k=5), remember=True
+    ) as searcher:
         searcher.rank(("3", "4", "5"))
         searcher.rank(HISTORY[:1])
         assert_is_top_of(searcher.rank(HISTORY).items, brute_force(model, prompter, HISTORY), 5)
@@ -77,13 +82,16 @@ def test_beams_of_codes_are_the_true_top_for_one_user_after_another(built, datas
 def test_exact_search_of_titles_and_its_fit(built, dataset, scoring):
     model, path = built("lfm2")
     prompter = bundle_for(file := read_gguf(path), dataset, TITLES).prompter
-    prompter = fitted_to_file(file, prompter)
+    prompter = with_fit(prompter, fit_of_file(file, prompter, ScoringFit()))
     expected = (brute_force if scoring == "plain" else brute_force_by_forks)(
         model, prompter, HISTORY
     )
-    serving = ServingOptions(beams=2, k=5, exact_tokens=2048, scoring=scoring)
-    with Searcher(file, prompter, serving) as searcher:
+    serving = ServingOptions(beams=2, k=5, search="exact", scoring=scoring)
+    with SearcherByIds(file, prompter, prompter.fit, serving) as searcher:
         ranking = searcher.rank(HISTORY)
+        last = prompter.catalog.number_of[ranking.items[-1].id]
+        [ranked] = searcher.search([Request(prompter.catalog.numbers(HISTORY), target=last)], 5)
+    assert [item.id for item in ranked.items] == [item.id for item in ranking.items]
     assert ranking.found.proven
     assert_is_top_of(ranking.items, expected, 5, tolerance=1e-4 if scoring == "plain" else 1e-3)
 
@@ -92,11 +100,12 @@ def test_a_list_in_free_text_is_what_generate_writes(built, dataset):
     model, path = built("qwen35")
     prompter = bundle_for(file := read_gguf(path), dataset, TITLES).prompter
     prompt = prompter.prompt(prompter.catalog.numbers(HISTORY)).tokens
-    writer = ListWriter(file, prompter, ServingOptions(), 12)
+    writer = ListWriter(file, prompter, ScoringFit(), ServingOptions(search="list", list_tokens=12))
     with closing(writer.engine), FileTokenizer(file) as tokenizer:
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
-        assert writer.write(prompt) == tokenizer.decode(expected[0, len(prompt) :].tolist())
-        [score] = writer.first_line_scores(prompt, [], [9])
+        written = writer.write(Request(prompter.catalog.numbers(HISTORY)))
+        assert written.text == tokenizer.decode(expected[0, len(prompt) :].tolist())
+        [score] = writer.first_line_scores(written, [9])
     only = replace(prompter.catalog, ids=prompter.catalog.ids[:14])
     assert score == pytest.approx(
         brute_force(model, replace(prompter, catalog=only), HISTORY)["9"], abs=1e-3

@@ -2,19 +2,22 @@ import ctypes
 import math
 from collections import Counter
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from edge_rec.conversion.quantize.ggml_types import type_name
+from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.bindings.ggml import ggml, library_files
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, chain
-from edge_rec.runtime.files.bundle import read_prompter
+from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.runtime.search.searcher import Searcher
+from edge_rec.runtime.search.searcher import Request, Searcher
+from edge_rec.scoring.fit import ScoringFit
 
 ENGINES = ("llama", "ggml")
 TOKENS = [0, 40, 41, 300, 7, 99, 41, 41, 250, 13, 88, 120, 5, 310, 66, 40, 200, 17, 3, 150]
@@ -49,17 +52,44 @@ def all_log_probs(engine, tokens, vocabulary, parents=None):
 
 def engine_log_probs(path, name, tokens=TOKENS):
     file = read_gguf(path)
-    with closing(open_engine(file, Capacity(len(tokens), 1), ServingOptions(name))) as engine:
+    with closing(
+        open_engine(file, Capacity(len(tokens), 1), ServingOptions(engine=name))
+    ) as engine:
         return all_log_probs(engine, tokens, file.tensors["token_embd.weight"].shape[0])
 
 
+@dataclass(frozen=True, eq=False)
+class FittedPrompter(Prompter):
+    fit: ScoringFit = ScoringFit()
+
+
+def with_fit(prompter, fit):
+    own = {name: getattr(prompter, name) for name in Prompter.__dataclass_fields__}
+    return FittedPrompter(**own, fit=fit)
+
+
 def prompter_of(path):
-    return read_prompter(read_gguf(path))
+    bundle = read_bundle(read_gguf(path))
+    return with_fit(bundle.prompter, bundle.fit)
 
 
-def serve(path, engine=None, **serving):
-    """With plain scoring, unless `serving` says otherwise."""
-    return Searcher(read_gguf(path), prompter_of(path), ServingOptions(engine, **serving))
+class SearcherByIds(Searcher):
+    def rank(self, history, *, exclude_seen=False):
+        seen = self.prompter.catalog.numbers(history)
+        return self.search([Request(seen, seen if exclude_seen else ())], self.serving.k)[0]
+
+    def places_of(self, items, rankings):
+        """Each item's rank among the paths of its list, and its log p."""
+        numbers = self.prompter.catalog.numbers(items)
+        ranks = map(self.path_rank, numbers, rankings)
+        return [*zip(ranks, self.log_probabilities(numbers, rankings), strict=True)]
+
+
+def serve(path, engine=None, exact_tokens=None, **serving):
+    """With plain scoring and beam search, unless `serving` or `exact_tokens` says otherwise."""
+    serving |= {"search": "exact", "exact_tokens": exact_tokens} if exact_tokens else {}
+    prompter, options = prompter_of(path), ServingOptions(engine=engine, **serving)
+    return SearcherByIds(read_gguf(path), prompter, prompter.fit, options)
 
 
 def count_under(catalog, prefix):
@@ -88,9 +118,10 @@ def brute_force(model, prompter, history):
 def brute_force_by_forks(model, prompter, history, scale=None, prior_model=None):
     """Every item's log-probability under catalogue scoring, from its formula."""
     catalog, scores = prompter.catalog, {}
-    scale, paths = scale or catalog.fit.scale, [catalog.paths[n] for n in range(len(catalog.ids))]
+    scale, paths = scale or prompter.fit.scale, [catalog.paths[n] for n in range(len(catalog.ids))]
     prompt, blank = prompter.prompt(catalog.numbers(history)).tokens, prompter.blank
-    term = 0 if catalog.repeats or not catalog.fit else catalog.fit.seen_term
+    repeats = prompter.fit.repeats
+    term = repeats.weights[0] if repeats and repeats.catalogue_only else 0
     weights = np.maximum(catalog.popularity, 0.5) * np.exp(term * np.isin(catalog.ids, history))
     for number, path in enumerate(paths):
         own = torch_log_probs(model, prompt + path)[len(prompt) - 1 :]
@@ -119,15 +150,15 @@ def term_of(item, history, popularity, fit):
 
 def brute_force_with_term(model, prompter, history):
     """Return every item's score, by reweighting the children of each prefix in turn."""
-    catalog, a = prompter.catalog, prompter.catalog.repeats.model_weight
+    catalog, a = prompter.catalog, prompter.fit.repeats.model_weight
     paths = [catalog.paths[n] for n in range(len(catalog.ids))]
     raised = np.maximum(catalog.popularity, 0.5) * np.exp(
         [
-            term_of(item, history, n, catalog.repeats)
+            term_of(item, history, n, prompter.fit.repeats)
             for item, n in zip(catalog.ids, catalog.popularity, strict=True)
         ]
     )
-    bare = brute_force_by_forks(model, prompter, history) if catalog.fit else None
+    bare = brute_force_by_forks(model, prompter, history) if prompter.fit.has_priors else None
     prompt, scores = prompter.prompt(catalog.numbers(history)).tokens, {}
     for number, path in enumerate(paths):
         own = torch_log_probs(model, prompt + path)[len(prompt) - 1 :]

@@ -8,8 +8,8 @@ import pytest
 
 from edge_rec.distill import loop
 from edge_rec.distill.teachers.text import TextTeacher
-from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.scoring.fit import RepeatFit
 from edge_rec.training.recipe import RankerRecipe, built_in
 from edge_rec.training.sasrec import write_sasrec_lists
 from tests.support.datasets import tiny_dataset

@@ -16,7 +16,9 @@ from edge_rec.distill.teachers.small_model import SmallModelTeacher
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.search.paths import CatalogueScoring
+from edge_rec.runtime.search.paths import item_scores
+from edge_rec.scoring.fit import ScoringFit
+from edge_rec.scoring.scorer import CatalogueScorer
 from edge_rec.study.study_file import StudyFile, checked_study
 from edge_rec.training.options import TrainOptions
 from edge_rec.training.plan import plan_training
@@ -58,7 +60,9 @@ def test_the_saved_model_is_the_one_that_was_trained(
     recipe = built_in_fine_tuning().model_copy(update={"precision": "float32"})
     model, new = load_for_tuning(base, recipe, code_tokens(dataset, item_format))
     prompter = build_prompter(spec, dataset, base.tokenizer, 2048)
-    small = SmallModelTeacher(prompter, open_checkpoint(str(teacher)), dataset, model.device)
+    small = SmallModelTeacher(
+        prompter, ScoringFit(), open_checkpoint(str(teacher)), dataset, model.device
+    )
     student = AnswerTokens(model, small, new, bfloat16=False)
     assert bool(student.new) == (item_format != "title")
     for parameter in student.new.parameters() if student.new else ():
@@ -112,8 +116,10 @@ def test_tuning_at_the_forks_learns_titles_and_reports_the_loss_that_is_served(
     with serve(path, scoring="catalogue", k=3) as searcher:
         prompter, served = searcher.prompter, []
         catalog, cases = prompter.catalog, held_out(turned, "valid")
-        small = SmallModelTeacher(prompter, open_checkpoint(given["teacher"]), turned, "cpu")
-        scoring, every = CatalogueScoring(catalog), range(len(catalog.ids))
+        small = SmallModelTeacher(
+            prompter, prompter.fit, open_checkpoint(given["teacher"]), turned, "cpu"
+        )
+        scoring, every = CatalogueScorer(catalog, prompter.fit), range(len(catalog.ids))
         firsts = np.array([scoring.forks.choices[item][0] for item in every])
         for case in cases:
             [(rank, score)] = searcher.places_of([case.target], [searcher.rank(case.history)])
@@ -122,7 +128,7 @@ def test_tuning_at_the_forks_learns_titles_and_reports_the_loss_that_is_served(
             likeliest = np.bincount(firsts, small.item_probabilities([prompt.items])[-1]).argsort()
             if firsts[int(case.target)] not in likeliest[-3:]:
                 others = [item for item in every if firsts[item] not in likeliest[-3:]]
-                scores = scoring.after(history).of_items(searcher.engine, prompt.tokens, others)
+                scores = item_scores(searcher.engine, scoring.after(history), prompt.tokens, others)
                 score = np.logaddexp.reduce(scores)
             served.append((bool(rank), score))
     hit_rate, log_p = np.mean(served, axis=0)

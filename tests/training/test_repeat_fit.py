@@ -7,8 +7,8 @@ from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.resume import Resume
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.distill.job import TrainingJob
-from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.scoring.fit import RepeatFit
 from edge_rec.scoring.repeats import repeat_terms, seen_items
 from edge_rec.training.repeat_fit import fit_repeat_term
 

@@ -92,7 +92,13 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
         model.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         CheckpointMetadata(
-            spec, bundle.fingerprint, {}, provenance, codes, catalog.fit, catalog.repeats
+            spec,
+            bundle.fingerprint,
+            {},
+            provenance,
+            codes,
+            bundle.fit,
+            {k: v for k, v in bundle.answering.items() if k != "engine"},
         ).write(folder)
 
 

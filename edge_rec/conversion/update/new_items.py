@@ -24,7 +24,7 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
 from edge_rec.runtime.files.gguf_file import GgufFile, token_texts
 from edge_rec.runtime.files.tokenizer import FileTokenizer
-from edge_rec.runtime.search.fitting import engine_reader, with_fit
+from edge_rec.runtime.search.fitting import completed_fit, engine_reader
 from edge_rec.training.neighbours import Neighbours, by_text, unused_codes
 
 _MOST_FLOOR = 500
@@ -63,13 +63,11 @@ def item_adder(
 
 def _with_priors(contents: Contents, file: GgufFile) -> Contents:
     """Extend the fit of catalogue scoring to the forks that new titles have made."""
-    prompter = contents.bundle.prompter
-    if not (fit := prompter.catalog.fit):
+    bundle, read = contents.bundle, engine_reader(file)
+    if not bundle.fit.has_priors:
         return contents
-    priors = np.pad(fit.priors, (0, len(prompter.catalog.paths.tokens) - len(fit.priors)))
-    prompter = replace(prompter, catalog=replace(prompter.catalog, fit=replace(fit, priors=priors)))
-    fitted = with_fit(prompter, None, file_digest(file.source), engine_reader(file))
-    return replace(contents, bundle=replace(contents.bundle, prompter=fitted))
+    fit = completed_fit(bundle.prompter, bundle.fit, None, file_digest(file.source), read)
+    return replace(contents, bundle=replace(bundle, fit=fit))
 
 
 def _with_coded_items(

@@ -19,7 +19,9 @@ from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import Capacity
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.search.paths import PlainScoring
+from edge_rec.runtime.search.paths import item_scores
+from edge_rec.scoring.fit import ScoringFit
+from edge_rec.scoring.scorer import PlainScorer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
     if len(users) < _FEWEST_USERS:
         return
     paths, rng = prompter.catalog.paths, np.random.default_rng(0)
-    scoring, leads = PlainScoring(prompter.catalog), []
+    scorer, leads = PlainScorer(prompter, ScoringFit()), []
     with (
         closing(open_engine(read_gguf(path), Capacity(prompter.longest_sequence, 1))) as engine,
         progress.task("Checking that the model knows these codes", len(users), "users") as update,
@@ -43,7 +45,7 @@ def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:
 
         def score(items: list[int]) -> float:
             prompt = prompter.prompt(items[:-1]).tokens
-            return scoring.of_items(engine, prompt, items[-1:])[0]
+            return item_scores(engine, scorer, prompt, items[-1:])[0]
 
         for user in users:
             if len(items := prompter.catalog.known_numbers(sequences[user])) < 2:

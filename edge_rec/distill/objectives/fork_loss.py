@@ -9,17 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from edge_rec.distill.answers import Positions
+from edge_rec.distill.answers import BatchScorer, Positions
 from edge_rec.distill.examples import Example, as_tensors
 from edge_rec.distill.forward import autocast
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
-from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.trie import ROOT
+from edge_rec.scoring.fit import RepeatFit
 from edge_rec.scoring.scale_fit import LIKELIEST
 
-_SCALE_RATE = 3.0
-"""The log of the scale learns at this multiple of the recipe's rate."""
 _ROW_RATE = 5.0
 """A row of the head learns at this multiple of the rate, as a share of the rows' size."""
 
@@ -33,24 +30,19 @@ class ForkLoss(nn.Module):
 
     def __init__(self, model: PreTrainedModel, teacher: ItemTeacher, *, bfloat16: bool) -> None:
         super().__init__()
-        self._first_scale = float(teacher.answers.scale)
-        self.gain = nn.Parameter(torch.zeros(1, device=model.device))
         self.model, self._teacher, self._bfloat16 = model, teacher, bfloat16
         model.get_input_embeddings().weight.requires_grad_(False)
         self._first_rows = model.lm_head.weight.requires_grad_(False)[teacher.answers.tokens]
         self._row_unit = _ROW_RATE * self._first_rows.std().item()
         self.row_changes = nn.Parameter(torch.zeros_like(self._first_rows))
-        first = teacher.answers.prompter.catalog.repeats_at_forks or RepeatFit.constant(0)
-        self.term = RepeatTerm(teacher.answers, first, learns=True).to(model.device)
+        first = teacher.answers.scorer.fit.repeats or RepeatFit.constant(0)
+        self.scorer = BatchScorer(teacher.answers, first).to(model.device)
 
     def write_rows(self) -> Tensor:
         """Put the learned rows into the head, and so into a tied embedding. Return them."""
         rows = self._first_rows + self._row_unit * self.row_changes
         self.model.lm_head.weight[self._teacher.answers.tokens] = rows.detach()
         return rows
-
-    def scale(self) -> Tensor:
-        return self._first_scale * (_SCALE_RATE * self.gain).exp()
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         targets = self._teacher.targets(batch)
@@ -77,11 +69,9 @@ class ForkLoss(nn.Module):
 
     def _logits(self, batch: list[Example], at: Positions) -> Tensor:
         answers, counted, rows = self._teacher.answers, at.counted, self.write_rows()
-        answers.scale = self.scale()
         model, length = self.model, int(counted.any(0).nonzero()[-1]) + 1
         tokens = as_tensors(batch, model.device)[0][:, :length]
         with autocast(model.device.type, self._bfloat16):
             states = model.model(tokens, use_cache=False).last_hidden_state
         logits = states[counted[:, :length]].float() @ rows.T
-        scored = answers.scored(logits, at.nodes, answers.tokens)
-        return self.term.adder(batch, counted, answers.tokens)(scored)
+        return self.scorer.for_batch(batch, counted, answers.tokens)(logits)

@@ -4,9 +4,9 @@ from numpy.random import Generator
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from edge_rec.distill.answers import BatchScorer
 from edge_rec.distill.examples import Example
 from edge_rec.distill.objectives.next_token import NextToken
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.teacher import Teacher
 
 
@@ -15,11 +15,11 @@ class SoftTargets(NextToken):
         self,
         model: PreTrainedModel,
         teacher: Teacher,
-        term: RepeatTerm | None = None,
+        scorer: BatchScorer | None = None,
         *,
         bfloat16: bool = False,
     ) -> None:
-        super().__init__(model, term, bfloat16=bfloat16)
+        super().__init__(model, scorer, bfloat16=bfloat16)
         self._teacher = teacher
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:

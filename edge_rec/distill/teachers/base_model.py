@@ -9,9 +9,9 @@ import copy
 import torch
 from transformers import PreTrainedModel
 
+from edge_rec.distill.answers import BatchScorer
 from edge_rec.distill.examples import IGNORED, Example, as_tensors
 from edge_rec.distill.objectives.next_token import NextToken
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.teacher import Targets
 
 
@@ -21,11 +21,11 @@ class BaseModelTeacher:
         model: PreTrainedModel,
         weight: float,
         new_tokens: list[int],
-        term: RepeatTerm | None = None,
+        scorer: BatchScorer | None = None,
         *,
         bfloat16: bool,
     ) -> None:
-        self._base = NextToken(copy.deepcopy(model).eval(), term, bfloat16=bfloat16)
+        self._base = NextToken(copy.deepcopy(model).eval(), scorer, bfloat16=bfloat16)
         self._weight = weight
         self._new = torch.tensor(new_tokens, dtype=torch.long, device=model.device)
 

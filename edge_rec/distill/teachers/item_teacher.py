@@ -19,6 +19,7 @@ from edge_rec.distill.teachers.teacher import Targets
 from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT
+from edge_rec.scoring.fit import ScoringFit
 
 _LEAST = 1e-10
 """This is added to every item's probability, so that every prefix has a target."""
@@ -28,13 +29,13 @@ _FOCUS = 0.3
 
 
 class ItemTeacher(ABC):
-    """`prompter` is the student's, and item numbers are places in its catalogue."""
+    """`prompter` and `fit` are the student's, and item numbers are places in its catalogue."""
 
     equal_levels = False
     """If set, each level of the codes has the same total weight in the loss."""
 
-    def __init__(self, prompter: Prompter) -> None:
-        self.answers = answers = Answers(prompter)
+    def __init__(self, prompter: Prompter, fit: ScoringFit = ScoringFit()) -> None:
+        self.answers = answers = Answers(prompter, fit)
         trie, paths = answers.trie, answers.paths
         self._column = answers.tokens.searchsorted(trie.token)
         self._order = np.array(sorted(range(len(paths)), key=paths.__getitem__))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,14 +12,22 @@ from edge_rec.data.dataset import Dataset
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.scoring.repeats import repeat_terms, seen_items
+from edge_rec.prompts.trie import ROOT
+from edge_rec.scoring.fit import ScoringFit
+from edge_rec.scoring.scorer import PlainScorer
+from edge_rec.scoring.torch_twin import Choices, TorchScorer
 
 
 class SmallModelTeacher(ItemTeacher):
     def __init__(
-        self, student: Prompter, checkpoint: Checkpoint, dataset: Dataset, device: torch.device
+        self,
+        student: Prompter,
+        fit: ScoringFit,
+        checkpoint: Checkpoint,
+        dataset: Dataset,
+        device: torch.device,
     ) -> None:
-        super().__init__(student)
+        super().__init__(student, fit)
         spec = checkpoint.metadata.spec
         if (
             not spec
@@ -33,10 +42,9 @@ class SmallModelTeacher(ItemTeacher):
             )
         prompter = prompter_for(checkpoint, dataset, PromptOptions())
         paths, self._opening = prompter.catalog.paths, prompter.pieces.opening
-        self._item_tokens = paths.tokens[
-            paths.starts[prompter.catalog.numbers(student.catalog.ids)]
-        ]
-        self._repeats = checkpoint.metadata.repeats
+        self._numbers = np.array(prompter.catalog.numbers(student.catalog.ids))
+        self._item_tokens = paths.tokens[paths.starts[self._numbers]]
+        self._scorer = TorchScorer(PlainScorer(prompter, checkpoint.metadata.fit.plain))
         self._model = checkpoint.model().requires_grad_(False).to(device)
         rows = torch.from_numpy(self._item_tokens).to(device)
         self.table: Tensor = self._model.lm_head(
@@ -51,12 +59,11 @@ class SmallModelTeacher(ItemTeacher):
         states = self._model.model(tokens, use_cache=False).last_hidden_state
         start = len(self._opening)
         after_items = [row[start : len(p)] for row, p in zip(states, prompts, strict=True)]
-        logits = torch.cat(after_items) @ self.table.T
-        if self._repeats:
-            prefixes = [
-                history[:end] for history in histories for end in range(1, len(history) + 1)
-            ]
-            seen = seen_items(self.answers.prompter.catalog, prefixes)
-            terms = repeat_terms(seen, self._repeats.weights)
-            logits[seen.rows, seen.items] += torch.from_numpy(terms).to(logits)
-        return logits.softmax(1)
+        own = [self._numbers[list(history)].tolist() for history in histories]
+        prefixes = [history[:end] for history in own for end in range(1, len(history) + 1)]
+        rows = np.arange(len(prefixes))
+        choices = Choices(rows, np.full_like(rows, ROOT), prefixes, rows)
+        logits = self._scorer.for_choices(choices, None)(
+            self._model.lm_head(torch.cat(after_items))
+        )
+        return logits[:, self._item_tokens].softmax(1)

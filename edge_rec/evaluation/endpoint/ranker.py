@@ -158,7 +158,7 @@ class EndpointRanker:
         return Matcher(self.titles)
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
-        [(history, candidates, _)] = questions
+        [(history, candidates, *_)] = questions
         self._prompt = self._prompt_for(history, candidates)
         self._answer = self._ask(self._prompt)
         text, excluded = self._answer.text, history if exclude_seen else ()

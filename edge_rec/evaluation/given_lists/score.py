@@ -14,7 +14,7 @@ from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.given_lists.list_files import GivenList, case_ids, read_lists
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.runs.folder import LineAnnotator, new_run, summarise, write_run
-from edge_rec.evaluation.runs.records import Line, RunSummary
+from edge_rec.evaluation.runs.records import Line, RunSummary, items_of
 from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.evaluation.text_lists import text_details
 from edge_rec.lists.matching import Matcher
@@ -46,7 +46,7 @@ def score(
             _blank_items(line, (set(case.targets) - dataset.occurring).__contains__)
     if protocol.candidates:
         _keep_candidates(lines, cases, protocol.list_length, lists)
-    annotator, totals = LineAnnotator(dataset), RunTotals(protocol.as_stored())
+    annotator, totals = LineAnnotator(dataset, protocol), RunTotals(protocol.as_stored())
     for number, (line, case) in enumerate(zip(lines, cases, strict=True)):
         annotator.add(line, case, number)
         totals.add(line)
@@ -56,7 +56,7 @@ def score(
             "%d of %d users have no line, and count as misses. --listed-users leaves them out.",
             *(missing, len(cases)),
         )
-    longest = max(len(line["items"]) for line in lines)
+    longest = max(len(items_of(line)) for line in lines)
     if not protocol.candidates and longest < protocol.list_length:
         log.warning(
             "No list has over %d items, so the figures at larger cutoffs are too low.", longest
@@ -176,7 +176,7 @@ class _ListReader:
 
 def _check_items(lines: list[Line], path: Path, dataset: Dataset) -> None:
     """Refuse a file in which nothing is known, since its figures would say nothing of a model."""
-    known, names = set(dataset.items), [item for line in lines for item in line["items"] if item]
+    known, names = set(dataset.items), [item for line in lines for item in items_of(line) if item]
     unknown = [name for name in names if name not in known]
     if len(unknown) == len(names):
         given = next(iter(unknown or filter(None, (line.get("text") for line in lines))), "")
@@ -195,7 +195,7 @@ def _check_items(lines: list[Line], path: Path, dataset: Dataset) -> None:
 
 
 def _blank_items(line: Line, is_barred: Callable[[str | None], bool]) -> None:
-    line["items"] = [None if is_barred(item) else item for item in line["items"]]
+    line["items"] = [None if is_barred(item) else item for item in items_of(line)]
     if "written" in line:
         line["written"] = [None if is_barred(item) else item for item in line["written"]]
         line["exact_rank"] = None if is_barred(line["target"]) else line["exact_rank"]
@@ -205,10 +205,10 @@ def _keep_candidates(lines: list[Line], cases: list[Case], k: int, path: Path) -
     changed = unranked = 0
     for line, case in zip(lines, cases, strict=True):
         candidates = {None, *(case.candidates or ())}
-        kept = [item for item in line["items"] if item in candidates]
+        kept = [item for item in items_of(line) if item in candidates]
         is_whole = case.target in kept or len(kept) >= min(k, len(candidates) - 1)
-        unranked += not is_whole and 2 * len(kept) < len(line["items"])
-        changed, line["items"] = changed + (len(kept) < len(line["items"])), kept
+        unranked += not is_whole and 2 * len(kept) < len(items_of(line))
+        changed, line["items"] = changed + (len(kept) < len(items_of(line))), kept
         if "written" in line:
             line["written"] = [item for item in line["written"] if item in candidates]
             del line["exact_rank"]
@@ -224,7 +224,7 @@ def _keep_candidates(lines: list[Line], cases: list[Case], k: int, path: Path) -
 def _excludes_seen(lines: list[Line], cases: list[Case], claimed: bool, path: Path) -> bool | None:
     """Tell whether the lists leave out seen items, or return None if only the user can say."""
     for line, case in zip(lines, cases, strict=True):
-        if seen := set(case.history).intersection(line["items"]):
+        if seen := set(case.history).intersection(items_of(line)):
             if claimed:
                 raise UserError(
                     f"{path} lists item {min(seen)!r} for user {case.user!r}, who has seen it. "

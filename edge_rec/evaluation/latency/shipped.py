@@ -1,8 +1,6 @@
 """What timing needs of a shipped file that has no dataset beside it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,28 +9,29 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Case
 from edge_rec.evaluation.models import EvaluatedModel
-from edge_rec.evaluation.rankers import SearchRanker
+from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
+from edge_rec.evaluation.rankers import file_ranker
+from edge_rec.runtime.answerer import prompter_and_fit
 from edge_rec.runtime.engines.footprint import least_memory
-from edge_rec.runtime.files.bundle import read_prompter
+from edge_rec.runtime.files.bundle import read_bundle, read_prompter
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
-from edge_rec.runtime.options import ScoringName, ServingOptions, chosen_scoring
-from edge_rec.runtime.search.fitting import fitted_to_file
 
 
-def shipped_model(path: Path, serving: ServingOptions, asked: ScoringName | None) -> EvaluatedModel:
-    """Return a file's model, with the scoring asked for, or else the one that `serve` uses."""
+def shipped_model(
+    path: Path, protocol: EvalProtocol, execution: ExecutionOptions
+) -> EvaluatedModel:
+    """Return a file's model as `serve` runs it with the same flags."""
     check_weights(file := read_gguf(path))
-    stored = read_prompter(file)
-    scoring = chosen_scoring(asked, corrected=False, titles=stored.spec.item_format == "title")
-    serving = replace(serving, scoring=scoring)
-    fitted = stored if scoring == "plain" else fitted_to_file(file, stored, None, serving)
+    bundle = read_bundle(file)
+    serving = execution.serving(protocol, bundle.answering_with(protocol.keywords))
     return EvaluatedModel(
         str(path),
-        partial(SearchRanker, None if fitted is stored else fitted, None, serving),
+        file_ranker(*prompter_and_fit(file, bundle, serving), serving),
         {"threads": serving.threads or default_threads()},
         path,
         least_memory(file, serving),
+        answering=serving,
     )
 
 

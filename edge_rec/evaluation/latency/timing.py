@@ -32,7 +32,7 @@ from edge_rec.evaluation.runs.records import RunSummary, TimedFigures, Timing, W
 from edge_rec.evaluation.runs.totals import percentiles
 from edge_rec.evaluation.workers.process import Job, Worker
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.options import EngineName, ScoringName
+from edge_rec.runtime.options import EngineName
 
 REQUESTS_FOR_A_P95 = 100
 """With this many, five requests are slower than the p95. Of 20 it is nearly the slowest."""
@@ -46,7 +46,6 @@ _SECONDS_TO_SETTLE = 0.1
 @dataclass
 class _TimedModel:
     evaluated: EvaluatedModel
-    exclude_seen: bool
     seconds: float
     """The time of a typical request, as last measured."""
     monitor: ConditionMonitor = field(default_factory=ConditionMonitor)
@@ -54,6 +53,10 @@ class _TimedModel:
     rounds: list[list[float]] = field(default_factory=list)
     description: WorkerFacts = field(default_factory=WorkerFacts)
     power: Power | None = None
+
+    @property
+    def exclude_seen(self) -> bool:
+        return bool(self.evaluated.answering and self.evaluated.answering.exclude_seen)
 
     def start(self, job: Job) -> Worker:
         return Worker(self.evaluated.start, self.evaluated.name, job._replace(cases=job.cases[:1]))
@@ -105,7 +108,7 @@ def time_runs(
     slowest = max(model.seconds for model in models)
     each = max(1, min(_MOST_USERS_A_TURN, math.floor(_SECONDS_A_TURN / slowest)))
     requests = rounds * max(each, math.ceil(fewest_requests / rounds))
-    protocol = _protocol_of(next(iter(served.values())))
+    protocol = EvalProtocol.of_run(next(iter(served.values()))["protocol"])
     cases = held_out(dataset, protocol.split, requests, protocol.seed)
     cases *= math.ceil(requests / len(cases))
     with ExitStack() as writing:
@@ -121,11 +124,11 @@ def time_files(
     files: Sequence[Path],
     options: TimeOptions,
     engine: EngineName | None = None,
-    scoring: ScoringName | None = None,
+    protocol: EvalProtocol = EvalProtocol(),
 ) -> list[Timing]:
     """Time shipped files without a dataset, on histories that are drawn from their catalogue."""
-    serving = ExecutionOptions(engine=engine, threads=options.threads).serving(EvalProtocol())
-    models = [_TimedModel(shipped_model(file, serving, scoring), False, math.inf) for file in files]
+    execution = ExecutionOptions(engine=engine, threads=options.threads)
+    models = [_TimedModel(shipped_model(file, protocol, execution), math.inf) for file in files]
     for model in models:
         check_fits(model.evaluated, 1)
     requests = options.rounds * math.ceil(REQUESTS_FOR_A_P95 / options.rounds)
@@ -158,30 +161,24 @@ def _interleave(models: list[_TimedModel], cases: list[Case], rounds: int) -> li
     return [_timing(model, session) for model in models]
 
 
-def _protocol_of(summary: RunSummary) -> EvalProtocol:
-    """Return a run's protocol without candidates, since timing ranks the whole catalogue."""
-    return EvalProtocol.model_validate({**summary["protocol"], "candidates": None})
-
-
 def _timed_model(
     folder: Path, summary: RunSummary, dataset: Dataset, threads: int | None
 ) -> _TimedModel:
     if summary["dataset"]["sequences"] != dataset.sequences_digest:
         raise UserError(f"{folder} is a run on {summary['dataset']['name']}, not on this --data.")
     path = model_file(folder, summary)
-    protocol = _protocol_of(summary)
+    protocol = EvalProtocol.of_run(summary["protocol"])
     if summary["single_request"] and summary["machine"] == machine.describe():
         threads = threads or summary["threads"]
     execution = ExecutionOptions().replace(
         engine=summary["engine"], threads=threads, gpu_layers=summary["gpu_layers"]
     )
-    serving = execution.serving(protocol)
     evaluated = evaluated_model(
-        str(path), dataset, protocol, PromptOptions.model_validate(summary["request"]), serving
+        str(path), dataset, protocol, PromptOptions.model_validate(summary["request"]), execution
     )
     check_fits(evaluated, 1)
     seconds = summary["latency_ms"]["p50"] / 1000 / cast(int, summary["identity"].get("batch", 1))
-    return _TimedModel(evaluated, protocol.exclude_seen, seconds)
+    return _TimedModel(evaluated, seconds)
 
 
 def _timing(model: _TimedModel, session: str) -> Timing:

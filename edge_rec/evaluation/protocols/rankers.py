@@ -115,7 +115,7 @@ class Reranker:
         self._engine = open_engine(file, Capacity(context, 1), serving)
 
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
-        [(history, candidates, _)], reranking = questions, self._reranking
+        [(history, candidates, *_)], reranking = questions, self._reranking
         recent, dropped = history[-reranking.history :], 0
         while True:
             prompt = request_tokens(reranking.request(recent, candidates), self._tokenizer)

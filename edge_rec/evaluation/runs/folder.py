@@ -20,29 +20,37 @@ from edge_rec.data.dataset import Case, Dataset
 from edge_rec.data.split import training_counts
 from edge_rec.evaluation.metrics import (
     PRIMARY,
-    Hits,
     Metric,
-    hits_of,
     mean_metrics,
     metrics_of,
     primary_of,
 )
+from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.runs.records import (
     KEY_GROUPS,
     Line,
     RunSummary,
     Timing,
     case_id,
-    targets_of,
+    line_hits,
 )
 from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.prompts.spec import read_spec
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SUMMARY, USERS = "summary.json", "users.jsonl"
 UNFINISHED, TIMING = "unfinished.json", "timing.json"
 _SAMPLES, _RECENT_ITEMS = 5, 20
-_REPORTED = ("latency_ms", "target_score", "history_length", "target_popularity", "case", "targets")
+_REPORTED = (
+    "latency_ms",
+    "target_score",
+    "history_length",
+    "target_popularity",
+    "case",
+    "targets",
+    "rank",
+    "ranks",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,29 +85,34 @@ def is_same_model(first: RunSummary, second: RunSummary) -> bool:
     return origin is not None and origin == origin_of_run(second)
 
 
-def line_hits(line: Line) -> Hits:
-    return hits_of(targets_of(line), line["items"])
-
-
 class LineAnnotator:
     """Gives each line what a report needs of the dataset, so that a run folder is enough."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, protocol: EvalProtocol) -> None:
+        self._largest_cutoff = protocol.list_length
         self._counts, self._titles = training_counts(dataset), dataset.titles
         self._known = dataset.occurring
 
-    def add(self, line: Line, case: Case, number: int) -> None:
+    def add(self, line: Line, case: Case, number: int, *, keep_list: bool = True) -> None:
         if case.number > 1:
             line["case"] = case.id
         if case.more_targets:
             line["targets"] = list(case.targets)
+        ranks = [rank for rank in line_hits(line).ranks if rank <= self._largest_cutoff]
+        line["rank"] = min(ranks, default=None)
+        if case.more_targets:
+            line["ranks"] = ranks
+        if not keep_list:
+            line["items"] = None
+            line.pop("scores", None)
+            line.pop("target_score", None)
         if new := sum(target not in self._known for target in case.targets):
             line["new_targets"] = new
         if case.candidates is not None:
             line["candidates"] = list(case.candidates)
         line["history_length"] = len(case.history)
         line["target_popularity"] = self._counts[case.target]
-        if number < _SAMPLES:
+        if number < _SAMPLES and line["items"] is not None:
             line["recent"] = list(case.history[-_RECENT_ITEMS:])
             named = [*line["recent"], case.target, *filter(None, line["items"])]
             line["titles"] = {item: self._titles[item] for item in named if item in self._titles}
@@ -184,7 +197,7 @@ def _brief(line: Line) -> Line:
     if "recent" in line:
         return line
     kept = {key: line.get(key) for key in _REPORTED if key in line}
-    items = tuple(item and sys.intern(item) for item in line["items"])
+    items = line["items"] and tuple(item and sys.intern(item) for item in line["items"])
     ids = {"user": sys.intern(line["user"]), "target": sys.intern(line["target"]), "items": items}
     return cast(Line, ids | kept)
 
@@ -198,7 +211,7 @@ def read_run(folder: Path, *, brief: bool = False) -> Run:
         summary["prompt"] = read_spec(summary["prompt"], folder / SUMMARY).as_stored()
     # The first release's `score` did not say, but its first few lines have their histories.
     samples = (line for line in lines.values() if "recent" in line)
-    if any(set(line["recent"]).intersection(line["items"]) for line in samples):
+    if any(set(line["recent"]).intersection(line["items"] or ()) for line in samples):
         summary["protocol"]["exclude_seen"] = False
     return Run(folder.resolve().name, summary, lines, read_timing(folder))
 

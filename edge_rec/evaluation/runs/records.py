@@ -7,10 +7,13 @@ from typing_extensions import TypedDict
 
 from edge_rec.core.machine import MachineRecord
 from edge_rec.core.provenance import Provenance
+from edge_rec.evaluation.metrics import Hits, hits_of
 
 
 class LineDetails(TypedDict, total=False):
     case: str
+    rank: int | None
+    ranks: list[int]
     targets: list[str]
     new_targets: int
     candidates: list[str]
@@ -41,7 +44,8 @@ class Line(LineDetails):
 
     user: str
     target: str
-    items: Sequence[str | None]
+    items: Sequence[str | None] | None
+    """None if only the rank was wanted."""
 
 
 class Percentiles(TypedDict):
@@ -83,6 +87,7 @@ class ProtocolRecord(TypedDict):
     search: str | None
     beams: int | None
     protocol: NotRequired[str]
+    lists: NotRequired[int]
     cutoffs: NotRequired[list[int]]
     metric: NotRequired[str]
     candidates: NotRequired[int | str]
@@ -214,6 +219,19 @@ class Timing(TypedDict):
 
 def targets_of(line: Line) -> Sequence[str]:
     return line.get("targets") or (line["target"],)
+
+
+def items_of(line: Line) -> Sequence[str | None]:
+    return line["items"] or ()
+
+
+def line_hits(line: Line) -> Hits:
+    """Return the ranks of a line's targets. Lines from before version 4 have only the list."""
+    targets = targets_of(line)
+    if line["items"] is not None:
+        return hits_of(targets, line["items"])
+    first = [rank] if (rank := line.get("rank")) else []
+    return Hits(tuple(line.get("ranks", first)), len(targets))
 
 
 def case_id(line: Line) -> str:

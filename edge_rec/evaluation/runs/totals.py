@@ -9,7 +9,14 @@ from typing import cast
 import numpy as np
 
 from edge_rec.evaluation.metrics import Hits, hit_at, hits_of, mean_metrics, metrics_of, primary_of
-from edge_rec.evaluation.runs.records import Figures, Line, Percentiles, targets_of
+from edge_rec.evaluation.runs.records import (
+    Figures,
+    Line,
+    Percentiles,
+    items_of,
+    line_hits,
+    targets_of,
+)
 from edge_rec.lists.answers import without_thoughts
 from edge_rec.lists.matching import KINDS
 from edge_rec.lists.title_index import FUZZY_THRESHOLD
@@ -28,19 +35,21 @@ class RunTotals:
         self.users, self.gain, self.primary = 0, 0.0, primary_of(protocol)
         self._metrics = metrics_of(protocol)
         self._hits, self._path_hits, self._exact_hits = list[Hits](), list[Hits](), list[Hits]()
-        self._later_cases = self._new_targets = 0
+        self._later_cases = self._new_targets = self._shortened = 0
         self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._parsed, self._lengths = Counter[str](), Counter[int]()
         self._written_hits, self._seen = list[Hits](), 0
+        self._has_lists = False
         self._sample = (-1, "")
         """The first answer that repeats the most of its user's history, after that number."""
 
     def add(self, line: Line) -> None:
-        self._hits.append(hits := hits_of(targets_of(line), line["items"]))
+        self._hits.append(hits := line_hits(line))
         self.users, self.gain = self.users + 1, self.gain + self.primary.of_hits(hits)
         self._later_cases += "case" in line
         self._new_targets += line.get("new_targets", 0)
-        self._lengths[len(line["items"])] += 1
+        self._lengths[len(items_of(line))] += 1
+        self._shortened += bool(line.get("dropped_items"))
         self._parsed.update(line.get("parse"))
         written, seen = line.get("written"), line.get("seen", 0)
         self._written_hits.append(hits if written is None else hits_of(targets_of(line), written))
@@ -50,7 +59,9 @@ class RunTotals:
         if hits.targets == 1:  # These ranks are of one target.
             self._exact_hits.append(hit_at(line["exact_rank"]) if "exact_rank" in line else hits)
             self._path_hits += [hit_at(line["path_rank"])] if "path_rank" in line else []
-        for key in _NUMBERS:
+        # The costs are those of whole lists, which come first, unless the run has none.
+        self._has_lists |= line["items"] is not None
+        for key in _NUMBERS if line["items"] is not None or not self._has_lists else ():
             if (value := line.get(key)) is not None:
                 self._columns[key].append(cast(float, value))
 
@@ -84,7 +95,7 @@ class RunTotals:
         if "proven" in columns:
             figures["proven"] = fsum(columns["proven"]) / len(columns["proven"])
         if "dropped_items" in columns:
-            figures["shortened_histories"] = int(np.count_nonzero(columns["dropped_items"]))
+            figures["shortened_histories"] = self._shortened
         if len(self._path_hits) == self.users:
             figures["shared_path_metrics"] = mean_metrics(self._path_hits, self._metrics)
         if self._parsed:

@@ -27,6 +27,8 @@ class Job(NamedTuple):
     batch: int = 1
     details: bool = True
     """Whether to add what needs the target, such as its score."""
+    lists: int | None = None
+    """If set, only this many of the first cases need whole lists."""
 
 
 class Usage(NamedTuple):
@@ -121,6 +123,9 @@ def _lines(ranker: Ranker, job: Job) -> list[Line]:
     for first in range(0, len(job.cases), job.batch):
         cases = job.cases[first : first + job.batch]
         questions = [Question(case.history, case.candidates, case.messages) for case in cases]
+        for n, case in enumerate(cases):
+            if job.lists is not None and first + n >= job.lists and not case.more_targets:
+                questions[n] = questions[n]._replace(target=case.target)
         targets = [case.target for case in cases]
         began = time.perf_counter()
         lists = ranker.rank(questions, job.exclude_seen)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edge_rec.evaluation.metrics import PRIMARY, Metric
-from edge_rec.evaluation.runs.folder import Run, line_hits
-from edge_rec.evaluation.runs.records import Line
+from edge_rec.evaluation.runs.folder import Run
+from edge_rec.evaluation.runs.records import Line, line_hits
 from edge_rec.report.records import Judgement
 
 FEWEST_DIFFERING = 30

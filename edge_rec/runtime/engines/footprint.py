@@ -1,5 +1,6 @@
 """How much memory serving a file takes at the least, told without loading it."""
 
+from edge_rec.runtime.engines import engine_for
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
 
@@ -12,7 +13,7 @@ def least_memory(file: GgufFile, serving: ServingOptions) -> int:
     tensors = file.tensors
     looked_up = tensors.get("token_embd.weight") if "output.weight" in tensors else None
     unread = looked_up.size if looked_up else 0
-    if serving.scoring == "catalogue" and (serving.engine == "ggml" or file.factored):
+    if serving.scoring == "catalogue" and engine_for(file, serving) == "ggml":
         tables = ("token_embd.weight", "output.weight")  # It reads few rows of either.
         unread = sum(tensor.size for name, tensor in tensors.items() if name in tables)
     keys = (t for name, t in tensors.items() if name.endswith(("attn_k.weight", "attn_k.left")))

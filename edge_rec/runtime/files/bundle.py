@@ -1,9 +1,9 @@
 """The `edge_rec.*` keys of a GGUF file, which make it a whole recommender."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from edge_rec.core.provenance import (
 from edge_rec.core.reading import check_version
 from edge_rec.core.records import validated
 from edge_rec.data.dataset import Dataset
-from edge_rec.prompts.catalog import Catalog, RepeatFit, ScoringFit, TokenLists
+from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.exports import check_same_items
 from edge_rec.prompts.items import fingerprint, fingerprint_for
@@ -23,14 +23,16 @@ from edge_rec.prompts.spec import read_spec
 from edge_rec.runtime.files.gguf_file import GgufFile, token_texts
 from edge_rec.runtime.files.packing import packed_numbers, packed_texts, read_numbers, read_texts
 from edge_rec.runtime.files.tokenizer import FileTokenizer
+from edge_rec.runtime.options import Answering, Settings, read_settings, resolved
+from edge_rec.scoring.fit import ScoringFit
 
 if TYPE_CHECKING:  # It loads pydantic, which would add to every serving process's memory.
     from edge_rec.prompts.options import PromptOptions
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION = "edge_rec.format_version"
-_SCALE, _PRIORS = "edge_rec.scoring.scale", "edge_rec.scoring.priors"
-_SEEN_TERM, _REPEATS = "edge_rec.scoring.seen_term", "edge_rec.scoring.repeats"
+_FIT, _PRIORS = "edge_rec.scoring.fit", "edge_rec.scoring.priors"
+_ANSWERING = "edge_rec.answering"
 _CHANGES = ("withdrawn", "added", "floors")
 
 
@@ -39,6 +41,12 @@ class Bundle:
     prompter: Prompter
     fingerprint: str
     provenance: Provenance
+    fit: ScoringFit = ScoringFit()
+    answering: Settings = field(default_factory=dict)
+    """The file's record of how it answers. A file from before version 4 has none."""
+
+    def answering_with(self, asked: Settings) -> Answering:
+        return resolved(asked, self.answering, titles=self.prompter.spec.item_format == "title")
 
     def to_metadata(self) -> dict[str, int | str | bytes]:
         prompter, catalog = self.prompter, self.prompter.catalog
@@ -57,13 +65,11 @@ class Bundle:
             "edge_rec.catalog.ids": packed_texts(catalog.ids),
             "edge_rec.catalog.titles": packed_texts(catalog.titles),
             "edge_rec.catalog.popularity": packed_numbers(catalog.popularity),
+            _FIT: json.dumps(self.fit.as_stored() | {"priors": None}),
+            _ANSWERING: json.dumps(self.answering_with({}).settings),
         }
-        if catalog.fit:
-            metadata[_SCALE] = round(1000 * catalog.fit.scale)
-            metadata[_PRIORS] = packed_numbers(catalog.fit.priors)
-            metadata[_SEEN_TERM] = round(-1000 * catalog.fit.seen_term)
-        if catalog.repeats:
-            metadata[_REPEATS] = json.dumps(asdict(catalog.repeats))
+        if self.fit.priors is not None:
+            metadata[_PRIORS] = packed_numbers(self.fit.priors)
         for name in _CHANGES:
             if len(numbers := getattr(catalog, name)):
                 metadata[f"edge_rec.catalog.{name}"] = packed_numbers(numbers)
@@ -78,25 +84,41 @@ def has_bundle(file: GgufFile) -> bool:
     return _VERSION in file.metadata
 
 
-def read_bundle(file: GgufFile) -> Bundle:
+def read_bundle(file: GgufFile, *, checked: bool = True) -> Bundle:
+    """Serving leaves the provenance unchecked, since that check loads pydantic."""
     prompter = read_prompter(file)
-    provenance = validated(Provenance, _stored_provenance(file), f"The provenance in {file.path}")
-    return Bundle(prompter, file.get("edge_rec.catalog.fingerprint", str), provenance)
+    provenance = _json_object(file, "edge_rec.provenance")
+    if checked:
+        validated(Provenance, provenance, f"The provenance in {file.path}")
+    fit, answering = _read_fit(file), read_settings(_json_object(file, _ANSWERING, "{}"), file.path)
+    if fit.priors is not None and len(fit.priors) != len(prompter.catalog.paths.tokens):
+        raise file.damaged("its scoring priors are not those of its titles")
+    fingerprint = file.get("edge_rec.catalog.fingerprint", str)
+    return Bundle(prompter, fingerprint, cast(Provenance, provenance), fit, answering)
 
 
-def is_synthetic(file: GgufFile) -> bool:
-    return bool(_stored_provenance(file).get("synthetic"))
-
-
-def _stored_provenance(file: GgufFile) -> dict[str, object]:
+def _json_object(file: GgufFile, key: str, *default: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.get("edge_rec.provenance", str)))
+        return dict(json.loads(file.get(key, str, *default)))
     except (ValueError, TypeError) as error:
-        raise file.damaged(f"its provenance cannot be read ({error})") from error
+        raise file.damaged(f"its {key.rpartition('.')[2]} cannot be read ({error})") from error
+
+
+def _read_fit(file: GgufFile) -> ScoringFit:
+    if (version := file.metadata[_VERSION]) >= 4:
+        stored = _json_object(file, _FIT)
+    else:
+        stored = {
+            "scale": file.get("edge_rec.scoring.scale", int, 0) / 1000,
+            "seen_term": file.get("edge_rec.scoring.seen_term", int, 0) / -1000,
+            "repeats": _json_object(file, "edge_rec.scoring.repeats", "{}"),
+        }
+    if _PRIORS in file.metadata:
+        stored["priors"] = read_numbers(file, _PRIORS, version)
+    return ScoringFit.read(stored, file.path)
 
 
 def read_prompter(file: GgufFile) -> Prompter:
-    """Return all of the bundle that serving needs."""
     if not has_bundle(file):
         raise UserError(
             f"{file.path} holds no catalogue. Give it one: "
@@ -134,26 +156,11 @@ def read_prompter(file: GgufFile) -> Prompter:
         for name in _CHANGES
         if (key := f"edge_rec.catalog.{name}") in file.metadata
     }
-    fit = None
-    if _SCALE in file.metadata:
-        priors, term = read_numbers(file, _PRIORS, version), file.get(_SEEN_TERM, int, 0) / -1000
-        fit = ScoringFit(file.get(_SCALE, int) / 1000, priors, term)
-        if len(fit.priors) != len(paths.tokens):
-            raise file.damaged("its scoring priors are not those of its titles")
-    catalog = Catalog(ids, titles, paths, popularity, **changes, fit=fit, repeats=_repeats(file))
+    catalog = Catalog(ids, titles, paths, popularity, **changes)
     numbers = np.append(catalog.withdrawn, catalog.added)
     if len(catalog.floors) != len(catalog.added) or ((numbers < 0) | (numbers >= len(ids))).any():
         raise file.damaged("its added or withdrawn items are not in its catalogue")
     return Prompter(spec, pieces, catalog, context, *mentions)
-
-
-def _repeats(file: GgufFile) -> RepeatFit | None:
-    if _REPEATS not in file.metadata:
-        return None
-    try:
-        return RepeatFit.read(json.loads(file.get(_REPEATS, str)), file.path)
-    except ValueError as error:
-        raise file.damaged(f"its repeat term cannot be read ({error})") from error
 
 
 def _token_lists(

@@ -1,4 +1,4 @@
-"""The top K paths of the catalogue's trie. The search knows an engine only as a tree of tokens.
+"""The top K under plain scoring, by beam search over the catalogue's trie.
 
 A score only falls along a path, so a prefix's score bounds every item under it. A prefix under
 the K-th result is of no more use, and once all that were passed over are under it, the result is
@@ -6,73 +6,72 @@ proven to be the top K of the whole catalogue.
 
 With a length penalty a, a prefix of score s bounds its items by s / Lᵃ, for the longest path's L.
 With the prior taken off, a score can rise along a path, and nothing is bounded.
+
+For a target's rank alone, the search ends once the target's prefix has left the beam.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from edge_rec.core.errors import UserError
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engines.base import Capacity, Scores, chain
+from edge_rec.runtime.engines.base import Capacity, Engine, Scores, chain
 from edge_rec.runtime.options import ServingOptions
-from edge_rec.scoring.scorer import Reweighting
-from edge_rec.runtime.search.tasks import PromptState, SearchTask, Step
+from edge_rec.runtime.search.base import Query, SearchResult, TrieSearch
+from edge_rec.runtime.search.paths import Prefixes, read_prompt
+from edge_rec.runtime.search.prior import less_prior
+from edge_rec.runtime.search.tasks import SearchTask, Step, run_batched
+from edge_rec.scoring.scorer import Scorer
 
 _FULL_STEP = 24
 """Forced tokens fill a step up to this size. Any more are too often of beams that then drop out."""
 
 
-@dataclass(frozen=True)
-class SearchResult:
-    paths: list[tuple[int, float]]
-    """These are trie nodes with their scores, best first."""
-    proven: bool
-    tokens: int
-    """This is how many went through the model."""
+class BeamSearch(TrieSearch):
+    def __init__(self, scorer: Scorer, serving: ServingOptions, blank: list[int]) -> None:
+        """`blank` is the prompt without a history."""
+        super().__init__(scorer, serving)
+        if serving.prior_weight and not blank:
+            raise UserError("--prior-weight needs a prompt that has tokens without a history.")
+        self._blank = blank
 
+    def capacity(self, prompt: int, answer: int) -> Capacity:
+        serving, by_depth = self._serving, self.scorer.trie.prefixes_by_depth
+        width, copies = max(serving.beams, serving.k), 2 if serving.prior_weight else 1
+        widths = [min(width, count) for count in by_depth]
+        if not serving.spare_tokens:
+            return Capacity(copies * (prompt + sum(widths)), copies * max([1, *widths]))
+        tokens = min(sum(widths) + serving.spare_tokens, sum(by_depth))
+        return Capacity(prompt + tokens, tokens + width)
 
-@dataclass(frozen=True)
-class Prefixes:
-    nodes: Ints
-    scores: Scores
-    parents: Ints
-    """This is the engine's node for the token before each one's last."""
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def __getitem__(self, chosen: slice | Ints | NDArray[np.bool_]) -> "Prefixes":
-        return Prefixes(self.nodes[chosen], self.scores[chosen], self.parents[chosen])
-
-    def __add__(self, other: "Prefixes") -> "Prefixes":
-        return Prefixes(
-            np.concatenate([self.nodes, other.nodes]),
-            np.concatenate([self.scores, other.scores]),
-            np.concatenate([self.parents, other.parents]),
-        )
-
-    def best_first(self) -> "Prefixes":
-        return self[(-self.scores).argsort(kind="stable")]
-
-    def count_within(self, branches: int) -> int:
-        """Return how many of the first prefixes have at most `branches` parents among them."""
-        firsts = np.sort(np.unique(self.parents, return_index=True)[1])
-        return int(firsts[branches]) if len(firsts) > branches else len(self)
+    def top_paths(self, engine: Engine, queries: Sequence[Query], k: int) -> list[SearchResult]:
+        serving = self._serving if k == self._serving.k else replace(self._serving, k=k)
+        tips = [query.prompted.tip for query in queries]
+        branches = engine.capacity.branches // serving.batch
+        if not (weight := serving.prior_weight):
+            return run_batched(engine, [_Beam(q, serving, branches).run() for q in queries], tips)
+        [blank] = run_batched(engine, [read_prompt(self.scorer.trie, self._blank)], tips)
+        # The prompts' scores have had the model's weight, and the later ones will have it.
+        prior, tasks = weight * self.scorer.model_weight * blank.scores, []
+        for query, tip in zip(queries, tips, strict=True):
+            start = replace(query.prompted, scores=query.prompted.scores - prior)
+            beam = _Beam(query._replace(prompted=start), serving, branches)
+            tasks.append(less_prior(beam.run(), tip, blank.tip, weight))
+        return run_batched(engine, tasks, tips)
 
 
 class _Read(NamedTuple):
-    """This is a prefix that has been through the model."""
+    """A prefix that has been through the model."""
 
     node: int
     run_end: int
-    """These are the engine's nodes for it and for the last forced token that was read with it."""
+    """The engine's nodes for it and for the last forced token that was read with it."""
     steps: Scores
-    """These are its children's log-probabilities."""
+    """Its children's log-probabilities."""
 
 
 def _highest(scores: Scores, among: Ints, count: int) -> Ints:
@@ -83,35 +82,15 @@ def _highest(scores: Scores, among: Ints, count: int) -> Ints:
     return among[~(costs > np.partition(costs, count - 1)[count - 1])]
 
 
-def capacity_for(trie: Trie, prompt: int, serving: ServingOptions) -> Capacity:
-    """Return what one search can need of an engine, after a prompt of up to `prompt` tokens."""
-    widths = [min(max(serving.beams, serving.k), count) for count in trie.prefixes_by_depth]
-    if serving.exact_tokens is None:
-        return Capacity(prompt + sum(widths), max(1, *widths))
-    tokens = min(sum(widths) + serving.exact_tokens, sum(trie.prefixes_by_depth))
-    return Capacity(prompt + tokens, tokens + max(serving.beams, serving.k))
+class _Beam:
+    """The state of one request's search. `branches` is its share of the engine's."""
 
-
-class Search:
-    """This is the search for one request. `branches` is its share of the engine's."""
-
-    def __init__(
-        self,
-        trie: Trie,
-        prompted: PromptState,
-        allowed: Allowed,
-        serving: ServingOptions,
-        branches: int,
-        reweighting: Reweighting,
-        floors: Scores | None = None,
-    ) -> None:
-        self._reweighting, self._floors = reweighting, floors
-        self._trie, self._allowed, self._serving = trie, allowed, serving
-        self._first = Prefixes(
-            prompted.nodes, prompted.scores, np.full(len(prompted.nodes), prompted.tip)
-        )
+    def __init__(self, query: Query, serving: ServingOptions, branches: int) -> None:
+        self._scorer, self._trie, self._serving = query.scorer, query.scorer.trie, serving
+        self._allowed, self._first = query.allowed, query.prompted.prefixes
+        self._way = [] if query.target is None else self._trie.way_to(query.target)
         self._best = self._waiting = self._first[:0]
-        """These are the results so far, and what exact search has yet to expand, best first."""
+        """The results so far, and what exact search has yet to expand, best first."""
         self._spare_branches = branches - max(serving.beams, serving.k)
         self._read: dict[int, _Read] = {}
         self._floor = self._passed_over = -np.inf
@@ -127,15 +106,19 @@ class Search:
                 beyond = self._allowed.counts(live.nodes[: serving.k])[1]
                 width = max(width, int(beyond.cumsum().searchsorted(serving.k - self._items)) + 1)
             self._set_aside(live[width:])
+            if self._way and not self._holds_target(live[:width]):
+                return SearchResult([], False, self._tokens)
             prefixes = yield from self._beam_step(live[:width])
         self._set_aside(live)
-        left = serving.exact_tokens or 0
+        left = serving.spare_tokens
         while width := min(len(self._waiting), serving.beams, left):
             chosen, self._waiting, left = self._waiting[:width], self._waiting[width:], left - width
             self._set_aside(self._unfinished((yield from self._children(chosen))))
         unexplored = self._waiting.scores.max(initial=self._passed_over)
-        paths = list(zip(self._best.nodes.tolist(), self._best.scores.tolist(), strict=True))
-        return SearchResult(paths, bool(unexplored <= self._floor), self._tokens)
+        return SearchResult(self._best.as_paths(), bool(unexplored <= self._floor), self._tokens)
+
+    def _holds_target(self, beam: Prefixes) -> bool:
+        return bool(np.isin((beam + self._best + self._waiting).nodes, self._way).any())
 
     def _unfinished(self, prefixes: Prefixes) -> Prefixes:
         """Take whole paths into the results. Returns the rest that may get there, best first."""
@@ -147,7 +130,7 @@ class Search:
                 lengths = self._trie.depths(ended.nodes)
                 ended = replace(ended, scores=ended.scores / lengths**penalty)
             ended = self._best + ended
-            places, floor = self._reweighting.shares.best_paths(
+            places, floor = self._scorer.shares.best_paths(
                 ended.nodes, ended.scores, self._serving.k
             )
             self._best = ended[places]
@@ -156,13 +139,13 @@ class Search:
         floor = self._floor if self._serving.shortcuts else -np.inf
         live = ((beyond > 0) & (prefixes.scores > floor)).nonzero()[0]
         most = max(self._serving.beams, self._serving.k) + 1  # The last bounds all after it.
-        if self._serving.exact_tokens is None:
+        if not self._serving.spare_tokens:
             live = _highest(prefixes.scores, live, most)
         return prefixes[live[(-prefixes.scores[live]).argsort(kind="stable")]]
 
     def _set_aside(self, prefixes: Prefixes) -> None:
         """Keep them for exact search, as far as the engine has branches. They are best first."""
-        if self._serving.exact_tokens is not None:
+        if self._serving.spare_tokens:
             prefixes = (self._waiting + prefixes).best_first()
             prefixes = prefixes[prefixes.scores > self._floor]
             room = prefixes.count_within(max(self._spare_branches, 0))
@@ -183,7 +166,7 @@ class Search:
 
     def _children(self, prefixes: Prefixes, needed: Sequence[int] = ()) -> SearchTask[Prefixes]:
         children, counts = self._trie.children(prefixes.nodes)
-        ahead = self._serving.shortcuts and self._serving.exact_tokens is None and not needed
+        ahead = self._serving.shortcuts and not self._serving.spare_tokens and not needed
         longest = _FULL_STEP // len(prefixes) if ahead else 1
         if longest > 1 or self._read:
             added, steps = yield from self._read_in_runs(prefixes, longest)
@@ -192,9 +175,7 @@ class Search:
             needed = [*needed, *parents]
             first, steps = yield self._step(needed, prefixes.nodes, parents, counts, children)
             added = np.arange(first, first + len(prefixes))
-        if self._floors is not None:
-            steps = np.maximum(steps, self._floors[children])
-        steps = self._reweighting.of_children(children, counts, steps)
+        steps = self._scorer.of_children(children, counts, steps)
         return Prefixes(children, prefixes.scores.repeat(counts) + steps, added.repeat(counts))
 
     def _read_in_runs(self, prefixes: Prefixes, longest: int) -> SearchTask[tuple[Ints, Scores]]:

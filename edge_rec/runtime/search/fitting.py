@@ -6,9 +6,7 @@ time, and are the same for any length of history.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,20 +18,21 @@ from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.downloads import cache_folder
 from edge_rec.data.split import held_out
-from edge_rec.prompts.catalog import Ints, ScoringFit
-from edge_rec.scoring.forks import Forks, log_softmax_by_group
+from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import START, Capacity, Scores
 from edge_rec.runtime.files.gguf_file import GgufFile
 from edge_rec.runtime.options import ServingOptions
+from edge_rec.scoring.fit import ScoringFit
+from edge_rec.scoring.forks import Forks, log_softmax_by_group
 from edge_rec.scoring.scale_fit import (
     UNFITTED_SCALE,
     Case,
+    constant_repeats,
     fit_scale,
     forks_on_way,
-    seen_term,
 )
 
 TITLE = "Fitting catalogue scoring"
@@ -61,26 +60,29 @@ ReadTrees = Callable[[list[TokenTree]], Iterable[Scores]]
 """It returns each tree's wanted logits, up to a constant for each token."""
 
 
-def with_fit(prompter: Prompter, dataset: Dataset | None, model: str, read: ReadTrees) -> Prompter:
-    """Return the prompter with a whole fit. `model` is a digest of the weights that `read` runs.
+def completed_fit(
+    prompter: Prompter, known: ScoringFit, dataset: Dataset | None, model: str, read: ReadTrees
+) -> ScoringFit:
+    """Return `known` with its missing priors and scale. Without a `dataset`, a new scale is 0.5.
 
-    What the catalogue's own fit knows is kept. Without a `dataset`, a new scale is 0.5.
+    `model` is a digest of the weights that `read` runs.
     """
     catalog, forks = prompter.catalog, Forks(prompter.catalog)
     if not (blank := prompter.blank or prompter.pieces.terminator):
         raise UserError("Catalogue scoring needs a prompt that has tokens without a history.")
-    known = catalog.fit or ScoringFit(0, np.zeros_like(catalog.paths.tokens))
-    inputs = [catalog.paths.tokens, catalog.paths.starts, catalog.popularity, known.priors]
+    stored = np.zeros_like(catalog.paths.tokens)
+    if known.priors is not None:  # It lacks the paths that `update` has just added.
+        stored[: len(known.priors)] = known.priors
+    inputs = [catalog.paths.tokens, catalog.paths.starts, catalog.popularity, stored]
     key = [_REVISION, model, blank, [x.tolist() for x in inputs]]
-    priors = _cached(key, lambda: _priors(forks, blank, known, read))
-    fit = replace(known, scale=known.scale or UNFITTED_SCALE, priors=priors)
-    if not known.scale and dataset and (questions := _validation(prompter, dataset)):
-        cases = held_out(dataset, "valid")
-        term = seen_term([target in case.history for case in cases for target in case.targets])
-        fit = replace(fit, seen_term=term)
-        scale = _cached([*key, term, questions], lambda: _scale(forks, fit, questions, read))
-        fit = replace(fit, scale=float(scale))
-    return replace(prompter, catalog=replace(catalog, fit=fit))
+    priors = _cached(key, stored.shape, lambda: _priors(forks, blank, stored, read))
+    if known.scale or not (dataset and (questions := _validation(prompter, dataset))):
+        return ScoringFit(known.scale or UNFITTED_SCALE, priors, known.repeats)
+    cases = held_out(dataset, "valid")
+    repeats = constant_repeats([target in c.history for c in cases for target in c.targets])
+    unscaled, key = ScoringFit(0, priors, repeats), [*key, repeats.weights[0], questions]
+    scale = _cached(key, (), lambda: _scale(forks, unscaled, questions, read))
+    return ScoringFit(float(scale), priors, known.repeats or repeats)
 
 
 def tokens_to_fit(prompter: Prompter, dataset: Dataset) -> int:
@@ -89,33 +91,40 @@ def tokens_to_fit(prompter: Prompter, dataset: Dataset) -> int:
     return int(Forks(prompter.catalog).run_lengths.sum()) + prompts
 
 
-def _cached(key: object, make: Callable[[], ArrayLike]) -> NDArray[Any]:
+def _cached(key: object, shape: tuple[int, ...], make: Callable[[], ArrayLike]) -> NDArray[Any]:
+    """Return the array that the cache has under `key`. A missing or damaged one is made again."""
     path = cache_folder("scoring") / f"{digest(key)}.npz"
-    with suppress(OSError, EOFError, BadZipFile), np.load(path) as stored:
-        return np.asarray(stored["value"])
+    # Damage raises any of a dozen errors in zipfile, zlib and numpy's header parser.
+    with suppress(Exception), np.load(path) as stored:
+        if (value := np.asarray(stored["value"])).shape == shape:
+            return value
     value = np.asarray(make())
     with suppress(OSError, UserError), new_file(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, value=value)
     return value
 
 
-def fitted_to_file(
+def fit_of_file(
     file: GgufFile,
     prompter: Prompter,
+    known: ScoringFit,
     dataset: Dataset | None = None,
     serving: ServingOptions = ServingOptions(),
-) -> Prompter:
-    """Return the prompter as it is if it has a fit, and otherwise with one of the file's model."""
-    if prompter.catalog.fit:
-        return prompter
-    return with_fit(prompter, dataset, file_digest(file.source), engine_reader(file, serving))
+) -> ScoringFit:
+    """Return `known` if it has priors, and otherwise complete it with the file's model."""
+    if known.has_priors:
+        return known
+    read = engine_reader(file, serving)
+    return completed_fit(prompter, known, dataset, file_digest(file.source), read)
 
 
 def engine_reader(file: GgufFile, serving: ServingOptions = ServingOptions()) -> ReadTrees:
     def read(trees: list[TokenTree]) -> Iterator[Scores]:
         ends = max(len(tree.tokens) - len(set(tree.parents)) + 1 for tree in trees)
         capacity = Capacity(max(len(tree.tokens) for tree in trees), ends)
-        plain = ServingOptions(serving.engine, serving.threads, gpu_layers=serving.gpu_layers)
+        plain = ServingOptions(
+            engine=serving.engine, threads=serving.threads, gpu_layers=serving.gpu_layers
+        )
         among = np.unique(np.concatenate([tree.wanted for tree in trees]))
         with (
             closing(open_engine(file, capacity, plain, among)) as engine,
@@ -140,7 +149,7 @@ def _validation(prompter: Prompter, dataset: Dataset) -> list[_Question]:
     return questions if len(questions) >= _FEWEST_USERS else []
 
 
-def _priors(forks: Forks, blank: list[int], known: ScoringFit, read: ReadTrees) -> Ints:
+def _priors(forks: Forks, blank: list[int], known: Ints, read: ReadTrees) -> Ints:
     """Return the priors as a fit stores them. Only the forks that `known` lacks are read."""
     priors, trie = forks.priors(known), forks.trie
     is_known = priors != 0
@@ -161,13 +170,9 @@ def _priors(forks: Forks, blank: list[int], known: ScoringFit, read: ReadTrees) 
 
 
 def _scale(forks: Forks, fit: ScoringFit, questions: list[_Question], read: ReadTrees) -> float:
-    ways, priors = [forks_on_way(forks, q.target) for q in questions], forks.priors(fit)
-    logits = read([_tree(forks, q.prompt, way) for q, way in zip(questions, ways, strict=True)])
-    cases = [
-        Case(q.history, q.target, found - priors[forks.trie.children(np.array(way))[0]])
-        for q, way, found in zip(questions, ways, logits, strict=True)
-    ]
-    return fit_scale(forks, fit.seen_term, cases)
+    trees = [_tree(forks, q.prompt, forks_on_way(forks, q.target)) for q in questions]
+    pairs = zip(questions, read(trees), strict=True)
+    return fit_scale(forks.catalog, fit, [Case(q.history, q.target, z) for q, z in pairs])
 
 
 def _groups(forks: Forks, wanted: set[int]) -> Iterator[list[int]]:

@@ -5,47 +5,45 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.trie import Allowed, Trie
-from edge_rec.runtime.engines.base import Engine, Scores, chain
-from edge_rec.runtime.search.beam import SearchResult
-from edge_rec.runtime.search.tasks import PromptState
+from edge_rec.runtime.engines.base import Capacity, Engine, Scores, chain
+from edge_rec.runtime.search.base import Query, SearchResult, TrieSearch
+from edge_rec.runtime.search.paths import PromptState
 
 _GROUPS_A_RESULT = 8
 
 
-def read_prompts(
-    engine: Engine, trie: Trie, prompts: Sequence[list[int]], known: int
-) -> list[PromptState]:
-    """Read each prompt as `read_prompt` does, after their first `known` tokens."""
-    unread = [prompt[known:] for prompt in prompts]
-    ends = np.cumsum([len(tokens) for tokens in unread]) - 1
-    first, nodes = engine.next_node, np.arange(1, len(trie.token))
-    scores = engine.all_scores(
-        [token for tokens in unread for token in tokens],
-        [parent for tokens in unread for parent in chain(len(tokens), known - 1)],
-        ends,
-        trie.token[1:],
-    )
-    return [
-        PromptState(first + end, nodes, row) for end, row in zip(ends.tolist(), scores, strict=True)
-    ]
+class OneTokenSearch(TrieSearch):
+    def capacity(self, prompt: int, answer: int) -> Capacity:
+        return Capacity(prompt, 1)
 
+    def read(self, engine: Engine, prompts: Sequence[list[int]], known: int) -> list[PromptState]:
+        trie, unread = self.scorer.trie, [prompt[known:] for prompt in prompts]
+        ends = np.cumsum([len(tokens) for tokens in unread]) - 1
+        first, nodes = engine.next_node, np.arange(1, len(trie.token))
+        scores = engine.all_scores(
+            [token for tokens in unread for token in tokens],
+            [parent for tokens in unread for parent in chain(len(tokens), known - 1)],
+            ends,
+            trie.token[1:],
+        )
+        rows = zip(ends.tolist(), scores, strict=True)
+        return [PromptState(first + end, nodes, row) for end, row in rows]
 
-def top_items(
-    trie: Trie, state: PromptState, allowed: Allowed, k: int, excluded: int
-) -> SearchResult:
-    """Return the top k of one pass's scores. Ties keep the trie's order, as in the beam."""
-    scores = (
-        np.where(trie.ending[1:] > 0, state.scores, -np.inf)
-        if len(trie.withdrawn)
-        else state.scores
-    )
-    places = _at_least_the_best(scores, k + excluded)
-    if excluded or len(trie.withdrawn):
-        places = places[allowed.counts(state.nodes[places])[0] > 0]
-    places = places[(-state.scores[places]).argsort(kind="stable")[:k]]
-    paths = zip(state.nodes[places].tolist(), state.scores[places].tolist(), strict=True)
-    return SearchResult(list(paths), proven=True, tokens=0)
+    def top_paths(self, engine: Engine, queries: Sequence[Query], k: int) -> list[SearchResult]:
+        return [self._top(query, k) for query in queries]
+
+    def _top(self, query: Query, k: int) -> SearchResult:
+        """Ties keep the trie's order, as in the beam."""
+        trie, state, excluded = self.scorer.trie, query.prompted, len(query.allowed.excluded)
+        scores = state.scores
+        if len(trie.withdrawn):
+            scores = np.where(trie.ending[1:] > 0, scores, -np.inf)
+        places = _at_least_the_best(scores, k + excluded)
+        if excluded or len(trie.withdrawn):
+            places = places[query.allowed.counts(state.nodes[places])[0] > 0]
+        places = places[(-scores[places]).argsort(kind="stable")[:k]]
+        paths = zip(state.nodes[places].tolist(), scores[places].tolist(), strict=True)
+        return SearchResult(list(paths), proven=True, tokens=0)
 
 
 def _at_least_the_best(scores: Scores, count: int) -> Ints:

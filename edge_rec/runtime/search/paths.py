@@ -1,127 +1,143 @@
-"""The two ways to score an item, behind one interface: plain scoring and catalogue scoring."""
+"""Tasks that read a prompt, or nodes of the catalogue's trie after it, and score their children."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edge_rec.prompts.catalog import Catalog, Ints
-from edge_rec.scoring.forks import Forks
-from edge_rec.scoring.repeats import NodeCounts
-from edge_rec.prompts.trie import Trie
-from edge_rec.runtime.engines.base import PREVIOUS, Engine, Scores
-from edge_rec.runtime.search.best_first import read_forks
-from edge_rec.scoring.scorer import Reweighting, reweighting_for
-from edge_rec.scoring.shares import Shares, WholeAnswers
-from edge_rec.runtime.search.tasks import (
-    PromptState,
-    SearchTask,
-    path_steps,
-    read_prompt,
-    run_batched,
-)
+from edge_rec.prompts.catalog import Ints
+from edge_rec.prompts.trie import ROOT, Trie
+from edge_rec.runtime.engines.base import PREVIOUS, Engine, Scores, chain
+from edge_rec.runtime.search.tasks import SearchTask, Step, run_batched
+from edge_rec.scoring.scorer import Scorer
+
+_SCORED_AT_ONCE = 16
+"""A longer path is read in parts, so that it holds no more logits than a beam does."""
 
 
-class PlainScoring:
-    """A path's score is the sum of its tokens' log-probabilities over the whole vocabulary."""
+@dataclass(frozen=True)
+class Prefixes:
+    """Nodes of the trie, each with the summed score of the path to it."""
 
-    among: Ints | None = None
-    """If set, it needs only the logits of these tokens. See `Engine`."""
+    nodes: Ints
+    scores: Scores
+    parents: Ints
+    """The engine's node for the token before each one's last."""
 
-    def __init__(self, catalog: Catalog, *, by_answer: bool = False) -> None:
-        self._set_up(catalog, Trie(catalog.paths, catalog.withdrawn), None, by_answer)
+    def __len__(self) -> int:
+        return len(self.nodes)
 
-    def _set_up(self, catalog: Catalog, trie: Trie, totals: Scores | None, by_answer: bool) -> None:
-        self.trie = trie
-        self.reweighting = Reweighting(
-            WholeAnswers(trie) if by_answer else Shares(trie, catalog, totals)
+    def __getitem__(self, chosen: slice | Ints | NDArray[np.bool_]) -> "Prefixes":
+        return Prefixes(self.nodes[chosen], self.scores[chosen], self.parents[chosen])
+
+    def __add__(self, other: "Prefixes") -> "Prefixes":
+        return Prefixes(
+            np.concatenate([self.nodes, other.nodes]),
+            np.concatenate([self.scores, other.scores]),
+            np.concatenate([self.parents, other.parents]),
         )
-        self._counts = NodeCounts(trie, catalog) if catalog.repeats else None
+
+    def best_first(self) -> "Prefixes":
+        return self[(-self.scores).argsort(kind="stable")]
+
+    def count_within(self, branches: int) -> int:
+        """Return how many of the first prefixes have at most `branches` parents among them."""
+        firsts = np.sort(np.unique(self.parents, return_index=True)[1])
+        return int(firsts[branches]) if len(firsts) > branches else len(self)
+
+    def as_paths(self) -> list[tuple[int, float]]:
+        return list(zip(self.nodes.tolist(), self.scores.tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class PromptState:
+    """The trie's first level with its scores, after a prompt whose last token is the node `tip`."""
+
+    tip: int
+    nodes: Ints
+    scores: Scores
 
     @property
-    def shares(self) -> Shares:
-        return self.reweighting.shares
+    def prefixes(self) -> Prefixes:
+        return Prefixes(self.nodes, self.scores, np.full(len(self.nodes), self.tip))
 
-    def after(self, history: Sequence[int]) -> Self:
-        """Return the scoring for one history, with its repeat term if the model has one."""
-        if not self._counts:
-            return self
-        made = copy.copy(self)
-        made.reweighting = reweighting_for(history, self._counts, self.shares)
-        return made
-
-    def tokens_to(self, node: int) -> list[int]:
-        """Return the tokens that lead from an inner node's parent to that node."""
-        return [self.trie.token.item(node)]
-
-    def of_children(self, children: Ints, logits: Scores) -> Scores:
-        """Return the scores of all the children of one node."""
-        counts = np.array([len(children)])
-        return self.reweighting.of_children(
-            children, counts, self._scored(children, counts, logits)
+    def scored_by(self, scorer: Scorer) -> "PromptState":
+        counts = np.array([len(self.nodes)])
+        return PromptState(
+            self.tip, self.nodes, scorer.of_children(self.nodes, counts, self.scores)
         )
 
-    def _scored(self, children: Ints, counts: Ints, logits: Scores) -> Scores:
-        return logits
 
-    def _read_way(self, tip: int, way: list[int]) -> SearchTask[tuple[Ints, Ints, Scores]]:
-        return path_steps(self.trie, tip, way)
-
-    def of_path(self, prompted: PromptState, item: int) -> SearchTask[float]:
-        way = self.trie.way_to(item)
-        total = float(prompted.scores[way[0] - prompted.nodes[0]])
-        if len(way) > 1:
-            children, counts, steps = yield from self._read_way(prompted.tip, way[:-1])
-            steps = self.reweighting.of_children(children, counts, steps)
-            total += float(steps[np.isin(children, way)].sum())
-        return total
-
-    def read_prompt(self, tokens: list[int], known: int = 0) -> SearchTask[PromptState]:
-        prompted = yield from read_prompt(self.trie, tokens, known)
-        return replace(prompted, scores=self.of_children(prompted.nodes, prompted.scores))
-
-    def of_item(self, prompted: PromptState, item: int) -> SearchTask[float]:
-        """Return the log-probability of an item, which is its share of its path's."""
-        return (yield from self.of_path(prompted, item)) + self.shares.of_items.item(item)
-
-    def of_items(
-        self, engine: Engine, prompt: list[int], items: Sequence[int], known: int = 0
-    ) -> list[float]:
-        """Score items after a prompt, whose first `known` tokens the engine holds already."""
-        engine.rewind(known)
-        [prompted] = run_batched(engine, [self.read_prompt(prompt, known)])
-        scores, at_once = list[float](), max(1, engine.capacity.branches - 1)
-        for start in range(0, len(items), at_once):
-            tasks = [self.of_item(prompted, item) for item in items[start : start + at_once]]
-            scores += run_batched(engine, tasks, [prompted.tip] if at_once > 1 else [])
-        return scores
+def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> SearchTask[PromptState]:
+    """Read a prompt after its first `known` tokens. The scores are the model's bare outputs."""
+    nodes, _ = trie.children(np.array([ROOT]))
+    unread = tokens[known:]
+    counts = np.zeros(len(unread), np.int64)
+    counts[-1] = len(nodes)
+    needed, parents = [known - 1] if known else [], chain(len(unread), known - 1)
+    first, scores = yield Step(needed, unread, parents, counts, trie.token[nodes])
+    return PromptState(first + len(unread) - 1, nodes, scores)
 
 
-class CatalogueScoring(PlainScoring):
-    """A path's score is the sum over its forks, as `scoring/forks.py` defines it."""
+def read_nodes(
+    scorer: Scorer, nodes: Ints, parents: Sequence[int], needed: list[int]
+) -> SearchTask[tuple[Prefixes, Ints]]:
+    """Read each inner node's tokens after its parent, which is a node of the engine or PREVIOUS.
 
-    def __init__(self, catalog: Catalog, *, by_answer: bool = False) -> None:
-        self.forks = Forks(catalog)
-        self.among = np.unique(self.forks.choices.tokens)
-        catalog = replace(catalog, repeats=catalog.repeats_at_forks)
-        self._set_up(catalog, self.forks.trie, self.forks.weights, by_answer)
-
-    def tokens_to(self, node: int) -> list[int]:
-        return self.forks.run(node)
-
-    def _scored(self, children: Ints, counts: Ints, logits: Scores) -> Scores:
-        return self.forks.log_probabilities(children, counts, logits)
-
-    def _read_way(self, tip: int, way: list[int]) -> SearchTask[tuple[Ints, Ints, Scores]]:
-        parents = [tip] + [PREVIOUS] * (len(way) - 1)
-        _, children, counts, steps = yield from read_forks(
-            self.forks, np.array(way), parents, [tip]
-        )
-        return children, counts, steps
+    Returns their children, each with the score of its last step alone, and each node's count.
+    """
+    runs = [scorer.run(node) for node in nodes.tolist()]
+    children, counts = scorer.trie.children(nodes)
+    ends = np.cumsum([*map(len, runs)]) - 1
+    asked = np.zeros(ends[-1] + 1, np.int64)
+    asked[ends] = counts
+    tokens = [token for run in runs for token in run]
+    chains = [node for run, at in zip(runs, parents, strict=True) for node in chain(len(run), at)]
+    first, outputs = yield Step(needed, tokens, chains, asked, scorer.trie.token[children])
+    steps = scorer.of_children(children, counts, outputs)
+    return Prefixes(children, steps, (first + ends).repeat(counts)), counts
 
 
-def scoring_of(catalog: Catalog, name: str, *, by_answer: bool = False) -> PlainScoring:
-    kind = CatalogueScoring if name == "catalogue" else PlainScoring
-    return kind(catalog, by_answer=by_answer)
+def read_way(
+    scorer: Scorer, start: Prefixes, way: Sequence[int], needed: Sequence[int] = ()
+) -> SearchTask[Prefixes]:
+    """Read a path from the one prefix `start`, which is `way[0]`, to `way[-1]`.
+
+    Returns the children of all its nodes but the last.
+    """
+    found = start[:0]
+    for at in range(0, len(way) - 1, _SCORED_AT_ONCE):
+        part, tip = way[at : at + _SCORED_AT_ONCE + 1], start.parents.item()
+        parents = [tip] + [PREVIOUS] * (len(part) - 2)
+        below, counts = yield from read_nodes(scorer, np.array(part[:-1]), parents, [tip, *needed])
+        is_taken = np.isin(below.nodes, part)
+        before = np.append(start.scores, below.scores[is_taken][:-1]).cumsum()
+        below = Prefixes(below.nodes, before.repeat(counts) + below.scores, below.parents)
+        found, start = found + below, below[is_taken][-1:]
+    return found
+
+
+def score_item(scorer: Scorer, prompted: PromptState, item: int) -> SearchTask[float]:
+    """Return the log-probability of an item, which is its share of its path's."""
+    way = scorer.trie.way_to(item)
+    first = way[0] - prompted.nodes.item(0)
+    start = Prefixes(
+        np.array(way[:1]), prompted.scores[first : first + 1], np.array([prompted.tip])
+    )
+    found = start + (yield from read_way(scorer, start, way))
+    return found.scores[found.nodes == way[-1]].item() + scorer.shares.of_items.item(item)
+
+
+def item_scores(
+    engine: Engine, scorer: Scorer, prompt: list[int], items: Sequence[int], known: int = 0
+) -> list[float]:
+    """Score items after a prompt, whose first `known` tokens the engine holds already."""
+    engine.rewind(known)
+    [read] = run_batched(engine, [read_prompt(scorer.trie, prompt, known)])
+    prompted, scores = read.scored_by(scorer), list[float]()
+    at_once = max(1, engine.capacity.branches - 1)
+    for start in range(0, len(items), at_once):
+        tasks = [score_item(scorer, prompted, item) for item in items[start : start + at_once]]
+        scores += run_batched(engine, tasks, [prompted.tip] if at_once > 1 else [])
+    return scores

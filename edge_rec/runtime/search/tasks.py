@@ -4,21 +4,16 @@ A task is a generator. It yields the tokens that it needs scored, and is sent th
 """
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from edge_rec.prompts.catalog import Ints
-from edge_rec.prompts.trie import ROOT, Trie
-from edge_rec.runtime.engines.base import Engine, Scores, chain
-
-_SCORED_AT_ONCE = 16
-"""This keeps `path_steps` from holding more logits than a beam, which would raise memory."""
+from edge_rec.runtime.engines.base import Engine, Scores
 
 
 class Step(NamedTuple):
-    """This holds the nodes that a task still needs, and the arguments of `Engine.extend`."""
+    """The nodes that a task still needs, and the arguments of `Engine.extend`."""
 
     needed: list[int]
     tokens: list[int]
@@ -60,39 +55,3 @@ def run_batched(
 
 def _joined(lists: Sequence[list[int]]) -> list[int]:
     return lists[0] if len(lists) == 1 else [number for numbers in lists for number in numbers]
-
-
-@dataclass(frozen=True)
-class PromptState:
-    """This is an engine that has read a prompt."""
-
-    tip: int
-    """This is the engine's node for the prompt's last token."""
-    nodes: Ints
-    """This is the trie's first level."""
-    scores: Scores
-
-
-def read_prompt(trie: Trie, tokens: list[int], known: int = 0) -> SearchTask[PromptState]:
-    """Read a prompt. The engine is rewound to its first `known` tokens, which are not all."""
-    nodes, _ = trie.children(np.array([ROOT]))
-    unread = tokens[known:]
-    counts = np.zeros(len(unread), np.int64)
-    counts[-1] = len(nodes)
-    needed, parents = [known - 1] if known else [], chain(len(unread), known - 1)
-    first, scores = yield Step(needed, unread, parents, counts, trie.token[nodes])
-    return PromptState(first + len(unread) - 1, nodes, scores)
-
-
-def path_steps(trie: Trie, tip: int, way: list[int]) -> SearchTask[tuple[Ints, Ints, Scores]]:
-    """Read a path's inner nodes after `tip`. Return their children, with counts and scores."""
-    parts = []
-    for start in range(0, len(way), _SCORED_AT_ONCE):
-        nodes = np.array(way[start : start + _SCORED_AT_ONCE])
-        children, counts = trie.children(nodes)
-        tokens, wanted = trie.token[nodes].tolist(), trie.token[children]
-        first, scores = yield Step([tip], tokens, chain(len(nodes), tip), counts, wanted)
-        parts.append((children, counts, scores))
-        tip = first + len(nodes) - 1
-    children, counts, scores = map(np.concatenate, zip(*parts, strict=True))
-    return children, counts, scores

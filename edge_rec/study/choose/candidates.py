@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.checkpoint import Checkpoint, scoring_fit
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape
 from edge_rec.compression.options import CALIBRATION, CompressOptions
 from edge_rec.compression.plan import linear_shapes
@@ -100,7 +100,9 @@ def candidate_space(
         trim_vocab=trim_vocab, drop_tokenizer=not prompter.spec.shows_text, seed=seed
     )
     provenance = having_read(dense.provenance, dataset)  # It takes room in every file.
-    contents = contents_of(dense, Bundle(prompter, "", provenance))
+    contents = contents_of(
+        dense, Bundle(prompter, "", provenance, scoring_fit(dense, prompter, dataset))
+    )
     stored = as_stored(contents, common)
     rows = next(t.shape[0] for t in stored.tensors if t.name == TABLES[0])
     # One token an item makes short samples, so the refit needs more of them.

@@ -101,7 +101,7 @@ def _train_atomic_student(
     trainer = Trainer(student, student, schedule, _SECOND)
     end = trainer.fit(job, partial(teacher.student_epoch, job))
     model.model.load_state_dict(student.folded())
-    loss = mean_loss(NextToken(model.eval(), student.term), trainer.validation_batches)
+    loss = mean_loss(NextToken(model.eval(), student.scorer), trainer.validation_batches)
     return replace(end, validation_loss=loss)
 
 

@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import LlamaConfig
 
+from edge_rec.distill.answers import BatchScorer
 from edge_rec.distill.examples import Example
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.distill.teachers.ranker.item_model import ItemModel
 from edge_rec.distill.teachers.ranker.model import Ranker
 from edge_rec.distill.teachers.ranker.teacher import RankerTeacher
-from edge_rec.prompts.catalog import RepeatFit
+from edge_rec.scoring.fit import RepeatFit
 
 _SIZE = 0.3
 """A pair vector's entries are this share of the ranker's size, so that the norms hardly notice."""
@@ -59,7 +59,7 @@ class WidenedRanker(ItemModel):
         state_rms = _last_size(ranker, sample) * dilution
         self.body.norm.weight[self._d :] = _GAIN * state_rms / (self._m * (table_rms * _SIZE) ** 2)
         first = _FIRST_TERM_WITHOUT_REPEATS if ranker.unseen_only else _FIRST_TERM
-        self.term = RepeatTerm(teacher.answers, RepeatFit.constant(first), learns=True)
+        self.scorer = BatchScorer(teacher.answers, RepeatFit.constant(first))
 
     def _random_vectors(self) -> Tensor:
         """Return (V, m) vectors in random directions. A token that is no item has none."""
@@ -108,7 +108,8 @@ class WidenedRanker(ItemModel):
 
     def _cross_entropy(self, batch: list[Example], rng: Generator | None) -> Tensor:
         given = self._teacher.batch(batch, rng)
-        logits = self.term.adder(batch, given.counted, given.ids.cpu().numpy())(self.logits(given))
+        scored = self.scorer.for_batch(batch, given.counted, given.ids.cpu().numpy())
+        logits = scored(self.logits(given))
         return functional.cross_entropy(
             logits, self._teacher.probabilities(given), reduction="none"
         )

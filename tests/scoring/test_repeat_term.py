@@ -5,23 +5,16 @@ import math
 import shutil
 from dataclasses import asdict
 
-import numpy as np
 import pytest
-import torch
 
 from edge_rec import Recommender, UserError, api
-from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.data.split import held_out
-from edge_rec.distill.answers import Answers
-from edge_rec.distill.examples import answer_example
-from edge_rec.scoring.torch_twin import RepeatTerm
 from edge_rec.evaluation.item_scores import probabilities
 from edge_rec.evaluation.runs.folder import read_run
-from edge_rec.prompts.catalog import RepeatFit
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.scoring.scorer import Reweighting
 from edge_rec.runtime.search.searcher import Request
+from edge_rec.scoring.fit import RepeatFit
 from edge_rec.training.recipe import Recipe
 from tests.support.models import factor, to_gguf, train_model
 from tests.support.oracles import (
@@ -32,7 +25,6 @@ from tests.support.oracles import (
     load_with_transformers,
     prompter_of,
     serve,
-    term_of,
 )
 
 FIT = RepeatFit([1, 1.5, 0.5, -3, 1, -1, -0.4, 0.7, -0.2, 0.3, 0.1, -0.1, 0.2, 0.1, -0.3], 0.6)
@@ -50,7 +42,8 @@ def model(request, dataset, tmp_path_factory):
     )
     train_model(dataset, folder, prompt=PromptOptions(item_format=request.param), recipe=recipe)
     stored = json.loads((file := folder / "edge_rec.json").read_text())
-    file.write_text(json.dumps(stored | {"repeats": asdict(FIT)}))
+    stored["scoring"]["repeats"] = asdict(FIT)
+    file.write_text(json.dumps(stored))
     path = to_gguf(folder, dataset, folder.with_suffix(".gguf"), prompt=STORED)
     return (
         folder,
@@ -60,7 +53,7 @@ def model(request, dataset, tmp_path_factory):
 
 
 def served(path, engine="ggml", **options):
-    scoring = "catalogue" if prompter_of(path).catalog.fit else "plain"
+    scoring = "catalogue" if prompter_of(path).fit.has_priors else "plain"
     return serve(path, engine, scoring=scoring, **options)
 
 
@@ -106,37 +99,19 @@ def test_recommend_eval_and_expected_retention_apply_it_alike(
     assert found == pytest.approx({item: math.exp(s) for item, s in scores.items()}, rel=0.01)
 
 
-def test_the_models_weight_applies_among_items_that_each_occur_once():
-    scores = np.log([0.8, 0.2])
-    found = Reweighting(None, np.zeros(3), 0.5).of_children(np.array([1, 2]), np.array([2]), scores)
-    assert np.exp(found) == pytest.approx([2 / 3, 1 / 3])
-
-
 def test_every_variant_keeps_it(model, dataset, data, tmp_path):
     folder, path, _ = model
     half = factor(folder, dataset, tmp_path / "half", STORED, method="svd")
     api.convert(half, data, factored := tmp_path / "half.gguf", trim_vocab=True)
     api.convert(path, data, again := tmp_path / "again.gguf", quant="q8_0")
-    assert prompter_of(factored).catalog.repeats == prompter_of(again).catalog.repeats == FIT
-
-
-def test_training_adds_the_term_that_serving_does(model, dataset):
-    prompter = prompter_for(open_checkpoint(str(model[0])), dataset, STORED)
-    catalog, answers, history = prompter.catalog, Answers(prompter), ["7", "10", "10", "3"]
-    batch = [answer_example(prompter, catalog.numbers(h), 8) for h in (["1"], history)]
-    at = answers.positions(batch)
-    added = RepeatTerm(answers, FIT).adder(batch, at.counted)(torch.zeros(len(at.rows), 500))
-    under = [n for n in range(len(catalog.ids)) if catalog.paths[n][0] == catalog.paths[10][0]]
-    terms = [term_of(catalog.ids[n], history, catalog.popularity[n], FIT) for n in under]
-    wanted = math.log(np.average(np.exp(terms), weights=catalog.weights[under]))
-    assert added[len(at.rows) // 2, catalog.paths[10][0]].item() == pytest.approx(wanted, abs=1e-4)
+    assert prompter_of(factored).fit.repeats == prompter_of(again).fit.repeats == FIT
 
 
 @pytest.mark.parametrize(
-    "damage", [[], {"weights": [1], "model_weight": 1}, asdict(FIT) | {"model_weight": 0}]
+    "damage", [[1], {"weights": [1], "model_weight": 1}, asdict(FIT) | {"model_weight": 0}]
 )
 def test_a_damaged_term_is_refused(trained_on_codes, tmp_path, damage):
     file = shutil.copytree(trained_on_codes, tmp_path / "c") / "edge_rec.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"repeats": damage}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"scoring": {"repeats": damage}}))
     with pytest.raises(UserError, match="repeat term"):
         open_checkpoint(str(file.parent))

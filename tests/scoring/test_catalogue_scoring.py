@@ -10,13 +10,15 @@ from edge_rec import Recommender
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.runs.folder import read_run
-from edge_rec.prompts.catalog import Catalog, ScoringFit, TokenLists
-from edge_rec.scoring.forks import Forks
+from edge_rec.prompts.catalog import Catalog, TokenLists
 from edge_rec.prompts.trie import ROOT
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.search import fitting
-from edge_rec.runtime.search.paths import CatalogueScoring
+from edge_rec.runtime.search.paths import item_scores
 from edge_rec.runtime.search.searcher import Request
+from edge_rec.scoring.fit import ScoringFit
+from edge_rec.scoring.forks import Forks
+from edge_rec.scoring.scorer import CatalogueScorer
 from tests.support.models import to_gguf
 from tests.support.oracles import (
     ENGINES,
@@ -74,11 +76,11 @@ def test_any_catalogue_has_probabilities_that_add_up_to_one(seed):
     )
     counts, names = np.array(rng.choices(range(4), k=len(paths))), [*map(str, range(len(paths)))]
     fit = ScoringFit(0.7, np.array(rng.choices(range(1, 5000), k=len(paths.tokens))))
-    scoring = CatalogueScoring(Catalog(names, names, paths, counts, fit=fit))
+    scoring = CatalogueScorer(Catalog(names, names, paths, counts), fit)
     trie, reached = scoring.trie, {ROOT: 0.0}
     for node in np.unique(trie.parent[1:]):
-        children, _ = trie.children(np.array([node]))
-        steps = scoring.of_children(children, np.array([rng.gauss(0, 2) for _ in children]))
+        children, count = trie.children(np.array([node]))
+        steps = scoring.of_children(children, count, np.array([rng.gauss(0, 2) for _ in children]))
         reached |= dict(zip(children.tolist(), reached[node] + steps, strict=True))
     items = [
         reached[leaf] + share
@@ -86,7 +88,7 @@ def test_any_catalogue_has_probabilities_that_add_up_to_one(seed):
     ]
     assert np.exp(items).sum() == pytest.approx(1)
     for item in range(len(paths)):
-        read = [t for node in scoring.trie.way_to(item)[:-1] for t in scoring.tokens_to(node)]
+        read = [t for node in scoring.trie.way_to(item)[:-1] for t in scoring.run(node)]
         assert paths[item][: len(read) + 1] == [*read, trie.token[trie.leaf[item]]]
 
 
@@ -108,11 +110,21 @@ def test_an_engine_finds_the_fit_that_torch_does(
     monkeypatch.setenv("EDGE_REC_CACHE", str(tmp_path))
     monkeypatch.setattr(fitting, "_TREE_TOKENS", 30)
     stored = prompter_of(titles_gguf)
-    unfitted = replace(stored, catalog=replace(stored.catalog, fit=None))
-    serving = fitting.ServingOptions(engine)
-    found = fitting.fitted_to_file(read_gguf(titles_gguf), unfitted, dataset, serving).catalog.fit
-    assert found.scale == pytest.approx(stored.catalog.fit.scale, abs=0.011)
-    np.testing.assert_allclose(found.priors, stored.catalog.fit.priors, atol=2)
+    serving = fitting.ServingOptions(engine=engine)
+    found = fitting.fit_of_file(read_gguf(titles_gguf), stored, ScoringFit(), dataset, serving)
+    assert found.scale == pytest.approx(stored.fit.scale, abs=0.011)
+    np.testing.assert_allclose(found.priors, stored.fit.priors, atol=2)
+
+
+@pytest.mark.parametrize("at", [0, 30, 70, 120, -30])
+def test_a_damaged_file_in_the_cache_is_fitted_again(titles_gguf, monkeypatch, tmp_path, at):
+    monkeypatch.setenv("EDGE_REC_CACHE", str(tmp_path))
+    given = read_gguf(titles_gguf), prompter_of(titles_gguf), ScoringFit()
+    first = fitting.fit_of_file(*given)
+    [path] = tmp_path.glob("scoring/*")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:at] + b"\xff" * 20 + whole[at + 20 :])
+    np.testing.assert_array_equal(fitting.fit_of_file(*given).priors, first.priors)
 
 
 def test_another_history_length_fits_only_the_scale_again(
@@ -125,25 +137,27 @@ def test_another_history_length_fits_only_the_scale_again(
         [],
     )
     for history in (5, 2, 2):
-        spec, catalog = replace(stored.spec, history=history), replace(stored.catalog, fit=None)
-        unfitted = replace(stored, spec=spec, catalog=catalog)
-        fitting.with_fit(unfitted, dataset, "model", lambda t: passes.append(len(t)) or read(t))
+        shorter = replace(stored, spec=replace(stored.spec, history=history))
+        fitting.completed_fit(
+            shorter, ScoringFit(), dataset, "model", lambda t: passes.append(len(t)) or read(t)
+        )
     assert passes[1:] == [16, 16]  # The priors come first, and then 16 users for each length.
 
 
 def test_the_scale_has_the_greatest_censored_likelihood(trained_on_titles, dataset, tmp_path):
     few = replace(dataset, sequences=dict([*dataset.sequences.items()][:16]))
-    path = to_gguf(trained_on_titles, few, tmp_path / "m.gguf")
-    catalog, cases = replace(prompter_of(path).catalog, repeats=None), held_out(few, "valid")
+    prompter = prompter_of(path := to_gguf(trained_on_titles, few, tmp_path / "m.gguf"))
+    catalog, cases = prompter.catalog, held_out(few, "valid")
+    fit = fitting.fit_of_file(read_gguf(path), prompter, ScoringFit(), few)
     repeats = sum(case.target in case.history for case in cases)
-    assert catalog.fit.seen_term == pytest.approx(np.log((repeats + 1) / 17), abs=1e-3)
+    assert fit.repeats.weights[0] == pytest.approx(np.log((repeats + 1) / 17), abs=1e-3)
     forks = Forks(catalog)
     firsts = np.array([forks.choices[n][0] for n in range(len(catalog.ids))])
 
     def chances(searcher, history, scale):
-        scoring = CatalogueScoring(replace(catalog, fit=replace(catalog.fit, scale=scale)))
+        scoring = CatalogueScorer(catalog, replace(fit, scale=scale)).after(history)
         prompt = searcher.prompter.prompt(history).tokens
-        return np.exp(scoring.after(history).of_items(searcher.engine, prompt, range(len(firsts))))
+        return np.exp(item_scores(searcher.engine, scoring, prompt, range(len(firsts))))
 
     likelihoods, censored = np.zeros(3), 0
     with serve(path) as searcher:
@@ -153,7 +167,7 @@ def test_the_scale_has_the_greatest_censored_likelihood(trained_on_titles, datas
             counted = [target] if firsts[target] in likeliest else ~np.isin(firsts, likeliest)
             censored += len(counted) > 1
             for n, change in enumerate((-0.05, 0, 0.05)):
-                found = chances(searcher, history, catalog.fit.scale + change)
+                found = chances(searcher, history, fit.scale + change)
                 likelihoods[n] += np.log(found[counted].sum())
     assert likelihoods.argmax() == 1 and 0 < censored < len(cases)
 

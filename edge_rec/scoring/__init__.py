@@ -1,0 +1,1 @@
+"""How a model's logits become an item's probability."""
