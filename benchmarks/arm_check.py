@@ -17,6 +17,7 @@ from typing import Any
 from gguf import GGUFReader
 
 from edge_rec.evaluation.runs.folder import Run, read_run
+from edge_rec.evaluation.runs.records import items_of
 from edge_rec.report.stats.overlap import list_agreement
 
 ARM = Path("out/arm")
@@ -67,8 +68,8 @@ def largest_difference(ours: Run, theirs: Run) -> float:
     differences = []
     for user, line in ours.lines.items():
         other = theirs.lines[user]
-        scores = dict(zip(other["items"], other["scores"], strict=True))
-        pairs = zip(line["items"], line["scores"], strict=True)
+        scores = dict(zip(items_of(other), other["scores"], strict=True))
+        pairs = zip(items_of(line), line["scores"], strict=True)
         differences += [score - scores[item] for item, score in pairs if item in scores]
         differences.append(line["target_score"] - other["target_score"])
     return max(map(abs, differences))

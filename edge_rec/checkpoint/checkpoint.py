@@ -206,7 +206,7 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions
     spec, longest = spec_for(checkpoint, dataset, prompt), checkpoint.config.max_position_embeddings
     build = partial(build_prompter, spec, checkpoint.with_own_codes(dataset), checkpoint.tokenizer)
     prompter, fit = build(longest), checkpoint.metadata.fit
-    if fit and len(fit.priors) < len(prompter.catalog.paths.tokens):
+    if fit.priors is not None and len(fit.priors) < len(prompter.catalog.paths.tokens):
         prompter = build(longest, whole=False)  # Earlier releases cut titles inside characters.
     if checkpoint.context < prompter.longest_sequence:
         raise UserError(
@@ -215,9 +215,6 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions
             "token, which would be another model. Lower --history."
         )
     return replace(prompter, context=checkpoint.context)
-
-
-unfitted_prompter = prompter_for
 
 
 def _has_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> bool:

@@ -146,7 +146,12 @@ def _convert(
     )
     budget = budget.less_saving(checkpoint.parameters)
     job = TrainingJob(
-        prompter, dataset, options.seed, budget, resume, fit=fit.under(answering.scoring)
+        prompter,
+        dataset,
+        options.seed,
+        budget,
+        resume,
+        fit=fit.under(options.scoring or answering.scoring),
     )
     contents = with_learned_rounding(padded(contents, options), checkpoint, teacher, options, job)
     if not contents.bundle.provenance["rounding_training"]["epochs"]:

@@ -19,7 +19,7 @@ from edge_rec.conversion.options import ConvertOptions
 from edge_rec.conversion.quantize.ggml_types import quantized_among
 from edge_rec.conversion.quantize.rounding import dequantize
 from edge_rec.conversion.write.contents import Contents, LazyTensor
-from edge_rec.conversion.write.writer import write_gguf
+from edge_rec.conversion.write.writer import write_file, write_gguf
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import with_origin
@@ -113,6 +113,14 @@ def requantize(
 
     stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
     return write_gguf(contents, dataset, out, options, stated if options.quant == "same" else None)
+
+
+def rewrite(file: GgufFile, bundle: Bundle, out: Path) -> None:
+    """Write the file's tensors as they are, with another bundle."""
+    kinds = {name: tensor.type for name, tensor in file.tensors.items()}
+    stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
+    contents = contents_of_file(file, bundle, as_is=True)
+    write_file(contents, kinds, stated, out, "Recording the row's settings")
 
 
 def contents_of_file(file: GgufFile, bundle: Bundle, *, as_is: bool) -> Contents:

@@ -192,8 +192,10 @@ class EvalProtocol(Options):
         """Return a run's protocol without candidates. It leaves nothing to a file's record."""
         return cls.model_validate({**Answering().settings, **stored, "candidates": None})
 
-    def scoring_for(self, *, titles: bool) -> ScoringName:
-        return self.answering({}, titles=titles).scoring
+    @property
+    def to_record(self) -> Settings:
+        """The given settings that a file can be served with. A server has no candidates to show."""
+        return {} if self.reranks else {n: v for n, v in self.keywords.items() if n in SETTINGS}
 
     def as_stored(self) -> dict[str, object]:
         """Return the protocol as runs and packs store it, without the options that are off."""

@@ -90,12 +90,12 @@ class Device:
                 f"The disk of {self.host} is full. Free some space there, and repeat the command."
             ) from error
 
-    def ship(self, file: Path, name: str, engine: str, study_id: str) -> None:
+    def ship(self, file: Path, name: str, study_id: str) -> None:
         """Put a file where a server can load it. A running server keeps the file that it has."""
         sha256, name = file_digest(file), re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
         self.send({sha256: file})
         path = self.run("device-ship", sha256, name, study_id)["file"]
-        command = f"~/{ROOT}/bin/edge-rec serve ~/{ROOT}/{path} --engine {engine}"
+        command = f"~/{ROOT}/bin/edge-rec serve ~/{ROOT}/{path}"
         log.info("The file to ship is on %s. To serve it there as measured: %s", self.host, command)
 
     def _show(self, line: str) -> None:

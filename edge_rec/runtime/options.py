@@ -129,7 +129,7 @@ def for_new_model(
 ) -> Answering:
     """Return how the output of `compress` or `convert` answers. Their `scoring` is for titles."""
     return resolved(
-        {**asked, "scoring": scoring} if scoring and titles else asked, recorded, titles=titles
+        {"scoring": scoring, **asked} if scoring and titles else asked, recorded, titles=titles
     )
 
 

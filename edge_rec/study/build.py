@@ -24,6 +24,7 @@ from edge_rec.data.prepare import account_of, prepare, prepare_key
 from edge_rec.data.sources import load_dataset
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
+from edge_rec.runtime.options import Settings
 from edge_rec.study import steps
 from edge_rec.study.migration import was_trained_as, with_earlier_defaults
 from edge_rec.study.plan import Plan, variant_steps
@@ -85,6 +86,7 @@ class Builder:
             case steps.Convert() if self._study.obstacle and step.source == DENSE:
                 protect(source := Path(str(self._study.checkpoint)))
                 named: dict[str, Any] = {"prompt": self.prompt, "options": step.options}
+                named["answering"] = self._answering(step)
                 key = requantize_key(source, self.dataset, **named)
                 self._cache.make(
                     step.output, key, partial(requantize, source, self.dataset, **named)
@@ -114,13 +116,20 @@ class Builder:
             self._opened[output] = open_checkpoint(path, study.training.device)
         return self._opened[output]
 
+    def _answering(self, step: Step) -> Settings:
+        """Return what a file records. All variants of the model answer alike."""
+        protocol = self._study.protocol
+        is_variant = step.source != SMALL and not protocol.reranks
+        return self._plan.model.answering.settings if is_variant else protocol.to_record
+
     def _compress_or_convert(self, step: steps.Compress | steps.Convert) -> None:
         source = self._checkpoint(str(step.source))
         given: dict[str, Any] = {"prompt": PromptOptions(), "options": step.options}
-        protocol, compresses = self._study.protocol, isinstance(step, steps.Compress)
-        is_plain = protocol.search == "list" or protocol.scoring_for(titles=True) == "plain"
-        if is_plain and (compresses or step.options.training_minutes):
-            given["options"] = step.options.replace(scoring="plain")
+        scoring = self._plan.model.answering.scoring
+        if compresses := isinstance(step, steps.Compress):
+            given["options"] = step.options.replace(scoring=step.options.scoring or scoring)
+        else:
+            given["answering"] = self._answering(step)
         if step.source != SMALL:
             given |= {"prompt": self.prompt, "teacher": self.dense}
         action, key_of = (compress, compress_key) if compresses else (convert, convert_key)

@@ -65,6 +65,6 @@ def _conversion_estimate(step: steps.Convert, plan: Plan) -> Estimate:
     samples = calibration_samples(model.prompter, dataset, count, options.seed) if count else []
     estimate = conversion_estimate(model.shape, samples, options)
     first = next(each for each in plan.steps if isinstance(each, steps.Convert))
-    if step is not first or model.prompter.catalog.fit or plan.has_teacher:
+    if step is not first or model.is_fitted_file or plan.has_teacher:
         return estimate
     return estimate.after(fitting_operations(model.shape, model.prompter, dataset))

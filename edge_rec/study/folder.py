@@ -14,6 +14,7 @@ from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.writing import new_file, replace_json, write_json
 from edge_rec.report.compare import Comparison
+from edge_rec.study.ship_file import copy_as_measured
 from edge_rec.study.study_file import Study, stem_of
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,8 @@ def publish(comparison: Comparison, out: Path, models: Path, recipe: str | None 
             evaluated = models / verdict["ship"][0]["file"]
             [chosen, *_] = verdict.get("all_data_files") or [str(evaluated)]
             drafts[SHIP] = renaming.enter_context(new_file(out / SHIP))
-            shutil.copyfile(chosen, drafts[SHIP])
+            [row] = (row for row in comparison.rows if row["name"] == verdict["ship"][0]["run"])
+            copy_as_measured(Path(chosen), row, drafts[SHIP])
         if recipe:
             drafts[RECIPE] = renaming.enter_context(new_file(out / RECIPE))
             drafts[RECIPE].write_text(recipe, encoding="utf-8")

@@ -20,6 +20,7 @@ from edge_rec.study.evaluation import Evaluation
 from edge_rec.study.folder import study_id
 from edge_rec.study.pack import MANIFEST, fill_pack
 from edge_rec.study.progress import Tracker
+from edge_rec.study.ship_file import copy_as_measured
 from edge_rec.study.steps import Evaluate
 
 _RUN_FILES = (SUMMARY, USERS, TIMING)
@@ -74,5 +75,7 @@ def ship(devices: Sequence[Device], comparison: Comparison, models: Path, out: P
     for device in devices:
         if row := rows.get(chosen.get(device.host, "")):
             file = models / row["model"]
-            file = (refitted or {}).get(file.stem, file)
-            device.ship(file, out.resolve().name, str(row["engine"]), study_id(out))
+            with TemporaryDirectory(dir=out, prefix=".") as folder:
+                copy = Path(folder, file.name)
+                copy_as_measured((refitted or {}).get(file.stem, file), row, copy)
+                device.ship(copy, out.resolve().name, study_id(out))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, unfitted_prompter
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
 from edge_rec.checkpoint.opening import empty_llama, open_checkpoint
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.conversion.quantize.mixes import TABLES
@@ -17,6 +17,7 @@ from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
+from edge_rec.runtime.options import Answering, Settings
 from edge_rec.runtime.search.free_text import check_writes_lists
 from edge_rec.study.study_file import Study
 from edge_rec.training.plan import TrainingPlan, plan_training
@@ -32,8 +33,12 @@ class ModelOutline:
     """The study's prompt options, over those of its named protocol."""
     prompter: Prompter
     """For a model that is still to be trained, only its spec is exact, and not its tokens."""
+    answering: Answering
+    """How its files answer: the study's protocol, over the model's own record."""
     training: TrainingPlan | None = None
     can_be_trimmed: bool = True
+    is_fitted_file: bool = False
+    """Whether it is a GGUF file that has its fit of catalogue scoring."""
 
 
 def outline_of(study: Study, dataset: Dataset) -> ModelOutline:
@@ -50,17 +55,22 @@ def outline_of(study: Study, dataset: Dataset) -> ModelOutline:
         )
     if protocol.protocol and not dense.metadata.spec:
         prompt = prompt_under(protocol, prompt, dataset, dense.tokenizer)
-    prompter = unfitted_prompter(dense, dataset, prompt)
-    if protocol.writes_lists:
-        held = protocol.search == "held-list"
+    prompter = prompter_for(dense, dataset, prompt)
+    if (answering := _answering(study, prompter, dense.metadata.answering)).writes_lists:
+        held = answering.search == "held-list"
         check_writes_lists(dense.name, prompter.spec, dense.provenance, held=held)
-    return ModelOutline(dense, prompt, prompter)
+    return ModelOutline(dense, prompt, prompter, answering)
+
+
+def _answering(study: Study, prompter: Prompter, recorded: Settings) -> Answering:
+    return study.protocol.answering(recorded, titles=prompter.spec.item_format == "title")
 
 
 def _of_file(path: Path, study: Study, dataset: Dataset) -> ModelOutline:
     file = read_gguf(path)
     prompt = prompt_for_file(file, study.protocol, study.settings.prompt, dataset)
-    prompter = bundle_for(file, dataset, prompt).prompter
+    bundle = bundle_for(file, dataset, prompt)
+    prompter, answering = bundle.prompter, _answering(study, bundle.prompter, bundle.answering)
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     in_blocks = [name for name in shapes if name.startswith("blk.")]
     blocks = len({name.split(".")[1] for name in in_blocks})
@@ -68,7 +78,8 @@ def _of_file(path: Path, study: Study, dataset: Dataset) -> ModelOutline:
     vocabulary, width = shapes[TABLES[0]]
     feed_forward = max(1, (each_block - 4 * width**2) // (3 * width))
     shape = empty_llama(blocks, width, feed_forward, vocabulary, study.training.device)
-    return ModelOutline(shape, prompt, prompter, can_be_trimmed=not untrimmable_tensor(shapes))
+    trims = not untrimmable_tensor(shapes)
+    return ModelOutline(shape, prompt, prompter, answering, None, trims, bundle.fit.has_priors)
 
 
 def _of_training(study: Study, dataset: Dataset) -> ModelOutline:
@@ -85,4 +96,5 @@ def _of_training(study: Study, dataset: Dataset) -> ModelOutline:
     shape = plan.base or empty_llama(*sizes, study.training.device)
     context = plan.base.context if plan.base else small.context
     prompter = build_prompter(plan.spec, dataset, CheckpointTokenizer(tokenizer), context)
-    return ModelOutline(shape, study.settings.prompt, prompter, plan)
+    answering = _answering(study, prompter, plan.answering)
+    return ModelOutline(shape, study.settings.prompt, prompter, answering, plan)

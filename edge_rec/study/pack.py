@@ -14,12 +14,12 @@ from edge_rec.core.settings import Settings
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.lcrec import is_dataset_file, read_folder, write_copy
 from edge_rec.evaluation.options import EvalProtocol
-from edge_rec.runtime.options import EngineName
+from edge_rec.runtime.options import SETTINGS, EngineName
 from edge_rec.study.evaluation import Evaluation
 from edge_rec.study.steps import Evaluate
 
 MANIFEST = "pack.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _CANDIDATES = "candidates.jsonl"
 
 _Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^/.\x00][^/\x00]*$")]
@@ -62,7 +62,9 @@ def fill_pack(
         failed=failed,
         sha256={file.name: file_digest(file) for file in sorted(folder.iterdir())},
     )
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.model_dump()})
+    # A setting that was not given stays out, so that each file's own record decides it.
+    stored = manifest.model_dump(exclude={"protocol": set(SETTINGS) - protocol.model_fields_set})
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **stored})
     return manifest.sha256
 
 

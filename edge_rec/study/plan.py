@@ -49,6 +49,9 @@ class Plan:
 def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
     """Return the plan of a study whose folder is `out`. Planning writes nothing."""
     model = outline_of(study, dataset)
+    if model.answering.exclude_seen:  # The baselines share a filter that the model records.
+        protocol = study.settings.protocol.replace(exclude_seen=True)
+        study = replace(study, settings=study.settings.model_copy(update={"protocol": protocol}))
     variants = _variants(study, model, dataset)
     files = len(variants) + len(study.on_llama) + study.searches
 
@@ -110,9 +113,13 @@ def _trimming_keeps_lists(study: Study, model: ModelOutline, dataset: Dataset) -
     all items alike only if each is one token. Written lists and other prompts may use any token.
     """
     protocol, prompter = study.protocol, model.prompter
-    if protocol.writes_lists or protocol.preset.decoding != "catalogue" or dataset.prompted_cases:
+    if (
+        model.answering.writes_lists
+        or protocol.preset.decoding != "catalogue"
+        or dataset.prompted_cases
+    ):
         return False
-    scoring = protocol.scoring_for(titles=prompter.spec.item_format == "title")
+    scoring = model.answering.scoring
     return model.can_be_trimmed and (scoring == "catalogue" or prompter.longest_path == 1)
 
 

@@ -45,11 +45,11 @@ def request_cost(model: ModelOutline, dataset: Dataset, protocol: EvalProtocol) 
     histories = [catalog.known_numbers(c.history) for c in held_out(dataset, "valid", _SAMPLE)]
     prompt = fmean([len(prompter.prompt(items).tokens) for items in histories if items] or [1])
     length = catalog.paths.lengths.mean()
-    search = scored = 0.6 * protocol.beams * (length - 1)
-    if protocol.writes_lists:
-        written = min(protocol.list_length * length, protocol.list_tokens)
+    search = scored = 0.6 * model.answering.beams * (length - 1)
+    if model.answering.writes_lists:
+        written = min(protocol.list_length * length, model.answering.list_tokens)
         search = scored = _COST_OF_DECODING * written
-    elif protocol.scoring_for(titles=prompter.spec.item_format == "title") == "catalogue":
+    elif model.answering.scoring == "catalogue":
         scored = _FORKS_A_RESULT * protocol.list_length
         search = scored * length / 3
     head = config.vocab_size * config.hidden_size
@@ -89,7 +89,11 @@ def batch_for(study: Study, model: ModelOutline) -> int:
     A memory budget is judged on the peak over all users, which is a single request's only at 1.
     """
     protocol = study.protocol
-    if protocol.writes_lists or protocol.preset.decoding != "catalogue" or study.budgets.memory:
+    if (
+        model.answering.writes_lists
+        or protocol.preset.decoding != "catalogue"
+        or study.budgets.memory
+    ):
         return 1
     return _BATCH_WITHOUT_SEARCH if model.prompter.longest_path == 1 else _BATCH
 

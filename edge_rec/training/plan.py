@@ -40,6 +40,11 @@ class TrainingPlan:
     teacher: Checkpoint | None = None
 
     @property
+    def answering(self) -> dict[str, str]:
+        """The settings that the trained model records."""
+        return {"search": "list"} if self.options.for_lists else {}
+
+    @property
     def needs_teacher(self) -> bool:
         """Tell whether it learns from a small model that is still to be trained."""
         return isinstance(self.recipe, FineTuneRecipe) and self.recipe.teacher and not self.teacher

@@ -180,7 +180,7 @@ def _train(
             provenance,
             codes,
             fit,
-            {"search": "list"} if plan.options.for_lists else {},
+            plan.answering,
         ).write(folder)
     resume.clear()
     if kept_base := bool(plan.base and not end.chosen_epoch):

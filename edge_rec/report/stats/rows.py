@@ -7,8 +7,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.provenance import CompressionRecord
 from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
 from edge_rec.evaluation.metrics import mean_metrics, metrics_of
-from edge_rec.evaluation.runs.folder import Run, is_same_model, line_hits
-from edge_rec.evaluation.runs.records import RunSummary
+from edge_rec.evaluation.runs.folder import Run, is_same_model
+from edge_rec.evaluation.runs.records import RunSummary, line_hits
 from edge_rec.report.records import PairedFigures, Row, as_row, with_joined
 from edge_rec.report.stats.overlap import coverage, list_agreement, listed_users
 from edge_rec.report.stats.paired import FEWEST_DIFFERING, Difference, common_users, run_difference
