@@ -37,6 +37,11 @@ def lines_of(folder):
     return [json.loads(line) for line in Path(folder, "users.jsonl").read_text().splitlines()]
 
 
+def scoring_of(folder):
+    """Before version 3, every scoring was plain."""
+    return json.loads(Path(folder, "summary.json").read_text())["protocol"].get("scoring", "plain")
+
+
 def unshared(items, scores, model):
     """Items 7 and 8 have one title. A release gave its whole probability to each."""
     scored = dict(zip(items, scores, strict=True))
@@ -92,9 +97,9 @@ def test_a_gguf_file_and_its_checkpoint_give_the_stored_lists(run, release, mode
         run(f"convert checkpoints/{model} --data dataset --quant f32 --out new/{model}.gguf")
         folders.append("new")
     for folder in folders:
-        out = f"new/{folder}"
+        out, scoring = f"new/{folder}", scoring_of(f"runs/{model}")
         outcome = run(
-            f"eval {folder}/{model}.gguf --data dataset --users 8 --scoring plain --out {out}"
+            f"eval {folder}/{model}.gguf --data dataset --users 8 --scoring {scoring} --out {out}"
         )
         assert "Warning" not in outcome.err
         assert_same_lists(out, release / "runs" / model)
@@ -123,7 +128,7 @@ def test_a_dataset_with_listed_cases_gives_the_stored_lists(run, release):
 def test_the_python_api_gives_the_stored_lists(release, model):
     line = lines_of(f"runs/{model}")[0]
     with Recommender(
-        f"gguf/{model}.gguf", engine=None, threads=1, beams=20, scoring="plain"
+        f"gguf/{model}.gguf", engine=None, threads=1, beams=20, scoring=scoring_of(f"runs/{model}")
     ) as recommender:
         found = recommender.recommend(
             history=line["recent"], k=10, exclude_seen=False, allowed=None, excluded=["none"]
