@@ -4,12 +4,12 @@ from edge_rec.core.reading import digest
 
 REVISIONS = {
     "prepare": 3,
-    "train": 5,
+    "train": 6,
     "sasrec": 1,
-    "compress": 4,
-    "convert": 4,
+    "compress": 5,
+    "convert": 5,
     "read_back": 3,
-    "evaluate": 5,
+    "evaluate": 6,
     "search": 3,
 }
 """Raise a step's revision when the same options and inputs give another output. Studies then run
