@@ -16,12 +16,14 @@ from edge_rec.training.recipe import built_in
 
 _SECONDS_TO_START = 2.0
 _REQUESTS_A_ROUND = 5
+_ROWS_TO_DECIDE, _SHARE_TO_RANK = 3, 0.4
+"""The target's rank alone takes this share of the time of a list."""
 _MOST_SCORED_USERS, _SHARE_TO_SCORE = 1000, 0.5
 """For expected retention, the reference scores the listed items in this share of a request."""
 
 
 def step_seconds(plan: Plan) -> dict[str, float]:
-    """Return the seconds of each step by its name. A training counts with all of its minutes."""
+    """Return the seconds of each step by its name. A time limit counts in full."""
     return {step.name: round(_SECONDS_TO_START + _seconds(step, plan), 1) for step in plan.steps}
 
 
@@ -49,7 +51,12 @@ def _seconds(step: Step, plan: Plan) -> float:
         case steps.Convert() if step.source != SMALL:
             return _conversion_estimate(step, plan).seconds(shape.device)
         case steps.Evaluate() if not step.is_baseline:
-            return plan.users * request
+            lists = plan.evaluation.protocol.lists
+            ranks = 0 if lists is None else max(0, plan.users - lists)
+            return (plan.users - ranks + _SHARE_TO_RANK * ranks) * request
+        case steps.AddUsers():
+            ranks = _ROWS_TO_DECIDE * (step.most - step.first) * _SHARE_TO_RANK * request
+            return min(step.seconds, ranks)
         case steps.Time():
             requests = max(step.fewest_requests, _REQUESTS_A_ROUND * plan.evaluation.rounds)
             return plan.files * requests * request

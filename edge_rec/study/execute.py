@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from edge_rec.core.flag import flag_name
 from edge_rec.remote.device import Device
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import Comparison, compare
+from edge_rec.report.records import Row
 from edge_rec.report.render.notes import search_notes
 from edge_rec.report.stats.device_rows import DeviceRuns, name_in_study
 from edge_rec.runtime.files.gguf_file import is_gguf
@@ -17,6 +19,7 @@ from edge_rec.study.build import Builder
 from edge_rec.study.choose.search import SearchResult, search_under_budgets
 from edge_rec.study.evaluation import evaluate_row, time_rows
 from edge_rec.study.folder import RECIPE
+from edge_rec.study.more_users import next_round, stored_users
 from edge_rec.study.on_device import measure_rows
 from edge_rec.study.plan import Plan, model_steps, row_steps
 from edge_rec.study.progress import Tracker
@@ -42,6 +45,8 @@ class Executor:
         self._variants = plan.variants
         self._searched: SearchResult | None = None
         self._measured: list[DeviceRuns] = []
+        self._scored: list[Row] = []
+        """The rows of a comparison for which expected retention was computed."""
         self.recipe: str | None = None
         """After a search, the recipe of the file to ship."""
 
@@ -58,7 +63,9 @@ class Executor:
         plan, tracker, devices = self.plan, self.tracker, self._devices
         match step:
             case steps.Evaluate():
-                evaluate_row(step, plan.evaluation, tracker.out, plan.execution, self._rebuild)
+                self._evaluate(step)
+            case steps.AddUsers():
+                self._add_users(step)
             case steps.CheckBaselines():
                 _warn_of_baselines(compare(tracker.runs, Budgets()))
             case steps.Search():
@@ -77,16 +84,49 @@ class Executor:
             case _:
                 self._builder.execute(step)
 
+    def _evaluate(self, step: steps.Evaluate, users: int = 0) -> None:
+        """Evaluate a row, or continue it up to `users`. It keeps those that `AddUsers` gave it."""
+        evaluation, out = self.plan.evaluation, self.tracker.out
+        rebuilds = self._rebuild and not users
+        if self.plan.adds_users and not rebuilds:
+            users = max(users, self.plan.users, stored_users(out / step.output))
+            evaluation = replace(evaluation, protocol=evaluation.protocol.replace(users=users))
+        evaluate_row(step, evaluation, out, self.plan.execution, rebuilds)
+
+    def _add_users(self, step: steps.AddUsers) -> None:
+        budgets = replace(self._study.budgets, latency=None, memory=None)  # They are not timed yet.
+        preferred = self._searched.proposed() if self._searched else ()
+        while True:
+            comparison = compare(
+                self.tracker.runs,
+                budgets,
+                dataset=None if self._scored else self.plan.evaluation.dataset,
+                preferred=preferred,
+                earlier=self._scored_rows,
+            )
+            self._scored = [entry.row for entry in comparison.entries]
+            if not (wanted := next_round(comparison, step)):
+                return
+            for row in self.tracker.finished:
+                if row.row in wanted:
+                    self.tracker.attempt(row, partial(self._evaluate, users=wanted[row.row]))
+
+    @property
+    def _scored_rows(self) -> list[Row]:
+        return [row for row in self._scored if row["name"] not in self.tracker.failed_rows]
+
     def _compare(self) -> None:
         study, searched, measured = self._study, self._searched, self._measured
         if searched:
             measured = [each._replace(preferred=searched.proposed(each.host)) for each in measured]
+        is_scored = any("expected_retained" in row for row in self._scored)
         comparison = compare(
             self.tracker.runs,
             searched.budgets if searched else study.budgets,
             self.tracker.failed_rows,
-            dataset=None if study.is_repetition else self.plan.evaluation.dataset,
+            dataset=None if is_scored or study.is_repetition else self.plan.evaluation.dataset,
             preferred=searched.proposed() if searched else (),
+            earlier=self._scored_rows,
             devices=measured,
         )
         if study.checkpoint and not study.obstacle:

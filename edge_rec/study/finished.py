@@ -34,7 +34,8 @@ def pack_finished(out: Path, pack: Path, data: str | None, index: Path | None) -
         first = next(iter(summaries.values()))
         if isinstance(first["protocol"].get("candidates"), str):
             raise UserError(f"{out} has a file of candidates. Repeat its command with --pack.")
-        protocol = EvalProtocol.model_validate(first["protocol"])
+        fewest = min(summaries.values(), key=lambda summary: summary["users"])["protocol"]
+        protocol = EvalProtocol.model_validate({**first["protocol"], "users": fewest["users"]})
         evaluation = Evaluation(out, _dataset(out, first, data, index), protocol, ROUNDS)
         verdict = stored["verdict"]
         is_refitted = verdict["ship"] and verdict.get("all_data_files") and (out / SHIP).is_file()

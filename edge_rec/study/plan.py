@@ -42,6 +42,10 @@ class Plan:
     request: sizing.RequestCost
 
     @property
+    def adds_users(self) -> bool:
+        return any(isinstance(step, steps.AddUsers) for step in self.steps)
+
+    @property
     def has_teacher(self) -> bool:
         return isinstance(self.steps[0], steps.TrainTeacher)
 
@@ -58,8 +62,13 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
     request = sizing.request_cost(model, dataset, study.protocol)
     protocol, each = study.protocol, request.seconds()
     everyone = len(held_out(dataset, protocol.split))
-    if study.picks_users and (first := sizing.first_users(study, each, files)) < everyone:
+    first, more_users = sizing.first_users(study, each, files), list[Step]()
+    if protocol.lists is None and model.prompter.longest_path > 1:  # One token needs no search.
+        protocol = protocol.replace(lists=first)
+    if study.picks_users and first < everyone:
         protocol = protocol.replace(users=first)
+        if (seconds := sizing.seconds_for_more_users(study, files * first * each)) > 0:
+            more_users = [steps.AddUsers("add users", first=first, most=everyone, seconds=seconds)]
     users = min(protocol.users or everyone, everyone)
     rounds, requests = study.settings.rounds, requests_for(study.budgets)
     evaluation, execution = Evaluation(out, dataset, protocol, rounds, requests), study.execution
@@ -78,6 +87,7 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
         *[steps.Search("search")] * study.searches,
         *row_steps(variants[1:], study),
         *(_evaluation(f"{name}-llama", name, "llama") for name in study.on_llama),
+        *more_users,
         steps.Time("time the files", fewest_requests=requests),
         steps.Compare("compare"),
         *[steps.Refit("refit on all the data")] * study.settings.model.all_data,
@@ -112,15 +122,10 @@ def _trimming_keeps_lists(study: Study, model: ModelOutline, dataset: Dataset) -
     Catalogue scoring reads no other token. Plain scoring normalises over all of them, which moves
     all items alike only if each is one token. Written lists and other prompts may use any token.
     """
-    protocol, prompter = study.protocol, model.prompter
-    if (
-        model.answering.writes_lists
-        or protocol.preset.decoding != "catalogue"
-        or dataset.prompted_cases
-    ):
+    answering, is_open = model.answering, study.protocol.preset.decoding != "catalogue"
+    if answering.writes_lists or is_open or dataset.prompted_cases or not model.can_be_trimmed:
         return False
-    scoring = model.answering.scoring
-    return model.can_be_trimmed and (scoring == "catalogue" or prompter.longest_path == 1)
+    return answering.scoring == "catalogue" or model.prompter.longest_path == 1
 
 
 def _baselines(study: Study, dataset: Dataset) -> list[str]:

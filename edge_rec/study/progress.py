@@ -32,7 +32,7 @@ Watcher = Callable[[StudyProgress], None]
 
 
 class Tracker:
-    """Runs each step once, and tells the watcher whenever the state of the plan changes."""
+    """Runs steps, and tells the watcher whenever the state of the plan changes."""
 
     def __init__(
         self, out: Path, watch: Watcher = lambda _: None, *, needs_reference: bool = True
@@ -92,6 +92,7 @@ class Tracker:
         try:
             self.run(step, action)
         except (UserError, MemoryError) as error:
+            self._done.discard(step.output)
             self._causes[step.output] = cause = cause_of_failure(error)
             reference = self.evaluations[0].row
             if self._needs_reference and reference in self.failed_rows:

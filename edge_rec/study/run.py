@@ -92,9 +92,10 @@ def _estimate(plans: Sequence["Plan"]) -> dict[str, Any]:
 def _announce(plans: Sequence["Plan"]) -> None:
     plan = plans[0]
     log.info(
-        "All the steps should take %s %s on this machine, with %s users for every row (--users).",
-        "at most about" if plan.model.training else "about",
+        "All the steps should take %s %s on this machine, with %s users for every row%s (--users).",
+        "up to" if plan.model.training or plan.adds_users else "about",
         *(amount_of_time(_estimate(plans)["seconds"]), f"{plan.users:,}"),
+        " and more where they decide" * plan.adds_users,
     )
 
 

@@ -22,7 +22,7 @@ _FEWEST_USERS, _FEWEST_IF_SHORT_OF_TIME = 200, 40
 """The first is what expected retention needs."""
 _FREE_SECONDS = 10
 """A quick model gets as many users for each row as it answers in this time."""
-_TIMING_SECONDS = 240
+_TIMING_SECONDS, _SECONDS_FOR_MORE_USERS = 240, 600
 _SEARCH_MINUTES, _SEARCH_MINUTES_IF_LARGE = 10, 30
 _SECONDS_A_WORKER = 2
 """A worker with less work than this is not worth its start."""
@@ -57,12 +57,25 @@ def request_cost(model: ModelOutline, dataset: Dataset, protocol: EvalProtocol) 
 
 
 def first_users(study: Study, seconds_each: float, files: int) -> int:
-    """Return how many users every row gets, with whole lists."""
+    """Return how many users get whole lists. If the plan picks the users, every row has these."""
     users = max(_FEWEST_USERS, _rounded(_FREE_SECONDS / seconds_each))
-    if study.checkpoint and study.picks_users and (minutes := study.settings.budgets.minutes):
-        affordable = _rounded(60 * minutes / (files * seconds_each))
+    if seconds := _given_seconds(study):
+        affordable = _rounded(seconds / (files * seconds_each))
         return min(users, max(affordable, _FEWEST_IF_SHORT_OF_TIME))
     return users
+
+
+def seconds_for_more_users(study: Study, seconds_so_far: float) -> float:
+    """Return the time for the users that decide the verdict. A slow model gets as long again."""
+    if seconds := _given_seconds(study):
+        return min(seconds - seconds_so_far, _SECONDS_FOR_MORE_USERS)
+    return max(seconds_so_far, _SECONDS_FOR_MORE_USERS)
+
+
+def _given_seconds(study: Study) -> float:
+    """Return --minutes in seconds, if they also limit the evaluation of a given model."""
+    minutes = study.settings.budgets.minutes
+    return 60 * minutes if minutes and study.checkpoint and study.picks_users else 0
 
 
 def _rounded(count: float) -> int:
@@ -88,12 +101,8 @@ def batch_for(study: Study, model: ModelOutline) -> int:
 
     A memory budget is judged on the peak over all users, which is a single request's only at 1.
     """
-    protocol = study.protocol
-    if (
-        model.answering.writes_lists
-        or protocol.preset.decoding != "catalogue"
-        or study.budgets.memory
-    ):
+    is_open = study.protocol.preset.decoding != "catalogue"
+    if model.answering.writes_lists or is_open or study.budgets.memory:
         return 1
     return _BATCH_WITHOUT_SEARCH if model.prompter.longest_path == 1 else _BATCH
 

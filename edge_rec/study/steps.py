@@ -102,6 +102,16 @@ class CheckBaselines(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AddUsers(Step):
+    """Continues the rows that the verdict is about, from their `first` users up to `most`."""
+
+    stage = "compare"
+    first: int
+    most: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Time(Step):
     """Measures the latency of single requests, here or on the devices."""
 
