@@ -1,5 +1,6 @@
 """Hybrid and recurrent models, whose beams copy a state, against transformers."""
 
+import json
 import random
 from contextlib import closing
 from dataclasses import replace
@@ -140,7 +141,8 @@ def test_run_says_that_there_is_no_svd_and_compares_the_quantizations(cli, built
     outcome = cli("run", built("granitehybrid")[1], *flags)
     said = "SVD is not available for a model with the architecture 'granitehybrid'"
     assert said in " ".join(outcome.err.split())
-    files = [row for row in outcome.json["runs"] if row.get("file_bytes")]
+    result = json.loads(outcome.out)
+    files = [row for row in result["runs"] if row.get("file_bytes")]
     assert [row["name"] for row in files] == ["dense-q8_0", "dense-q4_0"]
     assert {(row["engine"], row["origin"]) for row in files} == {("llama", files[0]["origin"])}
-    assert not outcome.json["failed"]
+    assert not result["failed"]

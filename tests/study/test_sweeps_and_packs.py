@@ -76,7 +76,7 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
             self._process.send_signal(signal.SIGSEGV)
         return answer(self, job)
 
-    variants = 'variant = [{quant = ["f16", "q8_0", "q4_0"]}, {method = "svd", keep = 0.01}]'
+    variants = 'variant = [{}, {quant = "q8_0"}, {method = "svd", keep = 0.01}, {quant = "q4_0"}]'
     arguments = ("run", write_study(tmp_path, data, dense, variants), "--out", tmp_path / "out")
     with monkeypatch.context() as patch:
         patch.setattr("edge_rec.evaluation.workers.process.subprocess", subprocess)
@@ -94,13 +94,13 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
         "similar",
     ]
     # The live table, as it stood above the last row's progress bar.
-    frame = drawn.rpartition("evaluate 2/7")[2].partition("Evaluating markov")[0]
+    frame = drawn.rpartition("evaluate 4/5")[2].partition("Evaluating dense-q4_0")[0]
     live = {
         name: cells[:2] for name, *cells in map(str.split, filter(str.strip, frame.split("\n")))
     }
-    for row in result["runs"][:3]:
+    for row in (result["runs"][0], *result["runs"][2:]):
         assert live[row["name"]] == [f"{row['metrics'][name]:.4f}" for name in ("HR@10", "NDCG@10")]
-    assert (live["dense-q8_0"], live["svd-0.01-f16"], live["markov"]) == (
+    assert (live["dense-q8_0"], live["svd-0.01-f16"], live["dense-q4_0"]) == (
         ["failed"],
         ["failed"],
         [],
