@@ -102,7 +102,9 @@ def evaluate(
             progress.task(f"Evaluating {out.resolve().name}", len(whole.cases), "users") as update,
         ):
             earlier = journal.earlier if known else None
-            monitor = ConditionMonitor(earlier, shared=not execution.single_request)
+            monitor = ConditionMonitor(
+                earlier, shared=not execution.single_request, server_bytes=evaluated.server_bytes
+            )
             began = time.monotonic()
             for lines, usage in _replies(pool, whole, budget):
                 for line in lines:
@@ -129,6 +131,7 @@ def evaluate(
             **summarise(path.name if path else evaluated.name, dataset, stated, totals),
             **evaluated.facts,
             **pool.description,
+            "server_bytes": evaluated.server_bytes,
             "users_asked": len(cases),
             "users_per_second": rate,
             "single_request": single_request,

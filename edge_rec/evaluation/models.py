@@ -20,6 +20,7 @@ from edge_rec.data.dataset import Case, Dataset, Split
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.baselines.counts import BASELINES, CountRanker, baseline_counts
 from edge_rec.evaluation.baselines.similar import SimilarRanker
+from edge_rec.evaluation.latency.server_memory import server_bytes
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.protocols.models import open_code_ranker, own_prompts_of, reranker
 from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompter_under, reranking_for
@@ -56,6 +57,8 @@ class EvaluatedModel:
     path: Path | None = None
     memory: int = 0
     """This is the least that one process needs to serve it."""
+    server_bytes: int = 0
+    """What `serve` needs beyond the process that is measured."""
     asked: str | None = None
     """Without a file, this is a digest of the texts that its lists depend on."""
     answering: Answering | None = None
@@ -177,6 +180,7 @@ def _language_model(
         facts,
         path,
         least_memory(file, serving),
+        server_bytes(prompter.catalog),
         answering=serving,
         known=None if known >= dataset.occurring else known,
         answers=_answers(prompter) if serving.by_answer else None,

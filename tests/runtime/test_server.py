@@ -3,11 +3,8 @@
 import hashlib
 import json
 import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -24,27 +21,7 @@ from edge_rec.lists.lookup import Lookup
 from edge_rec.runtime import connections
 from edge_rec.runtime.requests import LONGEST_REQUEST, MOST_NAMES, RequestHandler
 from edge_rec.runtime.server import new_app
-
-
-@contextmanager
-def server(path, *flags):
-    command = [
-        sys.executable,
-        "-m",
-        "edge_rec",
-        "serve",
-        path,
-        "--port",
-        "0",
-        "--threads",
-        "1",
-        *flags,
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"http://127.0.0.1:\d+", process.stderr.readline())[0], process
-        finally:
-            process.kill()
+from tests.support.processes import server
 
 
 @pytest.fixture(scope="module")

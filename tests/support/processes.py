@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 from edge_rec.evaluation.runs.folder import read_run
 
@@ -34,3 +36,12 @@ def lists_of(run):
     """All of a run that must not depend on how it came about, in its order."""
     kept = ("user", "items", "scores", "target_score", "recent")
     return [[line.get(key) for key in kept] for line in read_run(run).lines.values()]
+
+
+@contextmanager
+def server(path, *flags):
+    with start("serve", path, "--port", 0, "--threads", 1, *flags) as process:
+        try:
+            yield re.search(r"http://127.0.0.1:\d+", process.stderr.readline())[0], process
+        finally:
+            process.kill()

@@ -25,10 +25,13 @@ class ConditionMonitor:
     """Reads the sensors and the worker's usage between requests, never during one.
 
     `earlier` is the report of a run that now resumes. `shared` says that requests do not have the
-    machine to themselves.
+    machine to themselves. `server_bytes` is added to the worker's memory.
     """
 
-    def __init__(self, earlier: Conditions | None = None, *, shared: bool = False) -> None:
+    def __init__(
+        self, earlier: Conditions | None = None, *, shared: bool = False, server_bytes: int = 0
+    ) -> None:
+        self._server_bytes = server_bytes
         self._maxima: dict[str, Any] = {"peak_rss_bytes": 0, "swapping": False, "paging": False}
         self._maxima |= dict.fromkeys(("celsius", "throttled", "under_voltage"), UNAVAILABLE)
         self._maxima |= earlier or {}
@@ -37,7 +40,7 @@ class ConditionMonitor:
         self._first, self._swap, self._due = read_sensors(), _swap_used(), 0.0
 
     def note(self, usage: Usage, *, last: bool = False) -> None:
-        self._keep_max("peak_rss_bytes", usage.peak_rss_bytes)
+        self._keep_max("peak_rss_bytes", usage.peak_rss_bytes + self._server_bytes)
         self._keep_max("paging", usage.major_faults > _HARMLESS_FAULTS)
         self._keep_max("swapping", (usage.swapped_bytes or 0) > _HARMLESS_SWAP)
         if last or time.monotonic() >= self._due:

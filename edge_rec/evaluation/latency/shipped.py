@@ -8,6 +8,7 @@ import numpy as np
 from edge_rec.core.errors import UserError
 from edge_rec.core.machine import default_threads
 from edge_rec.data.dataset import Case
+from edge_rec.evaluation.latency.server_memory import server_bytes
 from edge_rec.evaluation.models import EvaluatedModel
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.rankers import file_ranker
@@ -31,6 +32,7 @@ def shipped_model(
         {"threads": serving.threads or default_threads()},
         path,
         least_memory(file, serving),
+        server_bytes(bundle.prompter.catalog),
         answering=serving,
     )
 

@@ -48,11 +48,14 @@ class _TimedModel:
     evaluated: EvaluatedModel
     seconds: float
     """The time of a typical request, as last measured."""
-    monitor: ConditionMonitor = field(default_factory=ConditionMonitor)
+    monitor: ConditionMonitor = field(init=False)
     worker: Worker | None = None
     rounds: list[list[float]] = field(default_factory=list)
     description: WorkerFacts = field(default_factory=WorkerFacts)
     power: Power | None = None
+
+    def __post_init__(self) -> None:
+        self.monitor = ConditionMonitor(server_bytes=self.evaluated.server_bytes)
 
     @property
     def exclude_seen(self) -> bool:

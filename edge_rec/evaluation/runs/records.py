@@ -175,6 +175,7 @@ class RunSummary(Figures, ModelFacts, WorkerFacts, EvalFacts):
     dataset: DatasetRecord
     protocol: ProtocolRecord
     origin: NotRequired[str]
+    server_bytes: NotRequired[int]
     users_sha256: NotRequired[str]
     users_without_list: NotRequired[int]
     unknown_items: NotRequired[UnknownItems]
