@@ -81,7 +81,9 @@ def time_rows(evaluation: Evaluation, tracker: Tracker, execution: ExecutionOpti
     runs = [tracker.out / step.output for step in tracker.finished if step.engine]
     threads = None if execution.workers > 1 else execution.threads
     fewest = evaluation.fewest_requests
-    if not evaluation.rounds and all(read_summary(run)["users"] >= fewest for run in runs):
+    lists = evaluation.protocol.lists  # A rank without its list is no request that is served.
+    served = [read_summary(run)["users"] for run in runs] + ([] if lists is None else [lists])
+    if not evaluation.rounds and min(served, default=fewest) >= fewest:
         return
     options = TimeOptions(rounds=evaluation.rounds or FEWEST_ROUNDS, threads=threads)
     try:
