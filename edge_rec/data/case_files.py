@@ -19,6 +19,7 @@ from edge_rec.data.raw.chat_cases import has_chat_cases, read_chat_cases
 from edge_rec.data.raw.info_file import ItemInfo, read_info_file
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.split_files import SplitRows, has_histories
+from edge_rec.data.raw.video_ids import VideoMap, video_map_beside
 from edge_rec.data.split import MIN_ITEMS
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ def read_case_file(path: Path, *, has_index: bool) -> Dataset:
     protect(path)
     name = _TEST.sub("", path.name.partition(".")[0]).strip("_-") or "test"
     if has_chat_cases(path):
-        dataset = _from_cases_alone(name, read_chat_cases(path), path)
+        videos = VideoMap(found) if (found := video_map_beside(path)) else None
+        name += "-by-pid" if videos else "-by-code"
+        dataset = _from_cases_alone(name, read_chat_cases(path, videos), path)
         return replace(dataset, codes={item: tokens_of(item) for item in dataset.items})
     if not has_histories(path):
         raise UserError(

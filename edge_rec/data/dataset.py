@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 Split = Literal["test", "valid"]
 Messages = tuple[tuple[str, str], ...]
 """Each chat message is a role and a text."""
+UNREACHABLE = "video id "
+"""This begins a target that no code stands for. It counts as a miss, and is in no catalogue."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class HeldOut:
         valid, test = self.cases["valid"], self.cases["test"]
         known = valid if self.is_by_date else valid + test
         histories = {id(case.history): case.history for case in valid + test}
-        return frozenset().union(*histories.values(), *(case.targets for case in known))
+        targets = (t for case in known for t in case.targets if not t.startswith(UNREACHABLE))
+        return frozenset(targets).union(*histories.values())
 
     def json_pieces(self) -> Iterator[str]:
         """Yield the JSON that the fingerprint covers. It spells out every shared history."""

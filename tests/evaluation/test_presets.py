@@ -198,7 +198,7 @@ def test_openonerec(cli, shop, theirs, tmp_path):
         cli("convert", folder, *flags, "--quant", "f32", "--out", tmp_path / "m.gguf").status == 0
     )
     flags += ("--protocol", "openonerec", "--out", tmp_path / "run")
-    assert "by semantic code" in " ".join(cli("eval", tmp_path / "m.gguf", *flags).out.split())
+    assert "video-by-code" in " ".join(cli("eval", tmp_path / "m.gguf", *flags).out.split())
     run, found = read_run(tmp_path / "run"), {1: [], 32: []}
     for uid, (turns, answer) in enumerate(rows):
         messages = [{"role": role, "content": text} for role, text in turns]
@@ -222,6 +222,38 @@ def test_openonerec(cli, shop, theirs, tmp_path):
     assert_same_figures(run, expected | {f"HR@{k}": np.mean(np.ceil(found[k])) for k in found})
     assert 0 < expected["Recall@32"] < run.summary["metrics"]["HR@32"]
     assert str(run.metric) == "Recall@32"
+
+    # With their map, a listed code stands for its most popular video. Users watched video 1 or 2.
+    def key(code):
+        return sum(int(n) * 8192**p for p, n in enumerate(re.findall(r"\d+", code)[::-1]))
+
+    codes = {code_of(shop, item) for item in shop.codes}
+    videos = {
+        key(c): [{"pid": 10 * key(c) + n, "count_after_downsample": n} for n in (1, 2)]
+        for c in codes
+    }
+    watched = [
+        [
+            10 * key(c) + 1 + (uid + n) % 2
+            for n, c in enumerate(re.findall(r"\|>(<a.*?)<\|", answer))
+        ]
+        for uid, (_, answer) in enumerate(rows)
+    ]
+    (tmp_path / "b" / "video").mkdir(parents=True)
+    (tmp_path / "b" / "sid2pid.json").write_text(json.dumps(videos))
+    by_pid = write_openonerec(rows, tmp_path / "b/video/video_test.parquet", videos=watched)
+    assert (
+        cli(
+            "eval", tmp_path / "m.gguf", "--data", by_pid, *flags[2:4], "--out", tmp_path / "p"
+        ).status
+        == 0
+    )
+    shares = [
+        len({10 * key(c) + 2 for c in line["items"] if c in codes} & {*own}) / len({*own})
+        for line, own in ((run.lines[str(uid)], own) for uid, own in enumerate(watched))
+    ]
+    assert 0 < np.mean(shares) < expected["Recall@32"]
+    assert_same_figures(read_run(tmp_path / "p"), {"Recall@32": np.mean(shares)})
 
     # Under edge-rec's own protocol too, each case is asked with its own prompt.
     assert cli("eval", tmp_path / "m.gguf", *flags[:2], "--out", tmp_path / "ours").status == 0

@@ -47,13 +47,16 @@ def openonerec_rows(dataset, users):
     return rows
 
 
-def write_openonerec(rows, path, *, as_json=True):
+def write_openonerec(rows, path, *, as_json=True, videos=None):
     cell = json.dumps if as_json else lambda value: value
     messages = [
         cell([{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns])
         for turns, _ in rows
     ]
-    metadata = [cell({"answer": answer, "uid": uid}) for uid, (_, answer) in enumerate(rows)]
+    metadata = [
+        cell({"answer": answer, "uid": uid} | ({"answer_pid": videos[uid]} if videos else {}))
+        for uid, (_, answer) in enumerate(rows)
+    ]
     polars.DataFrame({"messages": messages, "metadata": metadata}).write_parquet(path)
     return path
 

@@ -14,6 +14,7 @@ from edge_rec.data.code_text import codes_in
 from edge_rec.data.dataset import Case, Messages
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.records import read_parquet
+from edge_rec.data.raw.video_ids import VideoMap
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def has_chat_cases(path: Path) -> bool:
     return first_bytes(path) == b"PAR1" and all(read_parquet(path, _ROLES).columns)
 
 
-def read_chat_cases(path: Path) -> tuple[Case, ...]:
+def read_chat_cases(path: Path, videos: VideoMap | None = None) -> tuple[Case, ...]:
     """Return a case for each row that has messages and an answer. An item's id is its code."""
     cases, counts, skipped = list[Case](), Counter[str](), list[int]()
     for row, cells in read_parquet(path, _ROLES).rows:
@@ -38,6 +39,10 @@ def read_chat_cases(path: Path) -> tuple[Case, ...]:
             raise UserError(f"{where}: its messages hold no semantic code, so it has no history.")
         user = str(f"row {row}" if metadata.get("uid") is None else metadata["uid"])
         counts[user] += 1
+        if videos:
+            ids = _parsed(metadata.get("answer_pid") or metadata.get("answer_iid"))
+            if not isinstance(ids, list) or not (targets := videos.targets(targets, ids)):
+                raise UserError(f"{where} has no answer_pid. To score by code, move the map away.")
         first, *more = dict.fromkeys(targets)
         cases.append(Case(user, (*history,), first, (*more,), counts[user], messages=messages))
     if not cases:

@@ -47,5 +47,4 @@ def protocol_label(stored: Mapping[str, object]) -> str:
     own = {"length_penalty": 0, "prior_weight": 0, **preset_named(name).options}
     stated_anyway = ("metric", "candidates", "cutoffs")
     changed = [k for k in own if k not in stated_anyway and stored.get(k) not in (None, own[k])]
-    label = f"{name} protocol" + " by semantic code" * (name == "openonerec")
-    return label + f" with other {', '.join(map(flag_name, changed))}" * bool(changed)
+    return f"{name} protocol" + f" with other {', '.join(map(flag_name, changed))}" * bool(changed)
