@@ -4,7 +4,7 @@ from edge_rec.core.reading import digest
 
 REVISIONS = {
     "prepare": 3,
-    "train": 6,
+    "train": 5,
     "sasrec": 1,
     "compress": 5,
     "convert": 5,
