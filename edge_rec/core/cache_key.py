@@ -5,7 +5,7 @@ from edge_rec.core.reading import digest
 REVISIONS = {
     "prepare": 3,
     "train": 5,
-    "sasrec": 1,
+    "sasrec": 2,
     "compress": 5,
     "convert": 5,
     "read_back": 3,

@@ -16,6 +16,7 @@ from edge_rec.core.reading import digest
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Case, Dataset
+from edge_rec.evaluation.baselines.counts import BASELINES
 from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.latency.conditions import ConditionMonitor, drift, flags_of
 from edge_rec.evaluation.leakage import refuse_leaked_targets
@@ -65,8 +66,8 @@ def evaluate(
             protocol if "search" in protocol.model_fields_set else protocol.replace(search="list")
         )
         evaluated = endpoint_model(model, dataset, protocol, prompt, execution)
-    elif execution.model:
-        raise UserError(f"--model names a model at an endpoint, and {model} is no URL.")
+    elif execution.model and model not in BASELINES:
+        raise UserError(f"--model is for an endpoint or a baseline, and {model} is neither.")
     else:
         evaluated = evaluated_model(model, dataset, protocol, prompt, execution)
     if provenance := evaluated.facts.get("provenance"):

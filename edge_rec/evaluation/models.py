@@ -18,7 +18,13 @@ from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.all_data import target_digest
 from edge_rec.data.dataset import Case, Dataset, Split
 from edge_rec.data.split import held_out
-from edge_rec.evaluation.baselines.counts import BASELINES, CountRanker, baseline_counts
+from edge_rec.evaluation.baselines.beside_model import (
+    SCORING_WAYS,
+    NoNetworkRanker,
+    UnseenRanker,
+    favours_unseen,
+)
+from edge_rec.evaluation.baselines.counts import BASELINES, NO_NETWORK, CountRanker, baseline_counts
 from edge_rec.evaluation.baselines.similar import SimilarRanker
 from edge_rec.evaluation.latency.server_memory import server_bytes
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
@@ -41,6 +47,7 @@ from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import GgufFile, read_gguf
 from edge_rec.runtime.options import Answering, ServingOptions, check_options
 from edge_rec.runtime.search.free_text import LIST_REQUEST
+from edge_rec.scoring.fit import ScoringFit
 
 log = logging.getLogger(__name__)
 
@@ -86,14 +93,7 @@ def evaluated_model(
     execution: ExecutionOptions,
 ) -> EvaluatedModel:
     if model in BASELINES:
-        facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
-        popular, followers = baseline_counts(dataset, markov=model == "markov")
-        if model == "similar":
-            return _similar(dataset.with_texts(), popular, protocol.list_length, facts)
-        counting = partial(
-            CountRanker, popular, followers, protocol.list_length, again=model == "buy-again"
-        )
-        return EvaluatedModel(model, counting, facts)
+        return _baseline(model, dataset, protocol, execution.model)
     if not (path := Path(model)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         hint = did_you_mean(model.lower(), BASELINES)
@@ -108,11 +108,43 @@ def evaluated_model(
     return _language_model(path, dataset, protocol, prompt, execution)
 
 
-def _similar(dataset: Dataset, popular: list[str], k: int, facts: ModelFacts) -> EvaluatedModel:
-    if not any(dataset.titles.values()):
-        raise UserError(f"similar compares titles, and {dataset.label} has none. Try markov.")
-    make = partial(SimilarRanker, replace(dataset, descriptions={}, codes={}), popular, k)
-    return EvaluatedModel("similar", make, facts, asked=digest(dict(dataset.titles)))
+def _baseline(
+    name: str, dataset: Dataset, protocol: EvalProtocol, beside: str | None
+) -> EvaluatedModel:
+    """Return a baseline. `beside` is the GGUF file that it is to be compared with."""
+    facts: ModelFacts = {"file_bytes": None, "weight_bytes": None, "threads": 1}
+    k, asked, repeats = protocol.list_length, None, None
+    make: Callable[[], Ranker]
+    if beside:
+        file = read_gguf(Path(beside))
+        bundle, own, serving = resolved_file(file, dataset, protocol, PromptOptions())
+        if own.way in SCORING_WAYS:
+            _, fit = _prompter_and_fit(file, bundle, serving, dataset)
+            repeats = fit.under(serving.scoring).repeats
+        if name == NO_NETWORK:
+            make = partial(NoNetworkRanker, bundle.prompter.catalog, repeats, k)
+            asked = digest([file_digest(file.path), repeats and repeats.weights])
+            return EvaluatedModel(name, make, facts, asked=asked)
+    elif name == NO_NETWORK:
+        raise UserError(f"{name} is a file's counts and repeat term. Name it with --model FILE.")
+    popular, followers = baseline_counts(dataset, markov=name == "markov")
+    make = partial(CountRanker, popular, followers, k, again=name == "buy-again")
+    if name == "similar":
+        if not any((titled := dataset.with_texts()).titles.values()):
+            raise UserError(f"similar compares titles, and {dataset.label} has none. Try markov.")
+        make = partial(SimilarRanker, replace(titled, descriptions={}, codes={}), popular, k)
+        asked = digest(dict(titled.titles))
+    if repeats and name != "buy-again" and not protocol.exclude_seen:
+        facts["drops_seen"] = drops = favours_unseen(make, dataset)
+        make, asked = partial(UnseenRanker, make) if drops else make, digest([asked, drops])
+    return EvaluatedModel(name, make, facts, asked=asked)
+
+
+def _prompter_and_fit(
+    file: GgufFile, bundle: Bundle, serving: ServingOptions, dataset: Dataset
+) -> tuple[Prompter, ScoringFit]:
+    # A file with a catalogue must give the lists of `serve`, which has no validation targets.
+    return prompter_and_fit(file, bundle, serving, None if has_bundle(file) else dataset)
 
 
 def resolved_file(
@@ -153,15 +185,14 @@ def _language_model(
             path,
         )
     make: Callable[[Path], Ranker]
-    known, prompter = frozenset(bundle.prompter.catalog.ids), bundle.prompter
+    known, prompter, has_term = frozenset(bundle.prompter.catalog.ids), bundle.prompter, False
     if protocol.way == "rerank":
         make = reranker(file, bundle, dataset, protocol, serving)
     elif protocol.way == "open-beam":
         make = open_code_ranker(file, prompter, own, protocol, serving)
     else:
-        # A file with a catalogue must give the lists of `serve`, which has no validation targets.
-        validation = None if has_bundle(file) else dataset
-        prompter, fit = prompter_and_fit(file, bundle, serving, validation)
+        prompter, fit = _prompter_and_fit(file, bundle, serving, dataset)
+        has_term = protocol.way in SCORING_WAYS and bool(fit.under(serving.scoring).repeats)
         make = file_ranker(prompter, fit, serving, own)
 
     facts: ModelFacts = {
@@ -173,6 +204,7 @@ def _language_model(
         "catalog": bundle.fingerprint,
         "prompt": prompter.spec.as_stored(),
         "provenance": bundle.provenance,
+        "repeat_term": has_term,
     }
     return EvaluatedModel(
         str(path),

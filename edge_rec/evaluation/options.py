@@ -260,7 +260,8 @@ class ExecutionOptions(Parallelism):
     ] = None
     minutes: Annotated[Minutes | None, Flag("Stop within this time, with a smaller sample.")] = None
     model: Annotated[
-        str | None, _endpoint("The model's name there.", "NAME", shown_default="its only one")
+        str | None,
+        _endpoint("The model's name there. For a baseline, the GGUF file to be fair to.", "NAME"),
     ] = None
     timeout: Annotated[
         float, Gt(0), Le(86400), _endpoint("How long to wait for an answer.", "SECONDS")

@@ -59,17 +59,20 @@ def evaluate_row(
     if rebuild and (out / SUMMARY).exists():
         shutil.rmtree(out)
     if step.reads_lists:
-        score(Path(model), evaluation.dataset, out, evaluation.protocol)
+        score(Path(model), evaluation.dataset, out, evaluation.protocol, is_own=True)
         return
     if step.engine == "ggml" and "batch" not in execution.model_fields_set:
         execution = execution.replace(batch=evaluation.batch)
+    beside = step.beside and str(evaluation.folder / step.beside)
     evaluate(
         model,
         evaluation.dataset,
         out,
         protocol=evaluation.protocol,
         prompt=PromptOptions(),
-        execution=execution.replace(engine=step.engine) if step.engine else ExecutionOptions(),
+        execution=execution.replace(engine=step.engine)
+        if step.engine
+        else ExecutionOptions(model=beside),
         replace_unfinished=True,
     )
 

@@ -19,6 +19,7 @@ from edge_rec.runtime.files.bundle import bundle_for
 from edge_rec.runtime.files.gguf_file import is_gguf, read_gguf
 from edge_rec.runtime.options import Answering, Settings
 from edge_rec.runtime.search.free_text import check_writes_lists
+from edge_rec.scoring.fit import ScoringFit
 from edge_rec.study.study_file import Study
 from edge_rec.training.plan import TrainingPlan, plan_training
 from edge_rec.training.recipe import Recipe
@@ -39,6 +40,13 @@ class ModelOutline:
     can_be_trimmed: bool = True
     is_fitted_file: bool = False
     """Whether it is a GGUF file that has its fit of catalogue scoring."""
+    stored_fit: ScoringFit = ScoringFit()
+
+    @property
+    def has_repeat_term(self) -> bool:
+        """Training fits one, and so does the fit of catalogue scoring."""
+        is_fitted = bool(self.training) or self.answering.scoring == "catalogue"
+        return is_fitted or self.stored_fit.plain.repeats is not None
 
 
 def outline_of(study: Study, dataset: Dataset) -> ModelOutline:
@@ -59,7 +67,7 @@ def outline_of(study: Study, dataset: Dataset) -> ModelOutline:
     if (answering := _answering(study, prompter, dense.metadata.answering)).writes_lists:
         held = answering.search == "held-list"
         check_writes_lists(dense.name, prompter.spec, dense.provenance, held=held)
-    return ModelOutline(dense, prompt, prompter, answering)
+    return ModelOutline(dense, prompt, prompter, answering, stored_fit=dense.metadata.fit)
 
 
 def _answering(study: Study, prompter: Prompter, recorded: Settings) -> Answering:
@@ -79,7 +87,9 @@ def _of_file(path: Path, study: Study, dataset: Dataset) -> ModelOutline:
     feed_forward = max(1, (each_block - 4 * width**2) // (3 * width))
     shape = empty_llama(blocks, width, feed_forward, vocabulary, study.training.device)
     trims = not untrimmable_tensor(shapes)
-    return ModelOutline(shape, prompt, prompter, answering, None, trims, bundle.fit.has_priors)
+    return ModelOutline(
+        shape, prompt, prompter, answering, None, trims, bundle.fit.has_priors, bundle.fit
+    )
 
 
 def _of_training(study: Study, dataset: Dataset) -> ModelOutline:

@@ -103,7 +103,11 @@ def read_pack(folder: Path) -> tuple[Evaluation, list[Evaluate], dict[str, str]]
         manifest = _Manifest.model_validate(stored)
     except ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Copy the pack again.") from error
-    steps = [Evaluate(f"runs/{r.row}", model=r.model, engine=r.engine) for r in manifest.rows]
+    first = next((row.model for row in manifest.rows if row.engine), None)
+    steps = [
+        Evaluate(f"runs/{r.row}", model=r.model, engine=r.engine, beside=first)
+        for r in manifest.rows
+    ]
     used = {step.model for step in steps if step.reads_file}
     used |= {file.name for file in folder.iterdir() if is_dataset_file(file.name)}
     names, faults = sorted(used.union(manifest.sha256)), []

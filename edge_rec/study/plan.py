@@ -10,6 +10,8 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import repeat_share
 from edge_rec.data.split import held_out, training_part
+from edge_rec.evaluation.baselines.beside_model import SCORING_WAYS
+from edge_rec.evaluation.baselines.counts import NO_NETWORK
 from edge_rec.evaluation.options import ExecutionOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.runtime.options import EngineName
@@ -19,7 +21,7 @@ from edge_rec.study.outline import ModelOutline, outline_of
 from edge_rec.study.steps import DENSE, SMALL, Step
 from edge_rec.study.study_file import Study
 from edge_rec.study.variants import SEARCH_REFERENCE, Variant, checkpoint_name, usual_variants
-from edge_rec.training.sasrec import LISTS
+from edge_rec.training.sasrec import FAIR_LISTS, LISTS
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +80,18 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
     if rounds:
         requests = max(requests, sizing.timed_requests(each, files, users))
 
+    way = protocol.with_answering(model.answering).way
+    has_term = model.has_repeat_term and way in SCORING_WAYS
     baselines = _baselines(study, dataset)
+    baselines += [NO_NETWORK] * bool(baselines and has_term)
     planned = [
         *model_steps(study, model),
         *row_steps(variants[:1], study),
-        *(step for name in baselines for step in _baseline_steps(study, name)),
+        *(
+            step
+            for name in baselines
+            for step in _baseline_steps(study, name, variants[0], has_term)
+        ),
         *[steps.CheckBaselines("check the baselines")] * bool(baselines),
         *[steps.Search("search")] * study.searches,
         *row_steps(variants[1:], study),
@@ -170,16 +179,17 @@ def row_steps(variants: Sequence[Variant], study: Study) -> list[Step]:
     ]
 
 
-def _baseline_steps(study: Study, name: str) -> list[Step]:
+def _baseline_steps(study: Study, name: str, reference: Variant, has_term: bool) -> list[Step]:
     row = steps.Evaluate(f"runs/{name}", model=name, is_baseline=True)
     if name == "small":
         training = [] if study.training.teacher else [steps.TrainSmall(SMALL)]
         conversion = steps.Convert(file := _file(name), SMALL, options=ConvertOptions(quant="q8_0"))
         return [*training, conversion, replace(row, source=file, model=file, engine="ggml")]
     if name == "sasrec":
-        lists = f"lists/{LISTS[study.protocol.exclude_seen]}"
+        excludes = study.protocol.exclude_seen
+        lists = f"lists/{FAIR_LISTS if has_term and not excludes else LISTS[excludes]}"
         return [steps.TrainSasrec("lists"), replace(row, source="lists", model=lists)]
-    return [row]
+    return [replace(row, beside=_file(reference.name))]
 
 
 def _file(variant: str) -> str:

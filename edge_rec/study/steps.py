@@ -81,6 +81,8 @@ class Evaluate(Step):
     engine: EngineName | None = None
     """None unless the model is a GGUF file."""
     is_baseline: bool = False
+    beside: str | None = None
+    """For a built-in baseline, the relative path of the reference's file."""
 
     @property
     def row(self) -> str:

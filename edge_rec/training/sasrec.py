@@ -22,6 +22,7 @@ from edge_rec.distill.examples import IGNORED, Example, as_tensors
 from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.loop import Trainer
 from edge_rec.distill.objectives.objective import ndcg_error
+from edge_rec.evaluation.baselines.beside_model import VALIDATION_USERS, total_gain
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.training.recipe import Recipe, built_in
 from edge_rec.training.small_model.scratch import item_prompter
@@ -30,7 +31,9 @@ log = logging.getLogger(__name__)
 
 _USERS_AT_ONCE = 256
 LISTS = {False: "sasrec.jsonl", True: "sasrec-unseen.jsonl"}
-"""These are the files of lists, by whether seen items are excluded."""
+"""The files of lists, by whether seen items are excluded."""
+FAIR_LISTS = "sasrec-fair.jsonl"
+"""The one of them that is better on validation."""
 
 
 class SASRec(nn.Module):
@@ -100,7 +103,9 @@ def write_sasrec_lists(
     if end.epochs < schedule.epochs:
         log.warning("SASRec had time for only %.1f of its %d epochs.", end.epochs, schedule.epochs)
     cases = held_out(dataset, split)
-    for exclude_seen, name in LISTS.items():
+    valid = held_out(dataset, "valid", VALIDATION_USERS)
+    kept, dropped = (total_gain(valid, _lists(model, prompter, valid, k, drops)) for drops in LISTS)
+    for exclude_seen, name in [*LISTS.items(), (dropped > kept, FAIR_LISTS)]:
         lists = _lists(model, prompter, cases, k, exclude_seen)
         with new_file(out / name) as draft, draft.open("w", encoding="utf-8") as file:
             for case, items in zip(cases, lists, strict=True):

@@ -32,7 +32,7 @@ def verdict_of(folders, **budgets):
     return compare(folders, Budgets(**budgets)).verdict
 
 
-@pytest.mark.parametrize("name", ["buy-again", "similar", "sasrec.jsonl"])
+@pytest.mark.parametrize("name", ["buy-again", "similar", "no-network", "sasrec.jsonl"])
 def test_a_file_that_a_baseline_measurably_beats_is_not_shipped(cli, file, baseline, name):
     folders = file("f16", 19, 8), file("q4", 18), baseline("markov", 40), baseline(name, 55)
     outcome = cli("compare", *folders, "--max-size", "9MB", "--json")

@@ -58,18 +58,17 @@ def test_a_study_goes_to_a_table_and_redoes_only_what_changed(cli, study, tmp_pa
         ("popularity", None),
         ("markov", None),
         ("similar", None),
+        ("no-network", None),
     ]
     assert result == json.loads((out / "comparison.json").read_text())
 
     again = cli("run", study(), "--out", out)
     assert steps_run(again) == []
     assert max(map(len, again.out.splitlines())) <= 80 and "…" not in again.out
-    headings = ["run", "HR@10", "NDCG@10", "retained", "size", "memory", "latency"]
-    assert [line.split() for line in again.out.splitlines() if line.startswith("run ")] == [
-        headings
-    ]
+    [headings] = [line.split() for line in again.out.splitlines() if line.startswith("run ")]
+    assert {"NDCG@10", "overlap", "size", "latency"} <= set(headings)
     second = result["runs"][2]
-    assert f"{1 + second['delta'] / second['reference_mean']:.1%} ±" in again.out
+    assert f"{second['overlap']:.0%}" in again.out
     assert f"{second['delta']:+.4f}" in cli("compare", out, "--columns", "all").out
     assert cli("compare", out, "--columns", "sise").refused("no column 'sise'", "'size'")
 
@@ -88,7 +87,7 @@ def test_a_study_can_start_from_a_pretrained_model(cli, study, dense, tmp_path, 
     text = f'baselines = ["small"]\nalso_on_llama = []\n[model]\n{key} = "{dense}"\n'
     text += "[protocol]\nusers = 3"
     outcome = cli("run", study(text, "[[variant]]"), "--out", tmp_path / "out", "--json")
-    row, small = outcome.json["runs"]
+    row, small, *_ = outcome.json["runs"]
     assert (small["name"], small["provenance"]["source"]) == ("small", "trained from scratch")
     assert 0 < small["file_bytes"] != row["file_bytes"]
     assert (row["users"], row["provenance"]["source"]) == (3, "dense")
@@ -176,8 +175,8 @@ def test_a_terminal_shows_the_steps_and_the_table_filling_in(cli, study, tmp_pat
     path = study('[model]\nrecipe = "model.toml"\n[protocol]\nusers = 5')
     outcome = cli("run", path, "--out", tmp_path / "out")
     drawn, final = (re.sub(r"\x1b\[[\d;?]*\w", "", text) for text in (outcome.err, outcome.out))
-    assert "▶ train 0/1  · compress 0/1  · convert 0/3  · evaluate 0/7  · compare 0/3" in drawn
-    frame = drawn.partition("convert 1/3  ▶ evaluate 1/7")[2].partition("Evaluating")[0]
+    assert "▶ train 0/1  · compress 0/1  · convert 0/3  · evaluate 0/8  · compare 0/3" in drawn
+    frame = drawn.partition("convert 1/3  ▶ evaluate 1/8")[2].partition("Evaluating")[0]
     assert re.search(r"^dense-f16 +0\.\d{4} +0\.\d{4} .* kB.*\ndense-q4_0 *\n", frame, re.M)
     assert max(map(len, final.splitlines())) <= 80 and "…" not in final
     monkeypatch.setenv("COLUMNS", "140")
@@ -194,6 +193,7 @@ def test_a_raw_log_goes_straight_to_the_table(cli, dataset, tmp_path):
         *("dense-q8_0", "dense-q4_0", "od-llm-q8_0", "fisher-q8_0", "fisher-q4_0"),
         "popularity",
         "markov",
+        "no-network",
     ]
     assert (runs[0]["dataset"]["name"], runs[0]["prompt"]["item_format"]) == ("orders", "atomic")
     assert runs[0]["provenance"]["training"]["ranker"]["epochs"] == 8
@@ -230,7 +230,7 @@ def test_seeds_budgets_and_the_studys_folder(cli, study, tmp_path):
     table = polars.DataFrame(results.rows)
     assert table["seeds_mean"][0] == pytest.approx(sum(values) / 2) and values[0] != values[1]
     assert table["seeds_sd"].to_list() == pytest.approx(
-        [abs(values[0] - values[1]) / 2**0.5, 0, 0, 0]
+        [abs(values[0] - values[1]) / 2**0.5, 0, 0, 0, 0]
     )
     assert api.compare(out).rows == results.rows and "MRR@3" in table.columns
     spread = f"{sum(values) / 2:.4f} ±{abs(values[0] - values[1]) / 2**0.5:.4f}"

@@ -5,7 +5,7 @@ Each user's target is drawn from the reference's probabilities. A variant adds n
 
 import numpy as np
 
-from edge_rec.evaluation.metrics import PRIMARY
+from edge_rec.evaluation.metrics import PRIMARY, rank_of
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.compare import compare
 from edge_rec.report.stats.allowance import expected_figures
@@ -47,7 +47,8 @@ class Study:
 
     def _run(self, name, users):
         def line(user):
-            return {"items": [*map(str, self.lists[name][user])]}
+            items, target = [*map(str, self.lists[name][user])], str(self.targets[user])
+            return {"items": items if user < LISTS else None, "rank": rank_of(target, items)}
 
         facts = file_facts(name, *FILES[name][1:]) if name in FILES else BASELINE | {"model": name}
         folder = self.folder / str(users) / name

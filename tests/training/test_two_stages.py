@@ -227,8 +227,10 @@ def test_sasrec_joins_a_study_and_its_pack(cli, trained, once, tmp_path):
     cli("run", tmp_path / "s.toml", "--out", tmp_path / "o", "--pack", tmp_path / "pack")
     found = cli("run", tmp_path / "pack", "--out", tmp_path / "runs", "--json").json
     assert "The sasrec-unseen baseline" in str(found["verdict"])
-    _, row = found["runs"]
+    row = found["runs"][1]
     # Five of the club's items are unseen. With the seen ones left in, half would miss.
     assert (row["name"], row["users"]) == ("sasrec", 100) and row["metrics"]["HR@5"] > 0.9
     kept = cli("score", tmp_path / "o/lists/sasrec.jsonl", "--data", data, "--json").json
     assert kept["metrics"]["HR@5"] < 0.8 < kept["metrics"]["HR@10"]
+    fair, unseen = (tmp_path / f"o/lists/sasrec-{name}.jsonl" for name in ("fair", "unseen"))
+    assert fair.read_text() == unseen.read_text()

@@ -14,11 +14,12 @@ from edge_rec.evaluation.runs.records import (
 )
 
 Baseline = Literal["popularity", "markov", "buy-again", "similar"]
-BASELINES = get_args(Baseline)
+NO_NETWORK = "no-network"
+BASELINES = (*get_args(Baseline), NO_NETWORK)
 
 
 class CountRanker:
-    """This lists the items that most often followed the last one, and then the most popular.
+    """Lists the items that most often followed the last one, and then the most popular.
 
     With `again`, the user's own items come first: the most often taken, and then the latest.
     """
@@ -31,11 +32,14 @@ class CountRanker:
     def rank(self, questions: Sequence[Question], exclude_seen: bool) -> list[list[str]]:
         return [self._top(q.history, q.candidates, exclude_seen) for q in questions]
 
+    def _ranked(self, history: Sequence[str]) -> Iterable[str]:
+        own = [item for item, _ in Counter(reversed(history)).most_common()] if self._again else []
+        return chain(own, self._followers.get(history[-1], ()), self._popular)
+
     def _top(
         self, history: Sequence[str], candidates: Sequence[str] | None, exclude_seen: bool
     ) -> list[str]:
-        own = [item for item, _ in Counter(reversed(history)).most_common()] if self._again else []
-        ranked: Iterable[str] = chain(own, self._followers.get(history[-1], ()), self._popular)
+        ranked = self._ranked(history)
         if candidates is not None:
             ranked = filter(set(candidates).__contains__, ranked)
         return list(islice(_unseen(ranked, set(history) if exclude_seen else set()), self._k))

@@ -33,7 +33,7 @@ _WORD = re.compile(r"\w+")
 
 
 class SparseMatrix:
-    """This is a matrix in compressed rows. The device half has no SciPy."""
+    """A matrix in compressed rows. The device half has no SciPy."""
 
     def __init__(self, rows: Ints, columns: Ints, values: Floats, height: int) -> None:
         order = rows.argsort(kind="stable")
@@ -46,7 +46,7 @@ class SparseMatrix:
 
 
 class ItemSimilarity:
-    """This gives both terms for one item. Item numbers are places in `items`."""
+    """Gives both terms for one item. Item numbers are places in `items`."""
 
     def __init__(self, dataset: Dataset, items: Sequence[str]) -> None:
         self.number_of = number_of = {item: number for number, item in enumerate(items)}
@@ -105,7 +105,7 @@ def _tf_idf(titles: list[str]) -> tuple[SparseMatrix, SparseMatrix]:
 
 
 class SimilarRanker:
-    """Items of equal score are listed by popularity."""
+    """Ranks by both terms. Items of equal score are listed by popularity."""
 
     def __init__(self, dataset: Dataset, popular: list[str], k: int) -> None:
         self._items, self._k = popular, k

@@ -33,8 +33,12 @@ def score(
     protocol: EvalProtocol,
     *,
     listed_users: bool = False,
+    is_own: bool = False,
 ) -> RunSummary:
-    """Score each user's list as it stands. A user without one is a miss, unless `listed_users`."""
+    """Score each user's list as it stands. A user without one is a miss, unless `listed_users`.
+
+    A study's own lists lack seen items only by the protocol, or because validation chose that.
+    """
     protect(lists)
     given = read_lists(lists, dataset, protocol.split)
     cases = _cases_to_score(given, lists, dataset, protocol, listed_users)
@@ -70,6 +74,8 @@ def score(
     stated["users"] = len(cases) if listed_users else protocol.users
     stated["exclude_seen"] = _excludes_seen(lines, cases, protocol.exclude_seen, lists)
     summary = summarise(lists.name, dataset, stated, totals)
+    if is_own and summary["protocol"]["exclude_seen"] is None:
+        summary["protocol"]["exclude_seen"], summary["drops_seen"] = False, True
     summary["users_without_list"] = missing
     if out:
         with new_run(out) as folder:

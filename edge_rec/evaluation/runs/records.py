@@ -137,6 +137,9 @@ class ModelFacts(TypedDict, total=False):
     catalog: str
     prompt: dict[str, object]
     provenance: Provenance
+    repeat_term: bool
+    drops_seen: bool
+    """For a baseline beside a model with a repeat term: whether validation chose the filter."""
 
 
 class WorkerFacts(TypedDict, total=False):
@@ -187,7 +190,7 @@ _OF_EVAL = {
     *ModelFacts.__annotations__,
     *WorkerFacts.__annotations__,
     *EvalFacts.__annotations__,
-} - _OF_A_FILE
+} - {*_OF_A_FILE, "repeat_term", "drops_seen"}
 KEY_GROUPS = (_OF_EVAL, _OF_A_FILE)
 """A summary has all the keys of a group, or none."""
 

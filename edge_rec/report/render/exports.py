@@ -69,6 +69,7 @@ def flat_record(row: Row) -> dict[str, object]:
         "as_written": row.get("as_written_metrics", {}).get(metric),
         "from_history": row["parse"].get("seen") if "parse" in row else None,
         "protocol": row["protocol"].get("protocol", "edge-rec"),
+        "drops_seen": row.get("drops_seen"),
         **({"host": row["host"]} if "host" in row else {}),
         **({"energy_joules": row["energy"]["joules"]} if "energy" in row else {}),
     }

@@ -3,6 +3,7 @@
 import math
 
 from edge_rec.core.provenance import saw_other_sequences
+from edge_rec.evaluation.baselines.counts import NO_NETWORK
 from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
 from edge_rec.evaluation.metrics import PRIMARY, metrics_of, primary_of
 from edge_rec.evaluation.runs.folder import origin_of_run
@@ -83,13 +84,32 @@ def warnings_on(rows: list[Row]) -> list[str]:
     ]
     if "over_seeds" in rows[0]:
         notes.append('Only the column "over seeds" covers every seed. The rest is of the first.')
-    notes += notes_on_latency(rows)
+    notes += _on_baselines(rows) + notes_on_latency(rows)
     notes += _naming([row for row in rows if row.get("gpu_layers")], "These ran on a GPU")
     if any(map(shares_the_machine, rows)):
         notes.append(
             "~ Several users were served at once, so this is not the latency of one request."
         )
     return notes + _about(rows, "merged", "Merged back into dense layers, which saves nothing")
+
+
+def _on_baselines(rows: list[Row]) -> list[str]:
+    notes = []
+    if any(row.get("drops_seen") for row in rows):
+        notes.append("° Drops seen items, as the model's repeat term can: validation favours that.")
+    if any(row.get("model") == NO_NETWORK for row in rows):
+        notes.append(
+            f"{NO_NETWORK} is the model's counts and repeat term alone. Compression can touch "
+            "only what the model has beyond it."
+        )
+    if any(row.get("repeat_term") for row in rows) and not rows[0]["protocol"]["exclude_seen"]:
+        filtered = ("popularity", "markov", "similar")
+        notes += _naming(
+            [row for row in rows if row["model"] in filtered and "drops_seen" not in row],
+            "The model's repeat term can drop seen items. Give these baselines the same chance, "
+            "with `eval --model FILE`",
+        )
+    return notes
 
 
 def _about(rows: list[Row], key: str, note: str) -> list[str]:

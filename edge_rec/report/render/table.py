@@ -276,7 +276,9 @@ def table_of(
         telling, optional = "expected", [telling, *optional]
     main = [str(metric), telling, "users", "overlap", "size", "memory", "latency", "energy"]
     main, optional = main + optional, ["memory"] * (budgets.memory is None) + optional
-    names = [printable(row["name"]).replace("\n", " ") for row in rows]
+    names = [
+        printable(row["name"]).replace("\n", " ") + "°" * row.get("drops_seen", 0) for row in rows
+    ]
     notes = [printable(note) for note in (*warnings_on(rows), *notes)]
     details = [printable(note) for note in (*details_on(rows), *details)]
     return Table(_title(rows), names, columns, main, notes, details, optional)
