@@ -42,10 +42,13 @@ def test_the_deciding_rows_gain_users_and_a_rerun_adds_nothing(
     monkeypatch.setattr("edge_rec.study.variants._USUAL", ((None, "q8_0"), (None, "q4_0")))
     monkeypatch.setattr("edge_rec.study.sizing._FEWEST_USERS", 20)
     monkeypatch.setattr("edge_rec.study.sizing._FREE_SECONDS", 0)
+    monkeypatch.setattr("edge_rec.study.sizing.default_threads", lambda: 2)
+    monkeypatch.setattr("edge_rec.study.sizing._SECONDS_A_WORKER", 1e-6)
     command = ("run", trained_on_titles, "--data", data, "--out", tmp_path, "--json")
     first = cli(*command).json
     assert first["runs"][0]["users"] > 20
     assert all(row["single_request"] for row in first["runs"][:2])
+    assert [first["runs"][0]["identity"][key] for key in ("workers", "batch")] == [2, 4]
     lines = read_run(tmp_path / "runs/dense-q8_0").lines.values()
     assert [line["items"] is not None for line in lines] == [n < 20 for n in range(len(lines))]
 
