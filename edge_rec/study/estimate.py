@@ -55,8 +55,8 @@ def _seconds(step: Step, plan: Plan) -> float:
             ranks = 0 if lists is None else max(0, plan.users - lists)
             return (plan.users - ranks + _SHARE_TO_RANK * ranks) * request
         case steps.AddUsers():
-            ranks = _ROWS_TO_DECIDE * (step.most - step.first) * _SHARE_TO_RANK * request
-            return min(step.seconds, ranks)
+            ranks = _ROWS_TO_DECIDE * (step.most - step.first)
+            return min(step.seconds, ranks * _SHARE_TO_RANK * request)
         case steps.Time():
             requests = max(step.fewest_requests, _REQUESTS_A_ROUND * plan.evaluation.rounds)
             return plan.files * requests * request
