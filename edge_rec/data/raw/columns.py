@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import eq
 
 from edge_rec.core.errors import UserError, did_you_mean
 
@@ -25,8 +26,7 @@ class Role:
     @property
     def number(self) -> int | None:
         """Return the index, from 0, of a column that the user gave by number."""
-        chosen = str(self.chosen)
-        return int(chosen) - 1 if chosen.isdecimal() and int(chosen) > 0 else None
+        return int(self.chosen or 0) - 1 if str(self.chosen).isdecimal() else None
 
 
 def normalize_name(name: str) -> str:
@@ -36,20 +36,26 @@ def normalize_name(name: str) -> str:
 
 
 def column_index(role: Role, header: Sequence[str]) -> int | None:
+    if role.number is not None:
+        return role.number if 0 <= role.number < len(header) else None
     if role.chosen in header:
         return header.index(role.chosen)
-    if role.number is not None:
-        return role.number if role.number < len(header) else None
     names = [normalize_name(name) for name in header]
     wanted = role.usual if role.chosen is None else (normalize_name(str(role.chosen)),)
     return next((names.index(name) for name in wanted if name in names), None)
 
 
-def is_header(roles: Sequence[Role], row: Sequence[str]) -> bool:
-    """Tell whether a row has every required column, and at least one column by name."""
+def is_header(roles: Sequence[Role], row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Tell whether a row has every required column, and names a column instead of holding data."""
     found = [role for role in roles if column_index(role, row) is not None]
-    complete = all(role in found for role in roles if role.required)
-    return complete and any(role.number is None for role in found)
+    named = [role for role in found if role.number is None]
+    if not named or any(role.required and role not in found for role in roles):
+        return False
+    if any(role.required or role.chosen is not None for role in named):
+        return True
+    # A cell such as "order" or "Time" may be a value. Values are numbers, or they recur.
+    recurs = any(any(map(eq, filter(None, row), filter(None, r))) for r in below if r != row)
+    return not recurs and not any(cell.strip()[:1].isdecimal() for cell in row)
 
 
 def find_roles(roles: Sequence[Role], header: Sequence[str], source: object) -> list[int | None]:
@@ -66,7 +72,7 @@ def find_roles(roles: Sequence[Role], header: Sequence[str], source: object) -> 
         if role.chosen is not None:
             raise UserError(
                 f"{source} has no column {role.chosen!r} for {role.flag}."
-                f"{did_you_mean(str(role.chosen), header)} It has {shown}."
+                f"{did_you_mean(str(role.chosen), header)} It has {shown}, numbered from 1."
             )
     if required := [role for role in lacking if role.required]:
         raise UserError(

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -75,7 +75,7 @@ def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | No
             # A title such as "Sales by user and item" is no header: rows like it must follow.
             below = [_cells(row, delimiter) for row in head[number + 1 : number + 9] if row.strip()]
             spaced = delimiter == " " and not any(len(row) == len(header) for row in below[:2])
-            if is_header(roles, header) and not spaced:
+            if is_header(roles, header, below) and not spaced:
                 named = sum(column_index(role, header) is not None for role in roles)
                 found.append((delimiter == " ", -named, number, delimiter, header))
     if not found:
@@ -101,15 +101,16 @@ def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess
         places = guess(delimiter, regular)
         places = places and places + [None] * (len(roles) - len(places))
     if places is None:
-        places = find_roles(roles, rows[first], path)
+        unnamed = [role if role.required else replace(role, usual=()) for role in roles]
+        places = find_roles(unnamed, rows[first], path)
     elif any(role.chosen is not None for role in roles):
         given = [role.number for role in roles]
         places = [
             own if own is not None else place for own, place in zip(given, places, strict=True)
         ]
     numbers = numbers or ["1"]
-    if any(place is not None and place >= len(numbers) for place in places):
-        raise UserError(f"Most rows of {path} have only {len(numbers)} columns.")
+    if any(place is not None and not 0 <= place < len(numbers) for place in places):
+        raise UserError(f"Most rows of {path} have only the columns 1 to {len(numbers)}.")
     kind = f"columns separated by {delimiter!r}, without a header"
     return _Layout(kind, delimiter, True, 0, numbers, places)
 
