@@ -2,10 +2,11 @@
 
 import csv
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from operator import itemgetter
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from edge_rec.data.raw.table import DroppedRows, RawTable, Rows
 _DELIMITERS = ("::", "\t", ",", ";", "|", " ")
 _MAX_LINES_ABOVE_HEADER = 30
 _RECBOLE = re.compile(r":(token|float)(_seq)?\b")
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _BETWEEN_ITEMS = re.compile(r"[\s,]+|:\s")
 
 Guess = Callable[[str, list[list[str]]], list[int | None] | None]
@@ -115,56 +117,50 @@ def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess
     return _Layout(kind, delimiter, True, 0, numbers, places)
 
 
-def _requote(line: str, width: int) -> str:
-    """Quote the cells of a complete TSV row in which an unclosed quotation mark is mere text."""
-    cells = line.rstrip("\n").split("\t")
-    if len(cells) != width or not any(c[:1] == '"' and c.count('"') == 1 for c in cells[:-1]):
-        return line
-    return "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells) + "\n"
+def unquoted(cell: str) -> str:
+    """Take off the quotes that a spreadsheet adds. Any other quotation mark is text."""
+    quoted = _QUOTED.fullmatch(cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell
 
 
 def _records(path: Path, lines: Iterator[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """Yield each record with the number of its first line."""
-    lines = islice(lines, layout.skipped, None)
-    if layout.delimiter == "::" or not layout.quoted:
-        for number, line in enumerate(lines, layout.skipped + 1):
-            yield number, line.rstrip("\n").split(layout.delimiter)
-        return
-    latest = ""
-
-    def remembered() -> Iterator[str]:
-        nonlocal latest
-        for latest in lines:
-            opens = layout.delimiter == "\t" and layout.skipped + reader.line_num < number
-            yield _requote(latest, len(layout.header)) if opens and '"' in latest else latest
-
-    reader = csv.reader(
-        remembered(), delimiter=layout.delimiter, skipinitialspace=True, strict=True
-    )
-    number = layout.skipped + 1
-    while True:
-        try:
-            for cells in reader:
-                yield number, cells
-                number = layout.skipped + reader.line_num + 1
-            return
-        except csv.Error as error:
-            if layout.skipped + reader.line_num > number:
-                raise UserError(
-                    f"{path}, line {number} opens a quotation that swallows the lines after it. "
-                    "Close it, or remove the quotation mark."
-                ) from error
-            # Text goes on after a closing quote: a stray space, or a TSV's literal quotes.
-            literal = layout.delimiter == "\t" and not re.search(r'" +(\t|$)', latest)
-            yield (
-                number,
-                latest.rstrip("\n").split("\t") if literal else _cells(latest, layout.delimiter),
-            )
-            number += 1
+    delimiter, width = layout.delimiter, len(layout.header)
+    numbered, ahead = tee(enumerate(islice(lines, layout.skipped, None), layout.skipped + 1))
+    filled, after, following = ((n, line) for n, line in ahead if line.strip()), 0, ""
+    for number, line in numbered:
+        cells = line.rstrip("\n").split(delimiter)
+        while after <= number:
+            after, following = next(filled, (sys.maxsize, line))
+        if delimiter == "::" or not layout.quoted or ('"' not in line and delimiter != " "):
+            yield number, cells
+        elif (
+            delimiter in "\t|"
+            and len(cells) == width
+            and (cells[-1][:1] != '"' or following.count(delimiter) + 1 == width)
+        ):
+            # No cell holds a separator or goes on in the next line, so the line is a whole row.
+            yield number, [*map(unquoted, cells)]
+        else:
+            record = chain([line], (later for _, later in numbered))
+            reader = csv.reader(record, delimiter=delimiter, skipinitialspace=True, strict=True)
+            try:
+                yield number, next(reader)
+            except csv.Error as error:
+                if reader.line_num > 1:
+                    raise UserError(
+                        f"{path}, line {number} opens a quotation that swallows the lines after "
+                        "it. Close it, or remove the quotation mark."
+                    ) from error
+                # Text goes on after a closing quote.
+                yield (
+                    number,
+                    [*map(unquoted, cells)] if len(cells) == width else _cells(line, delimiter),
+                )
 
 
 def _rows(path: Path, lines: Iterator[str], layout: _Layout, drops: DroppedRows) -> Rows:
-    width, header = len(layout.header), layout.header
+    width, first, header = len(layout.header), layout.header[0], [*map(str.strip, layout.header)]
     needed = 1 + max(place for place in layout.places if place is not None)
     # The None that is put at the end of each row stands for every absent column.
     pick = itemgetter(*(-1 if place is None else place for place in layout.places))
@@ -174,7 +170,7 @@ def _rows(path: Path, lines: Iterator[str], layout: _Layout, drops: DroppedRows)
             drops.counts["empty"] += 1
         elif len(cells) != width and (len(cells) < needed or _nonblank(map(str, cells[width:]))):
             drops.fault("malformed", number)
-        elif cells == header and layout.skipped:
+        elif cells[0] == first and layout.skipped and [str(c).strip() for c in cells] == header:
             drops.fault("repeated header", number)
         else:
             cells.append(None)

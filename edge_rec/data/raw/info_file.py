@@ -1,6 +1,5 @@
 """Reads MiniOneRec's info file, whose lines hold an item's semantic code, title and id."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +7,9 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import protect
 from edge_rec.core.reading import read_text
 from edge_rec.data.code_text import CODE_TOKEN, tokens_of
+from edge_rec.data.raw.delimited import unquoted
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.data.text import field_text
-
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 
 class ItemInfo(NamedTuple):
@@ -23,19 +21,13 @@ def is_info_file(path: Path) -> bool:
     return bool(CODE_TOKEN.match(read_text(path).lstrip().lstrip('"')))
 
 
-def _unquoted(field: str) -> str:
-    """Take off the quotes that a spreadsheet adds. MiniOneRec itself quotes nothing."""
-    quoted = _QUOTED.fullmatch(field)
-    return quoted[1].replace('""', '"') if quoted else field
-
-
 def read_info_file(path: Path) -> ItemInfo:
     protect(path)
     info = ItemInfo({}, {})
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        code, *fields = (_unquoted(field.strip()) for field in line.strip().split("\t"))
+        code, *fields = (unquoted(field.strip()) for field in line.strip().split("\t"))
         tokens, item = tokens_of(code), plain_id(fields[-1]) if len(fields) > 1 else None
         if not tokens or "".join(tokens) != code or not item:
             raise UserError(
