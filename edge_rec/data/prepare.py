@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -70,7 +70,7 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
         raise UserError("One log file is named twice.")
     with new_dataset(out) as folder, _collector_paused(), TemporaryDirectory() as unpacking:
         paths, reading = _unpack_all(sources, options, Path(unpacking))
-        files, item_drops, listed = read_log(paths, reading), DroppedRows(), None
+        files, listed = read_log(paths, reading), None
         log, source = files.log, ", ".join(source.name for source in sources)
         for path, drops in files.drops.items():
             warn_of_faults(path, drops)
@@ -83,9 +83,11 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
         if options.keep_listed and not reading.items:
             raise UserError("--keep-listed needs the item file. Pass it as --items.")
         if reading.items:
-            wanted = None if options.keep_listed else set(log.item_ids)
-            listed = read_item_file(reading.items, wanted, reading, item_drops)
-            warn_of_faults(reading.items, item_drops)
+            known, column = set(log.item_ids), files.columns["item"]
+            listed = read_item_file(
+                reading.items, known, reading, column, only_known=not options.keep_listed
+            )
+            warn_of_faults(reading.items, listed.drops)
             _check_item_file(listed, log, reading.items)
         dropped = sum((drops.counts for drops in files.drops.values()), Counter[str]())
         read = len(log.users) + dropped.total()
@@ -105,7 +107,7 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
                 "Most test targets have the time of the item before. If they are one order, "
                 "pass --hold-out order."
             )
-        account = {
+        account = _account(files.drops, listed, options) | {
             "source": source,
             "format": files.format,
             "columns": files.columns | (listed.columns if listed else {}),
@@ -114,13 +116,6 @@ def prepare(sources: Sequence[Path], out: Path, options: PrepareOptions) -> dict
             "order_lines": is_shop,
             "rows": read,
             "dropped": dict(+dropped),
-            "faulty_lines": {
-                f"{path.name}: {reason}" if len(paths) > 1 else reason: lines
-                for path, drops in files.drops.items()
-                for reason, lines in drops.lines.items()
-            },
-            "item_file_dropped": dict(+item_drops.counts),
-            "options": _options_record(options),
         }
         write_folder(dataset, folder, account)
         inspection = inspect(dataset)
@@ -144,31 +139,20 @@ def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict
         raise UserError(f"A given split is taken as it is. Leave out {flag_name(filters[0])}.")
     protect(*files, options.items)
     with new_dataset(out) as folder, _collector_paused():
-        split, item_drops = GivenSplit(files, options), DroppedRows()
+        split, listed = GivenSplit(files, options), None
         for path, drops in split.read.drops.items():
             warn_of_faults(path, drops)
         dataset = split.dataset(out.resolve().name)
         texts = {item: (title, "") for item, title in split.read.titles.items()}
         if options.items:
-            texts |= read_item_file(options.items, set(dataset.items), options, item_drops).texts
+            column = split.read.columns["item"]
+            listed = read_item_file(options.items, set(dataset.items), options, column)
+            texts |= listed.texts
         dataset = with_titles(dataset, texts, dataset.items)
-        account = {
-            "source": ", ".join(path.name for path in files if path),
+        account = _account(split.read.drops, listed, options) | {
             "format": "a given split",
             "columns": split.read.columns,
-            "rival_columns": {},
-            "time_span": None,
             "rows": split.rows_read,
-            "dropped": dict(
-                sum((drops.counts for drops in split.read.drops.values()), Counter[str]())
-            ),
-            "faulty_lines": {
-                f"{path.name}: {why}": lines
-                for path, drops in split.read.drops.items()
-                for why, lines in drops.lines.items()
-            },
-            "item_file_dropped": dict(+item_drops.counts),
-            "options": _options_record(options),
         }
         write_folder(dataset, folder, account)
         if dataset.codes:
@@ -178,19 +162,36 @@ def prepare_split(files: SplitFiles, out: Path, options: PrepareOptions) -> dict
     return inspect(dataset) | account
 
 
-def read_all_items(path: Path, options: PrepareOptions) -> dict[str, tuple[str, str]]:
+def read_all_items(
+    path: Path, options: PrepareOptions, known: Iterable[str] = ()
+) -> dict[str, tuple[str, str]]:
     """Return the title and the description of every item in an item file."""
-    drops = DroppedRows()
     with TemporaryDirectory() as unpacking:
-        listed = read_item_file(unpack(path, Path(unpacking))[0], None, options, drops)
-    warn_of_faults(path, drops)
+        file = unpack(path, Path(unpacking))[0]
+        listed = read_item_file(file, set(known), options, only_known=False)
+    warn_of_faults(path, listed.drops)
     if not listed.texts:
         raise UserError(f"{path} has no rows.")
     return listed.texts
 
 
-def _options_record(options: PrepareOptions) -> dict[str, object]:
-    return options.model_dump() | {"items": options.items and options.items.name}
+def _account(
+    drops: Mapping[Path, DroppedRows], listed: ItemFile | None, options: PrepareOptions
+) -> dict[str, Any]:
+    """Return the keys that the accounts of a log and of a given split share."""
+    return {
+        "source": ", ".join(path.name for path in drops),
+        "rival_columns": {},
+        "time_span": None,
+        "dropped": dict(sum((own.counts for own in drops.values()), Counter[str]())),
+        "faulty_lines": {
+            f"{path.name}: {reason}" if len(drops) > 1 else reason: lines
+            for path, own in drops.items()
+            for reason, lines in own.lines.items()
+        },
+        "item_file_dropped": dict(+listed.drops.counts) if listed else {},
+        "options": options.model_dump() | {"items": options.items and options.items.name},
+    }
 
 
 def _unpack_all(

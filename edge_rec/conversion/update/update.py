@@ -43,7 +43,7 @@ def update(
     bundle = read_bundle(file)
     bundle = replace(bundle, provenance=with_origin(bundle.provenance, lambda: file_digest(source)))
     before = bundle.prompter.catalog
-    texts = read_all_items(options.items, reading) if options.items else {}
+    texts = read_all_items(options.items, reading, before.ids) if options.items else {}
     renamed = _renamed(before, {item: title for item, (title, _) in texts.items()}, options.items)
     new = {item: text for item, text in texts.items() if item not in before}
     titles = [

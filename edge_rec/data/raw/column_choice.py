@@ -1,29 +1,41 @@
-"""Reads a log, and chooses by their values among the columns whose names suit a role."""
+"""Reads a log, and checks by their values the columns that their names chose."""
 
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
 from edge_rec.core.errors import UserError
 from edge_rec.data.log import Ints, Log
-from edge_rec.data.raw.columns import Role, normalize_name
-from edge_rec.data.raw.formats import read_table
+from edge_rec.data.raw.columns import ID_NAME, normalize_name
+from edge_rec.data.raw.events import is_negative
 from edge_rec.data.raw.ids import look_alikes
-from edge_rec.data.raw.log import LogFiles
-from edge_rec.data.raw.log_columns import guess_columns, log_roles
+from edge_rec.data.raw.log import FINER_THAN_A_DAY, LogFiles
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.data.raw.table import DroppedRows
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_ROWS = 2000
-_TIME_NAME = re.compile(r"time|date|stamp|epoch|(?<![a-z])(ts|at|dt)(?![a-z])|edat$", re.IGNORECASE)
-_ID_NAME = re.compile(r"(id|no|number|code|isbn|ean|phone)\W*$", re.IGNORECASE)
-_A_TIME = re.compile(r"\s*(\d{1,4}([-/.])\d\d?\2\d{2,4}|([89]|1\d)\d{8}(\d{3}){0,3}(\.\d+)?\s*$)")
+_A_DATE = re.compile(
+    r"\s*(\d{1,4}([-/.])(\d\d?|[^\W\d]{3,9})\2\d\d?|(19|20)\d\d[01]\d[0-3]\d(T?\d{4,6})?\s*$|"
+    r"([89]|1\d)\d{8}(\d{3}){0,3}(\.\d+)?\s*$|"
+    r"(?=.{,60}$)(?=.*(?<!\d)(19|20)\d\d(?!\d)).*(?<!\d)\d\d?(?!\d))"
+)
+_A_NUMBER = re.compile(r"\s*\d+(\.0)?\s*$")
+_DATE_PARTS = (
+    *("year", "month mon", "dayofmonth day date", "hourofday hour time"),
+    *("minute min", "second sec"),
+)
+_COUNTER_NAME = re.compile(
+    r"(^|[\W_]|order|(?<=[a-z])(?=[A-Z]))(?i:order|number|num|n[or]|seq(uence)?|index|idx|step|"
+    r"pos(ition)?|rank|ordinal|day|week|month|year|period|date)\W*$|^(?i:nth|seq)"
+)
+_ATTRIBUTE_NAME = re.compile(r"(user|customer|account|member|subscription|product).*(status|type)")
+_NO_REPEATS = "its values hardly repeat"
+_MAX_KINDS = 12
 _AGREEMENT = 0.98
 _DAY_IN_ANY_ZONE = (-14 * 3600, 38 * 3600)
 """A moment lies this many seconds after the start of its date, as some zone writes that."""
@@ -31,17 +43,11 @@ _DAY_IN_ANY_ZONE = (-14 * 3600, 38 * 3600)
 
 def read_log(paths: Sequence[Path], options: PrepareOptions) -> LogFiles:
     """Read a log. If a guessed column cannot be right or has a better rival, read it again."""
-    files = _read_plausible(paths, options)
-    if not files.log.times and options.time_column is None:
-        files = _with_unnamed_times(files, paths, options)
-    for role in ("user", "item", "time"):
-        for name in [*_rivals_to_try(files, role, options)]:
-            if found := _try_rival(files, role, name):
-                logger.info(
-                    "%r is the %s, since %s than %r.", name, role, found[1], files.columns[role]
-                )
-                files = found[0]
-                break
+    files = _with_best_ids(_with_best_ids(LogFiles(paths, options), "user"), "item")
+    if options.time_column is None:
+        files = _with_finest_times(files) if _has_dates(files.log) else _with_other_times(files)
+    if options.event_column is None:
+        _refuse_unnamed_events(files)
     files.check_mostly_read()
     for role, ids in (("user", files.log.user_ids), ("item", files.log.item_ids)):
         if pairs := look_alikes(ids):
@@ -53,137 +59,159 @@ def read_log(paths: Sequence[Path], options: PrepareOptions) -> LogFiles:
     return files
 
 
-def _read_plausible(paths: Sequence[Path], options: PrepareOptions) -> LogFiles:
-    files, rejected = LogFiles(paths, options), []
-    while True:
-        found = _implausible(files.log) if any(files.rivals.values()) else {}
-        if not (role := next((role for role in found if files.rivals.get(role)), None)):
-            return files
-        name = str(files.columns[role])
-        logger.warning(
-            "%r is not the %s, since %s. If it is, pass --%s-column.", name, role, found[role], role
-        )
-        rejected.append(normalize_name(name))
-        del files
-        files = LogFiles(paths, options, rejected)
-
-
-def _with_unnamed_times(
-    files: LogFiles, paths: Sequence[Path], options: PrepareOptions
-) -> LogFiles:
-    """Take the times from the one column that holds any, whatever its name."""
-    names = [n for n in dict.fromkeys(files.unused_columns) if n.strip() and not _ID_NAME.search(n)]
-    if not names:
-        return files
-    roles = [*log_roles(options)[:2], *(Role("time", (), name) for name in names)]
-    encoding = options.encoding, "--encoding"
-    try:
-        sample = [
-            *islice(read_table(paths[0], roles, guess_columns, DroppedRows(), encoding).rows, 200)
-        ]
-    except UserError:  # A column's name is also the number of another.
-        return files
-    readings = {
-        name: LogFiles(paths, options.replace(time_column=name))
-        for place, name in enumerate(names, 2)
-        if sum(bool(_A_TIME.match(str(row[place]))) for _, row in sample) > 0.9 * len(sample)
-    }
-    fitting = [name for name, read in readings.items() if "time" not in _implausible(read.log)]
-    if len(fitting) > 1:
-        raise UserError(
-            f"Cannot tell whether {' or '.join(map(repr, fitting))} holds the time in {paths[0]}. "
-            "Pass --time-column, which may be none."
-        )
-    return readings[fitting[0]] if fitting else files
-
-
-def _implausible(log: Log) -> dict[str, str]:
-    """Map each role whose values cannot be right to the reason."""
-    found = {
-        role: "it has one value at most"
-        for role, ids in (("user", log.users), ("item", log.items))
-        if not np.diff(ids).any()
-    }
-    small = [int(id) if id.isdecimal() and len(id) < 4 else -1 for id in log.item_ids]
-    numbers = np.array(small, int)[log.items]
-    if (numbers == 1).any() and ((numbers == 1) | (np.diff(numbers, prepend=0) == 1)).mean() > 0.8:
-        found["item"] = "it counts the lines of each order"
-    if log.times and len(times := log.times[0]):
-        for role, ids in (("item", log.items), ("user", log.users)):
-            one = np.zeros(ids.max() + 1, np.int64)
-            one[ids] = times
-            if 2 * _distinct(ids) <= len(ids) and (one[ids] == times).all():
-                found["time"] = f"it never changes within one {role}"
-    return found
-
-
 def _distinct(*keys: Ints) -> int:
     order = np.lexsort(keys)
     return int(np.any([np.diff(key[order]) != 0 for key in keys], axis=0).sum()) + bool(len(order))
 
 
-def _values(log: Log, role: str) -> tuple[Ints, ...]:
-    return log.times or () if role == "time" else (log.users if role == "user" else log.items,)
+def _ids(log: Log, role: str) -> Ints:
+    return log.users if role == "user" else log.items
 
 
-def _never_repeats(log: Log, role: str) -> bool:
-    return role != "time" and _distinct(*_values(log, role)) > 0.9 * len(log.users)
+def _id_fault(log: Log, role: str) -> str | None:
+    """Return the reason why the column cannot hold the users or the items, if there is one."""
+    small = [int(id) if id.isdecimal() and len(id) < 4 else -1 for id in log.item_ids]
+    numbers, distinct = np.array(small, int)[log.items], _distinct(_ids(log, role))
+    counts_up = (numbers == 1) | (np.diff(numbers, prepend=0) == 1)
+    if distinct < 2:
+        return "it has one value at most"
+    if role == "item" and (numbers == 1).any() and counts_up.mean() > 0.8:
+        return "it counts the lines of each order"
+    return _NO_REPEATS if distinct > 0.9 * len(log.users) else None
 
 
-def _rivals_to_try(files: LogFiles, role: str, options: PrepareOptions) -> Iterator[str]:
-    log, rivals = files.log, files.rivals.get(role, [])
-    if role == "time" and log.times and options.time_column is None:
-        names = [name for name in files.unused_columns if name in rivals or _TIME_NAME.search(name)]
-        if names and (files.missing[role] or _distinct(log.users, *log.times) < len(log.users)):
-            yield from names
-    elif role != "time" and rivals and (files.missing[role] or _never_repeats(log, role)):
-        yield from rivals
+def _with_best_ids(files: LogFiles, role: str) -> LogFiles:
+    fault = _id_fault(files.log, role) if files.rivals.get(role) else None
+    for name in files.rivals.get(role, ()) if fault or files.missing[role] else ():
+        with suppress(UserError):  # The column holds something else.
+            rival = files.read_with(role, name)
+            is_sounder = _id_fault(rival.log, role) in {None, _NO_REPEATS} - {fault}
+            if is_sounder if fault else _is_fuller(rival, files, role):
+                logger.warning(
+                    "%r is not the %s, since %s. If it is, pass --%s-column.",
+                    *(files.columns[role], role, fault or f"{name!r} is in more rows", role),
+                )
+                return rival
+    return files
 
 
-def _try_rival(files: LogFiles, role: str, name: str) -> tuple[LogFiles, str] | None:
-    """Read the log with another column for `role`. Return it with the reason if it is better."""
-    try:
-        if role == "time" and files.rows_read > _TRIAL_ROWS and not files.missing[role]:
-            now = files.read_with(role, str(files.columns[role]), _TRIAL_ROWS)
-            if not _advantage(now, files.read_with(role, name, _TRIAL_ROWS), role):
-                return None
-        rival = files.read_with(role, name)
-    except UserError:  # The column holds something else.
-        return None
-    return (rival, why) if (why := _advantage(files, rival, role)) else None
-
-
-def _advantage(files: LogFiles, rival: LogFiles, role: str) -> str | None:
+def _is_fuller(rival: LogFiles, files: LogFiles, role: str) -> bool:
+    """Tell whether the rival names the same users or items, and does so in more rows."""
     _, here, there = np.intersect1d(files.kept_rows, rival.kept_rows, return_indices=True)
-    if files.rows_read != rival.rows_read or len(here) < max(1, _AGREEMENT * len(files.kept_rows)):
-        return None
-    old = [key[here] for key in _values(files.log, role)]
-    new = [key[there] for key in _values(rival.log, role)]
-    is_fuller = rival.missing[role] < files.missing[role]
-    if role == "time":
-        if not new or not _are_the_same_times(old[0], new[0], files.log, rival.log):
-            return None
-        is_finer = _distinct(*new) > _distinct(*old) and rival.missing[role] <= files.missing[role]
-        return "it is finer" if is_finer else "it is in more rows" if is_fuller else None
-    if _never_repeats(files.log, role) and _distinct(*new) < 0.9 * _distinct(*old):
-        return "its values repeat more" if _distinct(*new) > 1 else None
-    one_to_one = min(_distinct(*old), _distinct(*new)) >= _AGREEMENT * _distinct(*old, *new)
-    if not is_fuller or not one_to_one:
-        return None
+    old, new = _ids(files.log, role)[here], _ids(rival.log, role)[there]
     # One name, such as "guest", may stand in all the rows that lack an id.
-    added = np.bincount(np.delete(_values(rival.log, role)[0], there), minlength=1)
-    is_placeholder = added.max() > max(added.sum() / 2, np.bincount(new[0]).max())
-    return None if is_placeholder else "it is in more rows"
+    added = np.bincount(np.delete(_ids(rival.log, role), there), minlength=1)
+    return bool(
+        rival.missing[role] < files.missing[role]
+        and len(here) >= _AGREEMENT * len(files.kept_rows) > 0
+        and min(_distinct(old), _distinct(new)) >= _AGREEMENT * _distinct(old, new)
+        and added.max() <= max(added.sum() / 2, np.bincount(new).max())
+    )
 
 
-def _are_the_same_times(old: Ints, new: Ints, old_log: Log, new_log: Log) -> bool:
-    """Tell whether two columns date the same events, and one is not a delivery's or a duration."""
-    if not new_log.are_dates:
+def _columns_like(pattern: re.Pattern[str], files: LogFiles) -> list[str]:
+    """Return the columns without a role whose values nearly all match."""
+    taken = [files.columns.get(role) for role in ("user", "item", "time", "title")]
+    return [
+        name
+        for name, cells in files.sample.items()
+        if name.strip() not in taken
+        and sum(map(bool, map(pattern.match, cells))) > 0.9 * len(cells)
+    ]
+
+
+def _dated_columns(files: LogFiles) -> list[str]:
+    return [n for n in _columns_like(_A_DATE, files) if not ID_NAME.search(normalize_name(n))]
+
+
+def _times_vary(log: Log) -> bool:
+    """Tell whether there are times that change within a user and an item, unlike a birthday."""
+    if not log.times or not len(times := log.times[0]):
         return False
-    if old_log.are_dates:
-        lag = new - old if (old % 86400 == 0).all() else old - new
-        same_day = (lag >= _DAY_IN_ANY_ZONE[0]) & (lag < _DAY_IN_ANY_ZONE[1])
-        if same_day.mean() < _AGREEMENT:
-            return False
-    in_order = old[np.lexsort((old, new))]
-    return bool((in_order == np.sort(old)).mean() >= _AGREEMENT)
+    return not any(
+        _distinct(ids, times) == _distinct(ids) <= len(ids) / 2 for ids in (log.users, log.items)
+    )
+
+
+def _has_dates(log: Log) -> bool:
+    """Tell whether the times are dates, also as 20240131 or a spreadsheet's count of days."""
+    return bool(log.times and _times_vary(log) and log.times[0].max() > 20_000)
+
+
+def _with_finest_times(files: LogFiles) -> LogFiles:
+    """Prefer a column that dates the same events more finely, or more of them."""
+    log, missing = files.log, files.missing["time"]
+    assert log.times
+    for name in _dated_columns(files):
+        is_fine = FINER_THAN_A_DAY.search("\n".join(files.sample[name]))
+        if missing or (is_fine and _distinct(log.users, *log.times) < len(log.users)):
+            with suppress(UserError):  # The column holds something else.
+                if _has_better_times(rival := files.read_with("time", name), files):
+                    return rival
+    return files
+
+
+def _has_better_times(rival: LogFiles, files: LogFiles) -> bool:
+    _, here, there = np.intersect1d(files.kept_rows, rival.kept_rows, return_indices=True)
+    if not (files.log.times and rival.log.times and rival.log.are_dates and len(here)):
+        return False
+    old, new = [key[here] for key in files.log.times], [key[there] for key in rival.log.times]
+    lag = new[0] - old[0] if (old[0] % 86400 == 0).all() else old[0] - new[0]
+    same_day = (lag >= _DAY_IN_ANY_ZONE[0]) & (lag < _DAY_IN_ANY_ZONE[1]) | (
+        not files.log.are_dates
+    )
+    same_order = old[0][np.lexsort((old[0], new[0]))] == np.sort(old[0])
+    added = files.missing["time"] - rival.missing["time"]
+    is_better = added > 0 or (added == 0 and _distinct(*new) > _distinct(*old))
+    return is_better and min(same_day.mean(), same_order.mean()) >= _AGREEMENT
+
+
+def _date_part_columns(header: Sequence[str]) -> Iterator[list[str]]:
+    """Yield each set of columns such as order_year, order_month, order_day and order_hour."""
+    names = {normalize_name(name): name.strip() for name in header}
+    for year in (name for name in names if "year" in name):
+        options = ([year.replace("year", word) for word in words.split()] for words in _DATE_PARTS)
+        parts = (next((names[name] for name in own if name in names), "") for own in options)
+        if len(found := [*takewhile(bool, parts)]) >= 3:
+            yield found
+
+
+def _with_other_times(files: LogFiles) -> LogFiles:
+    """Take the one column or set of columns that holds times, whatever its name."""
+    parts, usual = [*_date_part_columns(files.header)], files.rivals["time"]
+    names = [*_dated_columns(files), *map(",".join, parts)]
+    readings = {name: files.read_with("time", name) for name in names}
+    if (named := files.columns["time"]) and not any(named in own for own in parts):
+        readings[named] = files
+    fitting = [name for name, read in readings.items() if _times_vary(read.log)]
+    fitting = [name for name in fitting if name in usual][:1] or fitting
+    if len(fitting) == 1:
+        return readings[fitting[0]]
+    counters = (name for name in _columns_like(_A_NUMBER, files) if _COUNTER_NAME.search(name))
+    if fitting := fitting or [n for n in counters if _reorders(files.read_with("time", n), files)]:
+        raise UserError(
+            f"Cannot tell whether {' or '.join(map(repr, fitting))} orders the rows of "
+            f"{files.source}. Pass --time-column with one column, with several such as "
+            "year,month,day, or with none for the file's order."
+        )
+    return files
+
+
+def _reorders(rival: LogFiles, files: LogFiles) -> bool:
+    old, new = (
+        read.kept_rows[np.lexsort((*reversed(read.log.times or ()), read.log.users))]
+        for read in (files, rival)
+    )
+    return _times_vary(rival.log) and not np.array_equal(old, new)
+
+
+def _refuse_unnamed_events(files: LogFiles) -> None:
+    for name, cells in files.sample.items():
+        is_known = name.strip() in files.columns.values() or _ATTRIBUTE_NAME.search(name.lower())
+        kinds = sorted(set(cells))
+        if not is_known and len(kinds) <= _MAX_KINDS and any(map(is_negative, kinds)):
+            raise UserError(
+                f"The column {name!r} of {files.source} has the values {kinds}. If they are kinds "
+                f"of event, pass --event-column {name!r}, which drops removals and returns. "
+                "Otherwise pass --event-column none."
+            )

@@ -8,6 +8,9 @@ from operator import eq
 
 from edge_rec.core.errors import UserError, did_you_mean
 
+ID_NAME = re.compile(r"^id(?!l)|(id|no|nr|number|code|key|sku|asin|isbn\d*|ean|upc|phone)$")
+"""This finds the normalized names of columns of ids."""
+
 
 @dataclass(frozen=True)
 class Role:

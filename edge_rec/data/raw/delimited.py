@@ -63,9 +63,10 @@ def read_delimited(
         )
     layout = layout or _without_header(path, head, roles, guess)
     names = [None if place is None else layout.header[place].strip() for place in layout.places]
-    return RawTable(
-        layout.format, names, _rows(path, chain(head, rest), layout, drops), layout.header
-    )
+    first = (_cells(line, layout.delimiter) for line in head[layout.skipped :])
+    whole = [cells for cells in first if len(cells) >= len(layout.header) and _nonblank(cells)]
+    rows = _rows(path, chain(head, rest), layout, drops)
+    return RawTable(layout.format, names, rows, layout.header, whole)
 
 
 def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | None:

@@ -1,10 +1,13 @@
 """Reads a file of items' titles and descriptions."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from edge_rec.core.errors import UserError
 from edge_rec.core.reading import EncodingError
-from edge_rec.data.raw.columns import Role
+from edge_rec.data.raw.columns import ID_NAME, Role, normalize_name
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.data.raw.log_columns import ITEM_NAMES, TITLE_NAMES
@@ -20,8 +23,11 @@ class ItemFile:
     columns: dict[str, str | None]
     texts: dict[str, tuple[str, str]]
     """It holds the title and the description of each item that was asked for and found."""
+    drops: DroppedRows
     example: str | None
     """This is one of the file's ids, for error messages."""
+    rivals: list[str]
+    """These other columns have the names of ids too."""
 
 
 def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
@@ -32,33 +38,66 @@ def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:
 
 
 def read_item_file(
-    path: Path, wanted: set[str] | None, options: PrepareOptions, drops: DroppedRows
+    path: Path,
+    known: set[str],
+    options: PrepareOptions,
+    log_column: str | None = None,
+    *,
+    only_known: bool = True,
 ) -> ItemFile:
-    """Read the titles and descriptions of the `wanted` items, or of all if it is None."""
+    """Read titles and descriptions, by the column of ids that holds the `known` items.
+
+    `log_column` names the log's column that they came from. Without a log, the file may list new
+    items alone, so another column's overlap is a reason to ask and not to switch.
+    """
+    read = partial(_read_in_encoding, path, known if only_known else None, log_column)
+    first = read(options)
+    found = {str(first.columns["id"]): first}
+    is_named = normalize_name(log_column or "") == normalize_name(str(first.columns["id"]))
+    if options.id_column is not None or not known or (is_named and first.texts.keys() >= known):
+        return first
+    rivals = (n for n in first.rivals if log_column or normalize_name(n) in (*ITEM_NAMES, "id"))
+    found |= {name: read(options.replace(id_column=name)) for name in rivals}
+    counts = {name: len(known & file.texts.keys()) for name, file in found.items()}
+    own, *others = counts.values()
+    if own + is_named > max(others, default=0) or not max(counts.values()):
+        return first
+    best, *close = (name for name in found if 2 * counts[name] > max(counts.values()))
+    if all(found[n].texts == found[best].texts for n in close) and (
+        log_column or found[best] is first
+    ):
+        return found[best]
+    shares = ", ".join(f"{name!r} holds {count:,}" for name, count in counts.items())
+    raise UserError(
+        f"Cannot tell which column of {path} holds the ids. Of the {len(known):,} known items, "
+        f"{shares}. Pass --id-column, such as --id-column {max(counts, key=counts.__getitem__)!r}."
+    )
+
+
+def _read_in_encoding(
+    path: Path, wanted: set[str] | None, log_column: str | None, options: PrepareOptions
+) -> ItemFile:
     if options.encoding and not options.items_encoding:
         # --encoding may have been passed for the log alone, and would garble a UTF-8 file.
-        try:
-            return _read(path, wanted, options, "utf-8", drops)
-        except EncodingError:
-            drops.counts.clear()
-            drops.lines.clear()
-    return _read(path, wanted, options, options.items_encoding or options.encoding, drops)
+        with suppress(EncodingError):
+            return _read(path, wanted, log_column, options.replace(encoding=None))
+    return _read(path, wanted, log_column, options)
 
 
 def _read(
-    path: Path,
-    wanted: set[str] | None,
-    options: PrepareOptions,
-    encoding: str | None,
-    drops: DroppedRows,
+    path: Path, wanted: set[str] | None, log_column: str | None, options: PrepareOptions
 ) -> ItemFile:
+    as_in_log = [name] if ID_NAME.search(name := normalize_name(log_column or "")) else []
     roles = [
-        Role("id", (*ITEM_NAMES, "id"), options.id_column, required=True),
+        Role("id", (*as_in_log, *ITEM_NAMES, "id"), options.id_column, required=True),
         Role("title", TITLE_NAMES, options.title_column),
         Role("description", _DESCRIPTIONS, options.description_column),
     ]
-    flag = "--items-encoding (a log's is --encoding)"
-    table = read_table(path, roles, _guess, drops, (encoding, flag))
+    encoding, flag = (
+        options.items_encoding or options.encoding,
+        "--items-encoding (a log's is --encoding)",
+    )
+    table = read_table(path, roles, _guess, drops := DroppedRows(), (encoding, flag))
     texts: dict[str, tuple[str, str]] = {}
     example = None
     for line, (raw, title, description) in table.rows:
@@ -72,4 +111,7 @@ def _read(
         if (wanted is None or item in wanted) and not texts.get(item, ("", ""))[0]:
             texts[item] = field_text(title), field_text(description)
     columns = {role.name: name for role, name in zip(roles, table.columns, strict=True)}
-    return ItemFile(columns, texts, example)
+    rivals = [n for n in table.header if ID_NAME.search(normalize_name(n))]
+    return ItemFile(
+        columns, texts, drops, example, [n for n in rivals if n.strip() != columns["id"]]
+    )

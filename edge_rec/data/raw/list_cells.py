@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -124,19 +125,20 @@ def one_item_a_row(table: RawTable, named_separator: str | None) -> RawTable:
     else:
         separator = None if named_separator.lower() == "none" else named_separator
     if not separator and not any(isinstance(row[1], list | dict) for _, row in sample):
-        return RawTable(table.format, columns, rows, table.header)
+        return replace(table, rows=rows)
     lists = [(str(row[0]), _split(row[1], separator)) for _, row in sample]
     records = (item for _, items in lists for item in items if isinstance(item, dict))
     keys = {normalize_name(str(key)): str(key) for key in next(records, ())}
     for place, names in zip((2, 4, 5), _FIELDS[1:], strict=True):
         columns[place] = next((keys[name] for name in names if name in keys), columns[place])
     spread = _spread(rows, separator, histories=not columns[7] and _are_histories(lists))
-    return RawTable(f"{table.format}, with lists of items", columns, spread, table.header, True)
+    kind = f"{table.format}, with lists of items"
+    return replace(table, format=kind, columns=columns, rows=spread, has_lists=True)
 
 
 def _spread(rows: Rows, separator: str | None, *, histories: bool) -> Rows:
     longest: dict[str, list[Any]] = {}
-    for line, (user, cell, time, clock, quantity, title, history, order) in rows:
+    for line, (user, cell, time, clock, quantity, title, *rest) in rows:
         items, known = _split(cell, separator) or [None], 0
         if histories:
             earlier = longest.get(str(user), [])
@@ -155,7 +157,4 @@ def _spread(rows: Rows, separator: str | None, *, histories: bool) -> Rows:
             item, when, count, name = _fields(own[0], (None, *own[1:])) if is_record else own
             shown = _IMPRESSION.fullmatch(item) if isinstance(item, str) else None
             if not shown or shown[2] == "1":
-                yield (
-                    line,
-                    (user, shown[1] if shown else item, when, clock, count, name, history, order),
-                )
+                yield line, (user, shown[1] if shown else item, when, clock, count, name, *rest)

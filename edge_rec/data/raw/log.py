@@ -4,8 +4,6 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.log import Ints, Log
 from edge_rec.data.log_titles import LogTitles
 from edge_rec.data.raw.columns import normalize_name
+from edge_rec.data.raw.events import EventFilter
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import id_fault, listed_ids, plain_id
 from edge_rec.data.raw.list_cells import one_item_a_row
@@ -23,7 +22,7 @@ from edge_rec.data.raw.table import DroppedRows, RawTable
 from edge_rec.data.raw.times import UNREADABLE, TimeColumn
 
 _TIME_OF_DAY = re.compile(r"\s*\d\d?:\d\d")
-_FINER_THAN_A_DAY = re.compile(r"\d:\d\d|\d{9}")
+FINER_THAN_A_DAY = re.compile(r"\d:\d\d|\d{9}")
 _PACKED_DAY = re.compile(r"(19\d\d|20\d\d)(0\d|1[012])([0-3]\d)")
 _NEGATIVE = re.compile(r"\s*([-−(]\s*[\d.,]*[1-9]|[\d.,]+-)")
 _NO_ID = "no user or item"
@@ -33,26 +32,22 @@ class LogFiles:
     """Reads a log's files once. It keeps only numbers, so that millions of rows stay small."""
 
     def __init__(
-        self,
-        paths: Sequence[Path],
-        options: PrepareOptions,
-        rejected: Collection[str] = (),
-        best: Mapping[str, str] | None = None,
-        limit: int | None = None,
+        self, paths: Sequence[Path], options: PrepareOptions, found: Mapping[str, str] | None = None
     ) -> None:
-        self._options, self._rejected, self._best = options, rejected, dict(best or {})
+        self._options, self._found = options, dict(found or {})
+        self.source = ", ".join(map(str, paths))
         self.drops = {path: DroppedRows() for path in paths}
         self._lines, self._users, self._items = array("q"), array("q"), array("q")
         self._user_numbers: dict[object, int] = {}
         self._item_numbers: dict[object, int] = {}
         self._orders, self._order_numbers = array("q"), dict[object, int]()
-        self._times = TimeColumn(", ".join(map(str, paths)), options)
+        self._times = TimeColumn(self.source, options)
+        self._events, self._other_events = EventFilter(options.events), 0
         self._titles = LogTitles(named=options.title_column is not None)
-        self._kept, roles = listed_ids(options.keep_ids), log_roles(options, rejected, best)
+        self._kept, roles = listed_ids(options.keep_ids), log_roles(options, found)
         tables, ends, timed = [], list[int](), False
         for path, drops in self.drops.items():
             table = read_table(path, roles, guess_columns, drops, (options.encoding, "--encoding"))
-            table = replace(table, rows=islice(table.rows, limit))
             tables.append(one_item_a_row(table, options.item_separator))
             earlier, timed = timed, bool(tables[-1].columns[2] and roles[2].usual)
             if ends and timed != earlier:
@@ -74,31 +69,35 @@ class LogFiles:
                 f"Cannot tell which column of {paths[0]} holds the item, since {taken[1]!r} "
                 "holds no lists. Pass --item-column, as a name or a number from 1."
             )
-        self.columns = {"user": taken[0], "item": taken[1], "time": taken[2] if timed else None}
+        time = ",".join(map(str, [taken[2], *taken[10:]])) if timed else None
+        self.columns = {"user": taken[0], "item": taken[1], "time": time}
         used = {normalize_name(name) for name in taken if name}
-        self.header, self.rows_read = tables[0].header, len(self._lines)
-        self.unused_columns = [name for name in self.header if normalize_name(name) not in used]
+        self.header, self.sample = tables[0].header, tables[0].sample()
         self.rivals = {
-            role.name: [name for name in self.unused_columns if normalize_name(name) in role.usual]
-            for role in roles[:3]
+            role.name: [n for n in self.header if normalize_name(n) in set(role.usual) - used]
+            for role in log_roles(options)[:3]
             if role.chosen is None
         }
         """These other columns have names that would also suit a guessed role."""
         self.log = self._finish(timed=timed)
-        self.columns |= {roles[n].name: taken[n] for n in (4, 7) if taken[n]}
+        self.columns |= {roles[n].name: taken[n] for n in (4, 7, 8, 9) if taken[n]}
         self.columns |= {"title": taken[5]} if self.log.titles else {}
 
-    def read_with(self, role: str, name: str, limit: int | None = None) -> "LogFiles":
-        """Read the files again, or `limit` rows of each, with the column `name` for `role`."""
-        best = self._best | {role: normalize_name(name)}
-        return LogFiles([*self.drops], self._options, self._rejected, best, limit)
+    def read_with(self, role: str, name: str) -> "LogFiles":
+        """Read the files again, with the column `name` for `role`."""
+        return LogFiles([*self.drops], self._options, self._found | {role: name})
 
     def _gather(self, path: Path, table: RawTable, *, timed: bool) -> None:
         users, items, orders = self._user_numbers, self._item_numbers, self._order_numbers
-        clock_name = normalize_name(table.columns[3] or "")
-        for line, (user, item, time, clock, quantity, title, history, order) in table.rows:
+        clock_name, has_kinds = normalize_name(table.columns[3] or ""), any(table.columns[8:10])
+        for line, row in table.rows:
+            user, item, time, clock, quantity, title, history, order, event, status, *parts = row
             if quantity and _NEGATIVE.match(str(quantity)):
                 self.drops[path].counts["a return, with a negative quantity"] += 1
+                continue
+            if has_kinds and (why := self._events.why_dropped(str(event), str(status))):
+                self.drops[path].counts[why] += 1
+                self._other_events += 1
                 continue
             if type(user) is not str or type(item) is not str:
                 user, item = plain_id(user, self._kept), plain_id(item, self._kept)
@@ -115,10 +114,10 @@ class LogFiles:
                 self._orders.append(orders.setdefault(str(order), len(orders)))
             if title:
                 self._titles.add(self._items[-1], title)
-            if clock is not None and not _FINER_THAN_A_DAY.search(str(time)):
+            if clock is not None and not FINER_THAN_A_DAY.search(str(time)):
                 time = _with_clock(time, str(clock), clock_name)
             if timed:
-                self._times.add(time)
+                self._times.add(_joined_date(time, *parts) if parts else time)
 
     def _finish(self, *, timed: bool) -> Log:
         user_ids, of_users = self._plain_ids(self._user_numbers, self._users)
@@ -180,6 +179,9 @@ class LogFiles:
 
     def check_mostly_read(self) -> None:
         """Refuse a file of mostly faulty rows. Guests' rows, which lack a user, do not count."""
+        self._events.check(
+            self.source, self._other_events / (self._other_events + len(self._lines) or 1)
+        )
         for number, (path, drops) in enumerate(self.drops.items()):
             faults, rows = (
                 Counter({why: drops.counts[why] for why in drops.lines}),
@@ -187,11 +189,7 @@ class LogFiles:
             )
             read = rows - faults[_NO_ID] - faults["unreadable time"]
             if not rows and not faults:
-                raise UserError(
-                    f"{path} has no rows, or only returns."
-                    if +drops.counts
-                    else f"{path} has no rows."
-                )
+                raise UserError(f"{path} has no rows{', or only returns' * bool(+drops.counts)}.")
             if not read or faults.total() - faults[_NO_ID] > read:
                 reason = max(faults, key=lambda why: (not read or why != _NO_ID, faults[why]))
                 remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
@@ -209,6 +207,13 @@ def _is_newest_first(users: Ints, times: Ints) -> bool:
     return bool((steps < 0).sum() > 20 * (steps > 0).sum())
 
 
+def _joined_date(*cells: object) -> str:
+    """Join a year, month and day, and then any hour, minute and second."""
+    parts = [(plain_id(cell) or "").zfill(2) for cell in cells]
+    day, clock = "-".join([*parts, "01"][:3]), ":".join(parts[3:])
+    return f"{day} {clock}{':00' * clock.isdecimal()}"
+
+
 def _with_clock(day: object, clock: str, name: str) -> object:
     """Combine a date with the cell beside it, if that is a time of day or a whole timestamp."""
     packed = _PACKED_DAY.fullmatch(str(day))
@@ -218,4 +223,4 @@ def _with_clock(day: object, clock: str, name: str) -> object:
         clock = f"{hour:02}:{minute:02}" if hour < 24 and minute < 60 else ""
     if _TIME_OF_DAY.match(clock):
         return f"{'-'.join(packed.groups()) if packed else day} {clock}"
-    return clock if _FINER_THAN_A_DAY.search(clock) else day
+    return clock if FINER_THAN_A_DAY.search(clock) else day

@@ -1,7 +1,7 @@
 """Lists the usual names of a log's columns."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.options import Column, PrepareOptions
@@ -30,11 +30,24 @@ TITLE_NAMES = (*_TITLES, "name", "productname", "itemname")
 LOG_TITLE_NAMES = (*_TITLES, "productname", "itemname", "lineitemname", "description")
 QUANTITY_NAMES = ("quantity", "qty", "quantityordered", "orderquantity", "lineitemquantity")
 ORDER_NAMES = _with_ids(("order", "invoice", "transaction", "basket", "receipt"))
-HISTORY_NAMES = ("history", "historyitemid", "historyitemids", "itemidlist")
+HISTORY_NAMES = (
+    "history",
+    *(f"history{noun}id" for noun in _ITEMS),
+    "historyitemids",
+    "itemidlist",
+)
 ITEM_LIST_NAMES = (
     *(noun + end for end in ("s", "ids", "list", "idlist", "seq", "sequence") for noun in _ITEMS),
     *("skus", "sequence", *HISTORY_NAMES),
 )
+_ACTIONS = ("event", "action", "behavior", "behaviour", "interaction", "activity", "feedback")
+_RECORDS = ("transaction", "order", "lineitem", "line", "invoice", "financial", "payment", "")
+_KINDS = (
+    *(noun + end for end in ("type", "name", "kind", "") for noun in _ACTIONS),
+    *(noun + "type" for noun in _RECORDS),
+    *("useraction", "kind"),
+)
+_STATUSES = (*(noun + "status" for noun in _RECORDS), "state")
 HOUR_NAMES = ("hourmin", "hhmm", "hour", "hourofday")
 
 _ASIN = re.compile(r"B[0-9A-Z]{9}|\d{9}[\dX]")
@@ -42,26 +55,31 @@ _MIND_USER = re.compile(r"U\d+")
 _REVIEWER = re.compile(r"A[0-9A-Z]{7,}")
 
 
-def log_roles(
-    options: PrepareOptions, rejected: Collection[str] = (), best: Mapping[str, str] | None = None
-) -> list[Role]:
-    """Return the roles of a log's row. No `rejected` name is guessed, and a role's `best` wins."""
+def log_roles(options: PrepareOptions, found: Mapping[str, str] | None = None) -> list[Role]:
+    """Return the roles of a log's row. `found` maps roles to columns that their values chose."""
 
     def role(name: str, usual: tuple[str, ...], chosen: Column, *, required: bool = False) -> Role:
-        if not required and chosen is not None and str(chosen).lower() == "none":
-            return Role(name, ())
-        usual = (best[name], *usual) if best and name in best else usual
-        return Role(name, tuple(n for n in usual if n not in rejected), chosen, required)
+        is_off = not required and chosen is not None and str(chosen).lower() == "none"
+        return Role(name, ()) if is_off else Role(name, usual, chosen, required)
 
+    user, item, time = (
+        (found or {}).get(name, getattr(options, f"{name}_column"))
+        for name in ("user", "item", "time")
+    )
+    time, *date_parts = re.split(r",(?! )", time) if isinstance(time, str) else [time]
+    has_clock = options.time_column is None and not date_parts
     return [
-        role("user", USER_NAMES, options.user_column, required=True),
-        role("item", (*ITEM_NAMES, *ITEM_LIST_NAMES), options.item_column, required=True),
-        role("time", TIME_NAMES, options.time_column),
-        role("clock", (*_CLOCKS, *HOUR_NAMES) if options.time_column is None else (), None),
+        role("user", USER_NAMES, user, required=True),
+        role("item", (*ITEM_NAMES, *ITEM_LIST_NAMES), item, required=True),
+        role("time", TIME_NAMES, time),
+        role("clock", (*_CLOCKS, *HOUR_NAMES) if has_clock else (), None),
         role("quantity", QUANTITY_NAMES, options.quantity_column),
         role("title", LOG_TITLE_NAMES, "none" if options.items else options.title_column),
         role("history", HISTORY_NAMES if options.item_column is None else (), None),
         role("order", ORDER_NAMES, options.order_column if options.hold_out != "item" else "none"),
+        role("event", _KINDS, options.event_column),
+        role("status", _STATUSES if options.event_column is None else (), None),
+        *(Role("time", (), part) for part in date_parts),
     ]
 
 

@@ -89,7 +89,8 @@ class PrepareOptions(Options):
         str | None, _flag("What separates the items that one cell lists, or none.", metavar="TEXT")
     ] = None
     time_column: Annotated[
-        Column, _column("The log's column of times, or none for the file's order.")
+        Column,
+        _column("The log's column of times, YEAR,MONTH,DAY, or none for the file's order."),
     ] = None
     date_order: Annotated[
         DateOrder | None, _flag("Whether 01/02/2024 has the day or the month first.")
@@ -113,6 +114,14 @@ class PrepareOptions(Options):
     keep_ids: Annotated[Ids, _flag("Ids that only look like a missing value or a charge.")] = None
     quantity_column: Annotated[
         Column, _column("The column of quantities, or none. A negative one is a return.")
+    ] = None
+    event_column: Annotated[Column, _column("The column of the rows' kinds, or none.")] = None
+    events: Annotated[
+        Ids,
+        _flag(
+            "The kinds of event to keep, such as cart,purchase.",
+            shown_default="all but removals, cancellations and the like",
+        ),
     ] = None
     id_column: Annotated[Column, _column("The item file's column of ids.")] = None
     title_column: Annotated[

@@ -115,7 +115,8 @@ def read_records(
         for role in roles
     ]
     wanted = [name or text for name, text in zip(names, texts, strict=True)]
-    return RawTable(kind, names, _pick_fields(chain(sample, records), wanted), keys)
+    first = [[*map(record.get, keys)] for _, record in sample]
+    return RawTable(kind, names, _pick_fields(chain(sample, records), wanted), keys, first)
 
 
 def _pick_fields(records: Records, keys: list[str | None]) -> Rows:
@@ -132,21 +133,16 @@ def read_parquet(path: Path, roles: list[Role]) -> RawTable:
     require_build_extra("Reading Parquet", "polars")
     import polars
 
-    def rows(names: list[str | None]) -> Rows:
-        picked = [
-            (polars.col(n) if n else polars.lit(None)).alias(str(i)) for i, n in enumerate(names)
-        ]
-        frame = polars.scan_parquet(path, glob=False).select(picked)
-        # As whole numbers, times keep their order and their last digit, whatever their zone.
-        frame = frame.with_columns(polars.col(polars.Datetime).to_physical())
+    def rows(frame: polars.LazyFrame) -> Rows:
         try:
-            yield from enumerate(frame.collect().iter_rows(buffer_size=_PARQUET_ROWS_AT_ONCE), 1)
+            # As whole numbers, times keep their order and their last digit, whatever their zone.
+            whole = frame.with_columns(polars.col(polars.Datetime).to_physical()).collect()
+            yield from enumerate(whole.iter_rows(buffer_size=_PARQUET_ROWS_AT_ONCE), 1)
         except polars.exceptions.PolarsError as error:
-            raise UserError(f"{path} is damaged ({error}).") from error
+            raise UserError(f"{path} is damaged or cut short ({error}).") from error
 
-    try:
-        header = list(polars.scan_parquet(path, glob=False).collect_schema())
-    except polars.exceptions.PolarsError as error:
-        raise UserError(f"{path} is damaged or cut short ({error}).") from error
+    frame = polars.scan_parquet(path, glob=False)
+    first, header = [row for _, row in rows(frame.head(_SAMPLE))], frame.collect_schema().names()
     names = [None if place is None else header[place] for place in find_roles(roles, header, path)]
-    return RawTable("Parquet", names, rows(names), header)
+    picked = [(polars.col(n) if n else polars.lit(None)).alias(str(i)) for i, n in enumerate(names)]
+    return RawTable("Parquet", names, rows(frame.select(picked)), header, first)

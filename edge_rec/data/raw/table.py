@@ -36,4 +36,14 @@ class RawTable:
     """These are the names of the columns that were taken for the roles."""
     rows: Rows
     header: Sequence[str] = ()
+    first_rows: Sequence[Sequence[Any]] = ()
+    """These have a value for every column of the header."""
     has_lists: bool = False
+
+    def sample(self) -> dict[str, list[str]]:
+        """Return the first values of each column, under the name or number that selects it."""
+        return {
+            str(n + 1) if name.strip().isdecimal() else name: [str(r[n]) for r in self.first_rows]
+            for n, name in enumerate(self.header)
+            if name.strip()
+        }
