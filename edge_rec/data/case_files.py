@@ -14,6 +14,7 @@ from edge_rec.data.dataset import Case, Dataset, HeldOut, numbered
 from edge_rec.data.filtering import with_titles
 from edge_rec.data.given_split import GivenSplit, SplitFiles
 from edge_rec.data.lcrec import read_index
+from edge_rec.data.leaks import Row, cut_at_targets
 from edge_rec.data.prepare import read_all_items, warn_of_faults
 from edge_rec.data.raw.chat_cases import has_chat_cases, read_chat_cases
 from edge_rec.data.raw.info_file import ItemInfo, read_info_file
@@ -27,8 +28,8 @@ log = logging.getLogger(__name__)
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])")
 
 
-def read_case_file(path: Path, *, has_index: bool) -> Dataset:
-    """Read a test file whose rows hold histories. `has_index` tells whether codes are given."""
+def read_case_file(path: Path, given: ItemInfo | None) -> Dataset:
+    """Read a test file whose rows hold histories. `given` is the catalogue of --index."""
     protect(path)
     name = _TEST.sub("", path.name.partition(".")[0]).strip("_-") or "test"
     if has_chat_cases(path):
@@ -39,10 +40,15 @@ def read_case_file(path: Path, *, has_index: bool) -> Dataset:
     if not has_histories(path):
         raise UserError(
             f"{path} is a file, not a dataset's folder, and no test file whose rows hold "
-            "histories. For a log, use `edge-rec prepare`."
+            "histories, in a column such as history_item_id, historyList or input. For a log, "
+            "use `edge-rec prepare`."
         )
     dataset, titles = _with_earlier_files(name, path)
-    info = _catalogue_beside(path, name)
+    info = given if given and not given.codes else _catalogue_beside(path, name)
+    if titles and all(item == title for item, title in titles.items()):
+        info = ItemInfo(
+            {}, {(own := title.strip('" ')): own for title in info.titles.values() if title}
+        )
     if other := [
         i for i, code in dataset.codes.items() if info.codes and info.codes.get(i) != code
     ]:
@@ -50,11 +56,11 @@ def read_case_file(path: Path, *, has_index: bool) -> Dataset:
             f"{path} and the info or index file beside it differ in the codes of {len(other):,} "
             f"items, such as {other[0]!r}. They must come from one index."
         )
-    if dataset.codes and not info.codes and not has_index:
+    if not (given or info.codes or info.titles):
         log.warning(
-            "The catalogue is only the %d items that the cases name, so the figures may be too "
-            "high. Pass the info file or the index as --index.",
-            len(dataset.items),
+            "The catalogue is only the %d items that the files name, so the figures may be too "
+            "high. Pass --index: the codes, or lines of a title, a tab and an id.",
+            len({*dataset.items, *titles}),
         )
     texts = {item: (title, "") for item, title in (titles | info.titles).items()}
     dataset = replace(dataset, codes={**dataset.codes, **info.codes})
@@ -63,7 +69,9 @@ def read_case_file(path: Path, *, has_index: bool) -> Dataset:
 
 def _with_earlier_files(name: str, path: Path) -> tuple[Dataset, dict[str, str]]:
     """Return the split and its titles. The validation file trains if no training file is there."""
-    earlier = [found for part in ("train", "valid") if (found := _part_beside(path, part))]
+    earlier = [found for part in ("train", "valid", "val") if (found := _part_beside(path, part))][
+        :2
+    ]
     protect(*earlier)
     if earlier:
         log.info("Reading %s, with %s.", path, " and ".join(map(str, earlier)))
@@ -73,7 +81,8 @@ def _with_earlier_files(name: str, path: Path) -> tuple[Dataset, dict[str, str]]
     else:
         read = SplitRows([path], PrepareOptions())
         cases = numbered((r.user, r.history, [r.target]) for r in read.rows[path] if r.history)
-        dataset = replace(_from_cases_alone(name, cases, path), codes=read.codes)
+        alone = _from_cases_alone(name, cases, path, has_users="user" in read.columns)
+        dataset = replace(alone, codes=read.codes)
     for file, drops in read.drops.items():
         warn_of_faults(file, drops)
     return dataset, read.titles
@@ -102,7 +111,9 @@ def _catalogue_beside(test: Path, name: str) -> ItemInfo:
     return ItemInfo(codes, {item: title for item, (title, _) in texts.items()})
 
 
-def _from_cases_alone(name: str, cases: tuple[Case, ...], path: Path) -> Dataset:
+def _from_cases_alone(
+    name: str, cases: tuple[Case, ...], path: Path, *, has_users: bool = True
+) -> Dataset:
     """Return a dataset whose training part is what each user's histories hold before any target.
 
     The last item of each such sequence is held out for validation.
@@ -110,19 +121,21 @@ def _from_cases_alone(name: str, cases: tuple[Case, ...], path: Path) -> Dataset
     by_user = defaultdict[str, list[Case]](list)
     for case in cases:
         by_user[case.user].append(case)
+    starts = {user: _before_any_target(own) for user, own in by_user.items()}
+    if not has_users:  # Any history may be a later window of another case's user.
+        cut_at_targets({"": [*starts.values()]}, [Row("", [*c.history], c.target) for c in cases])
     sequences, validation = dict[str, tuple[str, ...]](), []
-    for user, own in by_user.items():
-        targets = {target for case in own for target in case.targets} if len(own) > 1 else set()
-        starts = (_before_any(targets, case.history) for case in own)
-        if len(items := max(starts, key=len)) >= MIN_ITEMS:
+    for user, items in starts.items():
+        if len(items) >= MIN_ITEMS:
             validation.append((user, items[:-1], items[-1:]))
             items = items[:-1]
-        sequences |= {user: items} if items else {}
+        sequences |= {user: tuple(items)} if items else {}
     if not validation:
         raise UserError(f"No history in {path} has the {MIN_ITEMS} items that calibration needs.")
     held_out = HeldOut("given", {"valid": numbered(validation), "test": cases})
     return Dataset(name, sequences, held_out=held_out)
 
 
-def _before_any(targets: set[str], history: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(takewhile(lambda item: item not in targets, history))
+def _before_any_target(cases: list[Case]) -> list[str]:
+    targets = {target for case in cases for target in case.targets} if len(cases) > 1 else set()
+    return max(([*takewhile(lambda i: i not in targets, c.history)] for c in cases), key=len)

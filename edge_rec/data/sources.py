@@ -10,21 +10,23 @@ from edge_rec.core.reading import user_path
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.downloads import BLOB_IDS, cache_folder, fetch
 from edge_rec.data.lcrec import read_folder, read_index, sequence_files
-from edge_rec.data.raw.info_file import is_info_file, read_info_file
+from edge_rec.data.raw.info_file import ItemInfo, is_info_file, read_info_file
 from edge_rec.data.shop import generate_shop
 
 
 def load_dataset(source: str, index: Path | None = None, base: Path = Path()) -> Dataset:
     """Load DATA. `index` replaces its semantic codes, and relative paths start at `base`."""
-    dataset = _find(source, base, has_index=bool(index))
     if not index:
-        return dataset
+        return _find(source, base, None)
     path = base / index
-    codes = read_info_file(path).codes if is_info_file(path) else read_index(path)
-    return replace(dataset, codes=codes, index_given=True)
+    given = read_info_file(path) if is_info_file(path) else ItemInfo(read_index(path), {})
+    dataset = _find(source, base, given)
+    if not given.codes and not (base / user_path(source)).is_file():
+        raise UserError(f"{path} has no semantic codes. Leave out --index.")
+    return replace(dataset, codes=given.codes, index_given=True) if given.codes else dataset
 
 
-def _find(source: str, base: Path, *, has_index: bool) -> Dataset:
+def _find(source: str, base: Path, given: ItemInfo | None) -> Dataset:
     path = base / user_path(source)
     root = os.environ.get("EDGE_REC_DATA")
     named = _named_folders(user_path(root)) if root else {}
@@ -40,7 +42,7 @@ def _find(source: str, base: Path, *, has_index: bool) -> Dataset:
     if path.exists():
         from edge_rec.data.case_files import read_case_file  # It imports every reader of logs.
 
-        return read_case_file(path, has_index=has_index)
+        return read_case_file(path, given)
     if not is_name:
         raise UserError(f"The dataset folder {path} does not exist.")
     looked = f"under EDGE_REC_DATA ({root})" if root else "by name (EDGE_REC_DATA is not set)"

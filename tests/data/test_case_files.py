@@ -1,6 +1,8 @@
 """Other projects' test files as DATA."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,8 @@ from edge_rec.data.sources import load_dataset
 from edge_rec.data.split import training_part
 from tests.support.datasets import real_file
 from tests.support.projects import code_of, minionerec_files, openonerec_rows, write_openonerec
+
+CASES = Path(__file__).parents[1] / "cases"
 
 
 def test_minionerecs_folders_give_the_cases_the_training_part_and_the_catalogue(dataset, tmp_path):
@@ -65,6 +69,73 @@ def test_openonerecs_parquet_keeps_each_prompt_and_all_targets(dataset, tmp_path
     (tmp_path / "copy").mkdir()
     write_copy(read, tmp_path / "copy")
     assert read_folder(tmp_path / "copy").held_out == read.held_out
+
+
+def cases_of(dataset):
+    return [(*case.history, case.target) for case in dataset.held_out.cases["test"]]
+
+
+def test_an_info_file_of_titles_and_ids_is_the_catalogue(tmp_path, caplog):
+    folder = CASES / "title-info-file"
+    alone = shutil.copy(folder / "test" / "Films.csv", tmp_path)
+    for read in (
+        load_dataset(str(folder / "test" / "Films.csv")),
+        load_dataset(alone, folder / "info" / "Films.txt"),
+    ):
+        assert (len(read.items), read.titles["5"], read.codes) == (6, "Paper Comet", {})
+        assert cases_of(read) == [tuple("0341"), tuple("4203"), tuple("3120")]
+    assert not caplog.text
+
+
+def test_prompts_of_quoted_titles_are_cases(tmp_path, caplog):
+    (tmp_path / "id2name.txt").write_text("Moss Clock\t0\nUnread Book\t1\n")
+    assert (
+        "Unread Book"
+        in load_dataset(str(CASES / "prompt-cases.json"), tmp_path / "id2name.txt").items
+    )
+    assert not caplog.text
+    read = load_dataset(str(CASES / "prompt-cases.json"))
+    assert (len(read.items), len(cases_of(read))) == (8, 3) and "too high" in caplog.text
+    assert cases_of(read)[0] == ("Salt Orchard", "Glass Ferry", "Tin Meadow", "Ninth Lantern")
+    assert read.titles["Iron Plum"] == "Iron Plum"
+
+
+def as_prompt(*titles):
+    history = ", ".join(f'"{title}"' for title in titles[:-1])
+    return {"instruction": "Go on.", "input": f"Seen:{history}\n ", "output": f'"{titles[-1]}"\n'}
+
+
+def as_selection(*titles):
+    return {"historyList": "::".join(titles[:-1]), "itemList": ["Z"], "trueSelection": titles[-1]}
+
+
+@pytest.mark.parametrize("record", [as_prompt, as_selection])
+def test_cases_without_users_keep_their_targets_out_of_training(tmp_path, record):
+    rows = [
+        ("Matrix, The", '12" Mix, "Live" Cut', "C", "D"),
+        *map(tuple, ("BCDE", "CDEF", "ABCDEG")),
+    ]
+    (tmp_path / "x-test.json").write_text(json.dumps([record(*row) for row in rows]))
+    read = load_dataset(str(tmp_path / "x-test.json"))
+    assert cases_of(read) == rows and ("Z" in read.items) == (record is as_selection)
+    assert [case.user for case in read.held_out.cases["test"]] == ["0", "1", "1", "3"]
+    assert not any("E" in items for items in training_part(read).values())
+
+    for part, own in (("train", ("PQRS", "QRST")), ("val", ("RSTU",))):
+        (tmp_path / f"x-{part}.json").write_text("\n".join(json.dumps(record(*r)) for r in own))
+    read = load_dataset(str(tmp_path / "x-test.json"))
+    assert [*training_part(read).values()] == [tuple("PQRST")]
+    assert [case.target for case in read.held_out.cases["valid"]] == ["U"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [("Seen: A, B", "C"), ('Likes: "A", "B"\nDislikes: "C"', '"D"'), ('Seen: "A", "B"', "Yes.")],
+)
+def test_a_prompt_without_one_list_and_a_next_title_is_refused(tmp_path, prompt, answer):
+    (tmp_path / "t.json").write_text(json.dumps([{"input": prompt, "output": answer}]))
+    with pytest.raises(UserError, match="record 1: expected one list of titles in 'input'"):
+        load_dataset(str(tmp_path / "t.json"))
 
 
 def test_the_published_test_files():

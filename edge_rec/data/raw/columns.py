@@ -12,6 +12,10 @@ ID_NAME = re.compile(r"^id(?!l)|(id|no|nr|number|code|key|sku|asin|isbn\d*|ean|u
 """This finds the normalized names of columns of ids."""
 
 
+class MissingColumnError(UserError):
+    """No column has a usual name of a required role."""
+
+
 @dataclass(frozen=True)
 class Role:
     """A role says what a column is for, and how to find it."""
@@ -78,7 +82,7 @@ def find_roles(roles: Sequence[Role], header: Sequence[str], source: object) -> 
                 f"{did_you_mean(str(role.chosen), header)} It has {shown}, numbered from 1."
             )
     if required := [role for role in lacking if role.required]:
-        raise UserError(
+        raise MissingColumnError(
             f"Cannot tell which column of {source} holds the "
             f"{' and which the '.join(role.name for role in required)}. It starts with {shown}.\n"
             f"Pass {' and '.join(role.flag for role in required)}, as a name or a number from 1."

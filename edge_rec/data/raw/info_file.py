@@ -1,4 +1,4 @@
-"""Reads MiniOneRec's info file, whose lines hold an item's semantic code, title and id."""
+"""Reads an info file: lines of an item's title and id, after its code in MiniOneRec's."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,8 @@ class ItemInfo(NamedTuple):
 
 
 def is_info_file(path: Path) -> bool:
-    return bool(CODE_TOKEN.match(read_text(path).lstrip().lstrip('"')))
+    text = read_text(path).lstrip()
+    return not text.startswith("{") and "\t" in text
 
 
 def read_info_file(path: Path) -> ItemInfo:
@@ -27,14 +28,16 @@ def read_info_file(path: Path) -> ItemInfo:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        code, *fields = (unquoted(field.strip()) for field in line.strip().split("\t"))
-        tokens, item = tokens_of(code), plain_id(fields[-1]) if len(fields) > 1 else None
-        if not tokens or "".join(tokens) != code or not item:
+        *texts, id = (unquoted(field).strip() for field in line.rstrip().split("\t"))
+        code = texts.pop(0) if texts and CODE_TOKEN.match(texts[0]) else ""
+        tokens, item = tokens_of(code), plain_id(id)
+        if "".join(tokens) != code or not texts or not item:
             raise UserError(
-                f"{path}, line {number}: expected a code such as <a_1><b_7>, a title and an id, "
-                "with tabs between them."
+                f"{path}, line {number}: expected a title and an id, perhaps after a code such as "
+                "<a_1><b_7>, with tabs between them."
             )
-        if info.codes.setdefault(item, tokens) != tokens:
-            raise UserError(f"{path}, line {number}: item {item!r} already has another code.")
-        info.titles[item] = field_text(" ".join(fields[:-1]))
+        title = field_text(" ".join(texts))
+        if info.titles.setdefault(item, title) != title or info.codes.get(item, tokens) != tokens:
+            raise UserError(f"{path}, line {number}: item {item!r} has another line before it.")
+        info.codes.update({item: tokens} if tokens else {})
     return info

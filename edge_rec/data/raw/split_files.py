@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import EncodingError
 from edge_rec.data.leaks import Row
 from edge_rec.data.raw.column_choice import read_log
-from edge_rec.data.raw.columns import Role
+from edge_rec.data.raw.columns import MissingColumnError, Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import listed_ids, plain_id
 from edge_rec.data.raw.list_cells import split_list
@@ -19,23 +18,25 @@ from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.data.raw.records import parse_literal
 from edge_rec.data.raw.table import DroppedRows, RawTable
 from edge_rec.data.raw.times import UNREADABLE, TimeColumn
+from edge_rec.data.raw.title_cases import TITLE_CASE_ROLES, read_title_cases
 from edge_rec.data.text import field_text
 
 _BESIDE_IDS = ("itemtitle", "historyitemtitle", "itemsid", "historyitemsid")
 
 
-def has_histories(path: Path) -> bool:
-    """Tell whether a file's header names a column of histories."""
-    roles = [*log_roles(PrepareOptions())[:3], Role("history", HISTORY_NAMES)]
+def _has_columns(path: Path, roles: list[Role]) -> bool:
     try:
         table = read_table(
             path, roles, guess_columns, DroppedRows(), (None, "`prepare --encoding`")
         )
-    except EncodingError:
-        raise
-    except UserError:
+    except MissingColumnError:
         return False
-    return bool(table.columns[3])
+    return all(name for role, name in zip(roles, table.columns, strict=True) if role.required)
+
+
+def has_histories(path: Path) -> bool:
+    roles = [*log_roles(PrepareOptions())[:3], Role("history", HISTORY_NAMES, required=True)]
+    return _has_columns(path, roles) or _has_columns(path, TITLE_CASE_ROLES)
 
 
 class SplitRows:
@@ -50,7 +51,21 @@ class SplitRows:
         roles = [*log_roles(options)[:3], Role("history", HISTORY_NAMES)]
         roles += [Role(name, (name,)) for name in _BESIDE_IDS]
         encoding = options.encoding, "--encoding"
-        tables = {p: read_table(p, roles, guess_columns, self.drops[p], encoding) for p in paths}
+        try:
+            tables = {
+                p: read_table(p, roles, guess_columns, self.drops[p], encoding) for p in paths
+            }
+        except MissingColumnError:
+            if not _has_columns(paths[-1], TITLE_CASE_ROLES):
+                raise
+            tables = {
+                p: read_table(p, TITLE_CASE_ROLES, guess_columns, self.drops[p], encoding)
+                for p in paths
+            }
+            self.rows, titles = read_title_cases(tables)
+            self.titles = {title: title for title in sorted(titles)}
+            self.columns = dict(zip(("history", "item"), tables[paths[-1]].columns, strict=False))
+            return
         names = tables[paths[-1]].columns
         self.columns = {role.name: name for role, name in zip(roles[:4], names, strict=False)}
         self._read_windows({path: table for path, table in tables.items() if table.columns[3]})
