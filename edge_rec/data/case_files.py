@@ -46,16 +46,18 @@ def read_case_file(path: Path, given: ItemInfo | None) -> Dataset:
     dataset, titles = _with_earlier_files(name, path)
     info = given if given and not given.codes else _catalogue_beside(path, name)
     if titles and all(item == title for item, title in titles.items()):
-        info = ItemInfo(
-            {}, {(own := title.strip('" ')): own for title in info.titles.values() if title}
-        )
-    if other := [
-        i for i, code in dataset.codes.items() if info.codes and info.codes.get(i) != code
-    ]:
+        names = (title.strip('" ') for title in info.titles.values())
+        info = ItemInfo({}, {name: name for name in names if name})
+    other = [i for i, code in dataset.codes.items() if info.codes and info.codes.get(i) != code]
+    if other:
         raise UserError(
             f"{path} and the info or index file beside it differ in the codes of {len(other):,} "
             f"items, such as {other[0]!r}. They must come from one index."
         )
+    if 2 * sum(info.titles.get(item, title) != title for item, title in titles.items()) > len(
+        titles
+    ):
+        raise UserError(f"{path} and its info file differ in most titles. Pass its own as --index.")
     if not (given or info.codes or info.titles):
         log.warning(
             "The catalogue is only the %d items that the files name, so the figures may be too "
@@ -69,9 +71,8 @@ def read_case_file(path: Path, given: ItemInfo | None) -> Dataset:
 
 def _with_earlier_files(name: str, path: Path) -> tuple[Dataset, dict[str, str]]:
     """Return the split and its titles. The validation file trains if no training file is there."""
-    earlier = [found for part in ("train", "valid", "val") if (found := _part_beside(path, part))][
-        :2
-    ]
+    parts = _part_beside(path, "train"), _part_beside(path, "valid") or _part_beside(path, "val")
+    earlier = [part for part in parts if part]
     protect(*earlier)
     if earlier:
         log.info("Reading %s, with %s.", path, " and ".join(map(str, earlier)))

@@ -35,8 +35,7 @@ def select_rows(
 
     Both are ordered by user, then by time, then as in the log.
     """
-    rows = np.lexsort((*(key for key in reversed(log.times or ()) if key.any()), log.users))
-    advice = []
+    rows, advice = log.in_time_order(), []
 
     def keep(mask: np.ndarray, reason: str, remedy: str) -> None:
         nonlocal rows

@@ -23,6 +23,10 @@ class Log:
     orders: Ints | None = None
     """Each row has its order's number, or -1. It is read only if orders are to be held out."""
 
+    def in_time_order(self) -> Ints:
+        """Return the rows' indices by user, then by time, then as in the log."""
+        return np.lexsort((*(key for key in reversed(self.times or ()) if key.any()), self.users))
+
     def time_span(self) -> list[str] | None:
         """Return the first and last time. Dates are in ISO 8601, and in UTC if they had a zone."""
         if not self.times:

@@ -39,7 +39,7 @@ def has_order_lines(log: Log) -> bool:
         keys = (np.where(log.orders < 0, -1 - np.arange(len(log.orders)), log.orders),)
     elif not keys:
         return False
-    rows = np.lexsort((*reversed(log.times or ()), log.users))
+    rows = log.in_time_order()
     users = log.users[rows]
     steps = [np.diff(key[rows]) for key in keys]
     same_user, same_order = np.diff(users) == 0, np.all(np.equal(steps, 0), axis=0)

@@ -2,9 +2,13 @@
 
 import ast
 import html
+import json
 import re
 import unicodedata
 import warnings
+from contextlib import suppress
+
+from pydantic_core import from_json
 
 # Only tags that scraped shop pages hold: `<s>` or `<3` in a title is its author's text.
 _TAGS = re.compile(
@@ -27,20 +31,26 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub(" ", text).split()))
 
 
-def _parse_printed_list(text: str) -> object:
-    """Return the list of paragraphs that Python printed as `text`, or else `text` itself."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            parts = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
-    return parts if isinstance(parts, list) and all(isinstance(p, str) for p in parts) else text
+def parse_literal(line: str) -> object:
+    """Parse JSON, or a Python literal as in Amazon's 2014 files, or else return None."""
+    with suppress(ValueError):
+        return from_json(line)  # Several times faster than the standard library, but stricter.
+    line = line.strip().lstrip("\ufeff").removesuffix(",")
+    with suppress(ValueError, RecursionError):
+        return json.loads(line, strict=False)
+    with (
+        suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError),
+        warnings.catch_warnings(action="ignore"),  # Of escapes that Python has since dropped.
+    ):
+        return ast.literal_eval(line)
+    return None
 
 
 def field_text(value: object) -> str:
     """Clean a field, which Amazon's files give as a string, a list, a number or nothing."""
     if isinstance(value, str) and _PRINTED_LIST.fullmatch(value):
-        value = _parse_printed_list(value)
+        listed = parse_literal(value)
+        value = listed if isinstance(listed, list) else value
     parts = value if isinstance(value, list) else [value]
     # NaN, the one value that differs from itself, is pandas' way to write nothing.
     return clean(" ".join(str(part) for part in parts if part is not None and part == part))

@@ -207,7 +207,7 @@ def test_no_row_is_dropped_silently(prepared, caplog):
         (table().replace("010", "9.78031E+12"), "line 3 .*spreadsheet has rounded"),
         (dated("%d%m%Y"), "year last"),
         (table(time=lambda t: "soon"), "--time-column"),
-        ('{"user": 1, "item": ' + "[" * 5000, "nested over the limit"),
+        ('{"user": 1, "item": ' + "[" * 5000, "holds no record that can be read"),
         (gzip.compress(b"x" * (lines.MAX_LINE + 9), 1), "line 1 is over the limit"),
         (gzip.compress(b"user,item,note\n" + (b"u,i," + b"x" * 9999 + b"\n") * 4000), "unpacks to"),
     ],

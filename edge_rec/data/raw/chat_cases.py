@@ -1,10 +1,8 @@
 """Reads OpenOneRec's test files: Parquet whose rows hold chat messages and an answer of codes."""
 
-import json
 import logging
 import sys
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from edge_rec.data.dataset import Case, Messages
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.records import read_parquet
 from edge_rec.data.raw.video_ids import VideoMap
+from edge_rec.data.text import parse_literal
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +56,7 @@ def read_chat_cases(path: Path, videos: VideoMap | None = None) -> tuple[Case, .
 
 def _parsed(cell: Any) -> Any:
     """Return a cell's value, whether it is stored as JSON text or as lists and structs."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell) if isinstance(cell, str) else cell
-    return None
+    return parse_literal(cell) if isinstance(cell, str) else cell
 
 
 def _codes(text: str) -> list[str]:

@@ -198,10 +198,7 @@ def _with_other_times(files: LogFiles) -> LogFiles:
 
 
 def _reorders(rival: LogFiles, files: LogFiles) -> bool:
-    old, new = (
-        read.kept_rows[np.lexsort((*reversed(read.log.times or ()), read.log.users))]
-        for read in (files, rival)
-    )
+    old, new = (read.kept_rows[read.log.in_time_order()] for read in (files, rival))
     return _times_vary(rival.log) and not np.array_equal(old, new)
 
 

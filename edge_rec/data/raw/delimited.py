@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice, tee
+from itertools import chain, islice, tee, zip_longest
 from operator import itemgetter
 from pathlib import Path
 
@@ -47,26 +47,20 @@ def _nonblank(cells: Iterable[str]) -> int:
 
 
 def read_delimited(
-    path: Path,
-    head: list[str],
-    rest: Iterator[str],
-    roles: list[Role],
-    guess: Guess,
-    drops: DroppedRows,
+    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], guess: Guess | None
 ) -> RawTable:
     csv.field_size_limit(MAX_LINE)
+    lines, drops = chain(head, rest), DroppedRows()
     layout = _with_header(path, head, roles)
     if layout is None and roles[0].name == "user" and _is_sequences(head, roles):
-        rows = _sequence_rows(chain(head, rest), len(roles), drops)
-        return RawTable(
-            "a line for each user", ["1", "2 onwards", *[None] * (len(roles) - 2)], rows
-        )
+        columns = ["1", "2 onwards", *[None] * (len(roles) - 2)]
+        return RawTable("a line for each user", columns, _sequence_rows(lines, roles, drops), drops)
     layout = layout or _without_header(path, head, roles, guess)
     names = [None if place is None else layout.header[place].strip() for place in layout.places]
     first = (_cells(line, layout.delimiter) for line in head[layout.skipped :])
     whole = [cells for cells in first if len(cells) >= len(layout.header) and _nonblank(cells)]
-    rows = _rows(path, chain(head, rest), layout, drops)
-    return RawTable(layout.format, names, rows, layout.header, whole)
+    rows = _rows(path, lines, layout, drops)
+    return RawTable(layout.format, names, rows, drops, layout.header, whole)
 
 
 def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | None:
@@ -89,7 +83,7 @@ def _with_header(path: Path, head: list[str], roles: list[Role]) -> _Layout | No
     return _Layout(kind, delimiter, not atomic, number + 1, header, find_roles(roles, header, path))
 
 
-def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess) -> _Layout:
+def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess | None) -> _Layout:
     lines = [line for line in head if line.strip()]
     common = (d for d in _DELIMITERS if 2 * sum(d in line for line in lines) > len(lines))
     delimiter = next(common, ",")
@@ -98,19 +92,13 @@ def _without_header(path: Path, head: list[str], roles: list[Role], guess: Guess
     first = next((n for n, row in enumerate(rows) if _nonblank(row) > 1), 0)
     numbers = [str(number + 1) for number in range(width[0][0] if width else 0)]
     regular = [[cell.strip() for cell in row] for row in rows if len(row) == len(numbers)]
-    if any(role.required and role.chosen is not None for role in roles):
-        places = None
+    is_chosen = any(role.required and role.chosen is not None for role in roles)
+    if guessed := not is_chosen and guess and guess(delimiter, regular):
+        pairs = zip_longest(roles, guessed)
+        places = [place if role.number is None else role.number for role, place in pairs]
     else:
-        places = guess(delimiter, regular)
-        places = places and places + [None] * (len(roles) - len(places))
-    if places is None:
         unnamed = [role if role.required else replace(role, usual=()) for role in roles]
         places = find_roles(unnamed, rows[first], path)
-    elif any(role.chosen is not None for role in roles):
-        given = [role.number for role in roles]
-        places = [
-            own if own is not None else place for own, place in zip(given, places, strict=True)
-        ]
     numbers = numbers or ["1"]
     if any(place is not None and not 0 <= place < len(numbers) for place in places):
         raise UserError(f"Most rows of {path} have only the columns 1 to {len(numbers)}.")
@@ -199,8 +187,8 @@ def _is_sequences(head: list[str], roles: Sequence[Role]) -> bool:
     return once_each and not (tabular or narrow) and (spaced or (ragged and not worded))
 
 
-def _sequence_rows(lines: Iterable[str], roles: int, drops: DroppedRows) -> Rows:
-    absent = [None] * (roles - 2)
+def _sequence_rows(lines: Iterable[str], roles: list[Role], drops: DroppedRows) -> Rows:
+    absent = [None] * (len(roles) - 2)
     for number, line in enumerate(lines, 1):
         user, *items = _words(line) or [""]
         if not user:

@@ -25,7 +25,7 @@ def is_negative(kind: str) -> bool:
 class EventFilter:
     def __init__(self, named: str | int | None) -> None:
         self._wanted, self._seen = {kind.casefold() for kind in listed_ids(named)}, set[str]()
-        self.why_dropped = lru_cache(4096)(self._why_dropped)
+        self.why_dropped, self.dropped = lru_cache(4096)(self._why_dropped), 0
 
     def _why_dropped(self, *cells: str) -> str | None:
         kinds = [kind.casefold() for cell in cells if (kind := plain_id(cell))]
@@ -35,11 +35,11 @@ class EventFilter:
         kind = next((k for k in kinds if is_negative(k) and k not in self._wanted), None)
         return kind and f"the event {kind!r} (--events chooses the kinds)"
 
-    def check(self, source: object, dropped_share: float) -> None:
+    def check(self, source: object, kept: int) -> None:
         """Refuse unknown kinds, or to drop most rows unasked: a returned loan is no refund."""
         kinds = ", ".join(map(repr, sorted(self._seen)[:20])) or "none"
         remedy = f"Its kinds of event are: {kinds}. Pass --events, or --event-column"
         if unknown := self._wanted - self._seen:
             raise UserError(f"{source} has no event {min(unknown)!r}. {remedy}.")
-        if not self._wanted and dropped_share > 0.5:
+        if not self._wanted and self.dropped > kept:
             raise UserError(f"Most rows of {source} look like removals or returns. {remedy} none.")

@@ -9,7 +9,7 @@ from edge_rec.core.lines import first_bytes, read_lines
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.delimited import Guess, read_delimited
 from edge_rec.data.raw.records import read_parquet, read_records
-from edge_rec.data.raw.table import DroppedRows, RawTable
+from edge_rec.data.raw.table import RawTable
 
 _HEAD = 200
 _MOVIELENS = {"ratings.csv": "movies.csv", "ratings.dat": "movies.dat", "u.data": "u.item"}
@@ -28,22 +28,18 @@ def unpack(path: Path, folder: Path) -> tuple[Path, Path | None]:
 
 
 def read_table(
-    path: Path,
-    roles: list[Role],
-    guess: Guess,
-    drops: DroppedRows,
-    encoding: tuple[str | None, str],
+    path: Path, roles: list[Role], encoding: str | None, flag: str, guess: Guess | None = None
 ) -> RawTable:
-    """Open a table in any format. `encoding` is the named encoding, if any, and its flag."""
+    """Open a table in any format. A refusal tells the user to name the encoding with `flag`."""
     if first_bytes(path) == b"PAR1":
         return read_parquet(path, roles)
     is_workbook = archives.is_workbook(archives.zip_members(path))
-    lines = archives.workbook_lines(path) if is_workbook else read_lines(path, *encoding)
+    lines = archives.workbook_lines(path) if is_workbook else read_lines(path, encoding, flag)
     head = list(islice(lines, _HEAD))
     filled = [line.lstrip() for line in head if line.strip()]
     if not filled:
         raise UserError(f"{path} is empty, or starts with {_HEAD} empty lines.")
     opens_array = filled[0][:1] == "[" and filled[0][1:].lstrip()[:1] in ("", "{", "[", "]")
     if opens_array or filled[0][:1] == "{" or 2 * sum(f[:1] == "{" for f in filled) > len(filled):
-        return read_records(path, head, lines, roles, drops)
-    return read_delimited(path, head, lines, roles, guess, drops)
+        return read_records(path, head, lines, roles)
+    return read_delimited(path, head, lines, roles, guess)

@@ -93,25 +93,21 @@ def _read(
         Role("title", TITLE_NAMES, options.title_column),
         Role("description", _DESCRIPTIONS, options.description_column),
     ]
-    encoding, flag = (
-        options.items_encoding or options.encoding,
-        "--items-encoding (a log's is --encoding)",
-    )
-    table = read_table(path, roles, _guess, drops := DroppedRows(), (encoding, flag))
+    flag = "--items-encoding (a log's is --encoding)"
+    table = read_table(path, roles, options.items_encoding or options.encoding, flag, _guess)
     texts: dict[str, tuple[str, str]] = {}
     example = None
     for line, (raw, title, description) in table.rows:
         if (item := plain_id(raw, wanted or ())) is None:
-            drops.fault("no id", line)
+            table.drops.fault("no id", line)
             continue
         example = example or item
         if item in texts:
-            drops.counts["repeated id"] += 1
+            table.drops.counts["repeated id"] += 1
         # Of an id's rows, the first that has a title counts.
         if (wanted is None or item in wanted) and not texts.get(item, ("", ""))[0]:
             texts[item] = field_text(title), field_text(description)
     columns = {role.name: name for role, name in zip(roles, table.columns, strict=True)}
-    rivals = [n for n in table.header if ID_NAME.search(normalize_name(n))]
-    return ItemFile(
-        columns, texts, drops, example, [n for n in rivals if n.strip() != columns["id"]]
-    )
+    others = (name for name in table.header if name.strip() != columns["id"])
+    rivals = [name for name in others if ID_NAME.search(normalize_name(name))]
+    return ItemFile(columns, texts, table.drops, example, rivals)

@@ -9,8 +9,8 @@ from typing import Any
 
 from edge_rec.data.raw.columns import normalize_name
 from edge_rec.data.raw.log_columns import ITEM_NAMES, LOG_TITLE_NAMES, QUANTITY_NAMES, TIME_NAMES
-from edge_rec.data.raw.records import parse_literal
 from edge_rec.data.raw.table import RawTable, Rows
+from edge_rec.data.text import parse_literal
 
 _SAMPLE_ROWS = 2000
 _BRACKETS = "[]"

@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -36,18 +35,19 @@ class LogFiles:
     ) -> None:
         self._options, self._found = options, dict(found or {})
         self.source = ", ".join(map(str, paths))
-        self.drops = {path: DroppedRows() for path in paths}
+        self.drops: dict[Path, DroppedRows] = {}
         self._lines, self._users, self._items = array("q"), array("q"), array("q")
         self._user_numbers: dict[object, int] = {}
         self._item_numbers: dict[object, int] = {}
         self._orders, self._order_numbers = array("q"), dict[object, int]()
         self._times = TimeColumn(self.source, options)
-        self._events, self._other_events = EventFilter(options.events), 0
+        self._events = EventFilter(options.events)
         self._titles = LogTitles(named=options.title_column is not None)
         self._kept, roles = listed_ids(options.keep_ids), log_roles(options, found)
         tables, ends, timed = [], list[int](), False
-        for path, drops in self.drops.items():
-            table = read_table(path, roles, guess_columns, drops, (options.encoding, "--encoding"))
+        for path in paths:
+            table = read_table(path, roles, options.encoding, "--encoding", guess_columns)
+            self.drops[path] = table.drops
             tables.append(one_item_a_row(table, options.item_separator))
             earlier, timed = timed, bool(tables[-1].columns[2] and roles[2].usual)
             if ends and timed != earlier:
@@ -60,11 +60,8 @@ class LogFiles:
         self._files = np.repeat(np.arange(len(paths), dtype=np.int32), np.diff([0, *ends]))
         self.format, taken = tables[0].format, tables[0].columns
         is_guess = options.item_column is None and options.item_separator is None
-        if (
-            is_guess
-            and not any(table.has_lists for table in tables)
-            and normalize_name(taken[1] or "") in ITEM_LIST_NAMES
-        ):
+        has_lists = any(table.has_lists for table in tables)
+        if is_guess and not has_lists and normalize_name(taken[1] or "") in ITEM_LIST_NAMES:
             raise UserError(
                 f"Cannot tell which column of {paths[0]} holds the item, since {taken[1]!r} "
                 "holds no lists. Pass --item-column, as a name or a number from 1."
@@ -97,7 +94,7 @@ class LogFiles:
                 continue
             if has_kinds and (why := self._events.why_dropped(str(event), str(status))):
                 self.drops[path].counts[why] += 1
-                self._other_events += 1
+                self._events.dropped += 1
                 continue
             if type(user) is not str or type(item) is not str:
                 user, item = plain_id(user, self._kept), plain_id(item, self._kept)
@@ -179,25 +176,9 @@ class LogFiles:
 
     def check_mostly_read(self) -> None:
         """Refuse a file of mostly faulty rows. Guests' rows, which lack a user, do not count."""
-        self._events.check(
-            self.source, self._other_events / (self._other_events + len(self._lines) or 1)
-        )
+        self._events.check(self.source, kept=len(self._lines))
         for number, (path, drops) in enumerate(self.drops.items()):
-            faults, rows = (
-                Counter({why: drops.counts[why] for why in drops.lines}),
-                int((self._files == number).sum()),
-            )
-            read = rows - faults[_NO_ID] - faults["unreadable time"]
-            if not rows and not faults:
-                raise UserError(f"{path} has no rows{', or only returns' * bool(+drops.counts)}.")
-            if not read or faults.total() - faults[_NO_ID] > read:
-                reason = max(faults, key=lambda why: (not read or why != _NO_ID, faults[why]))
-                remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
-                raise UserError(
-                    f"Most rows of {path} cannot be read: {faults[reason]:,} are dropped as "
-                    f"'{reason}', from line {drops.lines[reason][0]}. Check the file, or pass "
-                    f"{remedy}."
-                )
+            drops.check_mostly_read(path, int((self.file_of_row == number).sum()), ignored=_NO_ID)
 
 
 def _is_newest_first(users: Ints, times: Ints) -> bool:

@@ -1,61 +1,26 @@
 """Reads files of named fields: JSON Lines, Python literals, one JSON document, and Parquet."""
 
-import ast
 import json
-import re
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import from_json
 
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.data.raw.columns import Role, find_roles, normalize_name
 from edge_rec.data.raw.table import DroppedRows, RawTable, Rows
+from edge_rec.data.text import parse_literal
 
-MAX_DEPTH = 64
 _SAMPLE = 200
 _PARQUET_ROWS_AT_ONCE = 250_000
-_BRACKETS = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|([\[{(])|[\]})]""")
 
 Records = Iterator[tuple[int, dict[str, Any]]]
 _plain = lru_cache(maxsize=4096)(normalize_name)
 
 
-def _check_depth(text: str, where: str) -> None:
-    steps = (0 if found[1] else 1 if found[2] else -1 for found in _BRACKETS.finditer(text))
-    if any(depth > MAX_DEPTH for depth in accumulate(steps)):
-        raise UserError(f"{where} is nested over the limit of {MAX_DEPTH} levels deep.")
-
-
-def parse_literal(line: str) -> object:
-    """Parse JSON, or a Python literal as in Amazon's 2014 files. Neither is ever evaluated."""
-    try:
-        return from_json(line)  # Several times faster than the standard library, but stricter.
-    except ValueError:
-        pass
-    line = line.strip().lstrip("\ufeff").removesuffix(",")
-    try:
-        return json.loads(line, strict=False)
-    except ValueError:
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Of escapes that Python has since dropped.
-            return ast.literal_eval(line)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-
-
-def _line_records(path: Path, lines: Iterable[str], drops: DroppedRows) -> Records:
+def _line_records(lines: Iterable[str], drops: DroppedRows) -> Records:
     for number, line in enumerate(lines, 1):
-        if (
-            len(line) > 2 * MAX_DEPTH
-            and line.count("[") + line.count("{") + line.count("(") > MAX_DEPTH
-        ):
-            _check_depth(line, f"{path}, line {number}")
         if line.isspace():
             drops.counts["empty"] += 1
         elif isinstance(record := parse_literal(line), dict):
@@ -66,10 +31,9 @@ def _line_records(path: Path, lines: Iterable[str], drops: DroppedRows) -> Recor
 
 def _document_records(path: Path, text: str, drops: DroppedRows) -> Records:
     """Yield the records of an array, or of an object by id. Positions stand for line numbers."""
-    _check_depth(text, str(path))
     try:
         document = json.loads(text, strict=False)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}).") from error
     if isinstance(document, dict):
         if all(isinstance(value, list) for value in document.values()):
@@ -96,14 +60,12 @@ def _is_one_document(head: list[str]) -> bool:
     return isinstance(record, dict) and all(isinstance(v, dict | list) for v in record.values())
 
 
-def read_records(
-    path: Path, head: list[str], rest: Iterator[str], roles: list[Role], drops: DroppedRows
-) -> RawTable:
-    _check_depth(next(line for line in head if line.strip()), f"{path}, line 1")
+def read_records(path: Path, head: list[str], rest: Iterator[str], roles: list[Role]) -> RawTable:
+    drops = DroppedRows()
     if _is_one_document(head):
         kind, records = "JSON", _document_records(path, "".join(chain(head, rest)), drops)
     else:
-        kind, records = "a record on each line", _line_records(path, chain(head, rest), drops)
+        kind, records = "a record on each line", _line_records(chain(head, rest), drops)
     sample = list(islice(records, _SAMPLE))
     if not sample:
         raise UserError(f"{path} holds no record that can be read. Line 1 is {head[0][:80]!r}.")
@@ -116,7 +78,7 @@ def read_records(
     ]
     wanted = [name or text for name, text in zip(names, texts, strict=True)]
     first = [[*map(record.get, keys)] for _, record in sample]
-    return RawTable(kind, names, _pick_fields(chain(sample, records), wanted), keys, first)
+    return RawTable(kind, names, _pick_fields(chain(sample, records), wanted), drops, keys, first)
 
 
 def _pick_fields(records: Records, keys: list[str | None]) -> Rows:
@@ -145,4 +107,4 @@ def read_parquet(path: Path, roles: list[Role]) -> RawTable:
     first, header = [row for _, row in rows(frame.head(_SAMPLE))], frame.collect_schema().names()
     names = [None if place is None else header[place] for place in find_roles(roles, header, path)]
     picked = [(polars.col(n) if n else polars.lit(None)).alias(str(i)) for i, n in enumerate(names)]
-    return RawTable("Parquet", names, rows(frame.select(picked)), header, first)
+    return RawTable("Parquet", names, rows(frame.select(picked)), DroppedRows(), header, first)

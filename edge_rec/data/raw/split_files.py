@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rec.core.errors import UserError
 from edge_rec.data.leaks import Row
 from edge_rec.data.raw.column_choice import read_log
 from edge_rec.data.raw.columns import MissingColumnError, Role
@@ -15,28 +14,24 @@ from edge_rec.data.raw.ids import listed_ids, plain_id
 from edge_rec.data.raw.list_cells import split_list
 from edge_rec.data.raw.log_columns import HISTORY_NAMES, guess_columns, log_roles
 from edge_rec.data.raw.options import PrepareOptions
-from edge_rec.data.raw.records import parse_literal
-from edge_rec.data.raw.table import DroppedRows, RawTable
+from edge_rec.data.raw.table import RawTable
 from edge_rec.data.raw.times import UNREADABLE, TimeColumn
 from edge_rec.data.raw.title_cases import TITLE_CASE_ROLES, read_title_cases
-from edge_rec.data.text import field_text
+from edge_rec.data.text import field_text, parse_literal
 
 _BESIDE_IDS = ("itemtitle", "historyitemtitle", "itemsid", "historyitemsid")
 
 
-def _has_columns(path: Path, roles: list[Role]) -> bool:
+def _has_columns(path: Path, roles: list[Role], encoding: str | None = None) -> bool:
     try:
-        table = read_table(
-            path, roles, guess_columns, DroppedRows(), (None, "`prepare --encoding`")
-        )
+        return all(read_table(path, roles, encoding, "`prepare --encoding`").columns)
     except MissingColumnError:
         return False
-    return all(name for role, name in zip(roles, table.columns, strict=True) if role.required)
 
 
 def has_histories(path: Path) -> bool:
-    roles = [*log_roles(PrepareOptions())[:3], Role("history", HISTORY_NAMES, required=True)]
-    return _has_columns(path, roles) or _has_columns(path, TITLE_CASE_ROLES)
+    roles = [*log_roles(PrepareOptions())[:2], Role("history", HISTORY_NAMES)]
+    return _has_columns(path, roles) or _has_columns(path, TITLE_CASE_ROLES[:2])
 
 
 class SplitRows:
@@ -44,30 +39,22 @@ class SplitRows:
 
     def __init__(self, paths: Sequence[Path], options: PrepareOptions) -> None:
         self.rows: dict[Path, list[Row]] = {}
-        self.drops = {path: DroppedRows() for path in paths}
         self.titles: dict[str, str] = {}
         self.codes: dict[str, tuple[str, ...]] = {}
-        self._options = options
+        self._options, encoding = options, options.encoding
         roles = [*log_roles(options)[:3], Role("history", HISTORY_NAMES)]
         roles += [Role(name, (name,)) for name in _BESIDE_IDS]
-        encoding = options.encoding, "--encoding"
-        try:
-            tables = {
-                p: read_table(p, roles, guess_columns, self.drops[p], encoding) for p in paths
-            }
-        except MissingColumnError:
-            if not _has_columns(paths[-1], TITLE_CASE_ROLES):
-                raise
-            tables = {
-                p: read_table(p, TITLE_CASE_ROLES, guess_columns, self.drops[p], encoding)
-                for p in paths
-            }
-            self.rows, titles = read_title_cases(tables)
-            self.titles = {title: title for title in sorted(titles)}
-            self.columns = dict(zip(("history", "item"), tables[paths[-1]].columns, strict=False))
-            return
-        names = tables[paths[-1]].columns
+        is_by_id = options.item_column or _has_columns(paths[-1], roles[:2], encoding)
+        if has_titles_alone := not is_by_id and _has_columns(
+            paths[-1], TITLE_CASE_ROLES[:2], encoding
+        ):
+            roles = TITLE_CASE_ROLES
+        tables = {p: read_table(p, roles, encoding, "--encoding", guess_columns) for p in paths}
+        self.drops, names = {p: t.drops for p, t in tables.items()}, tables[paths[-1]].columns
         self.columns = {role.name: name for role, name in zip(roles[:4], names, strict=False)}
+        if has_titles_alone:
+            self.rows, self.titles = read_title_cases(tables)
+            return
         self._read_windows({path: table for path, table in tables.items() if table.columns[3]})
         for timed in (True, False):
             plain = [
@@ -82,7 +69,7 @@ class SplitRows:
         self.drops |= files.drops
         self.titles |= log.titles
         self.columns |= files.columns
-        order = np.lexsort((*reversed(log.times or ()), log.users))
+        order = log.in_time_order()
         for number, path in enumerate(paths):
             own = order[files.file_of_row[order] == number]
             times = log.times[0][own].tolist() if log.times else [None] * len(own)
@@ -117,12 +104,7 @@ class SplitRows:
                 if table.columns[2]:
                     times.add(time)
             self._note_texts(ids[1:], title, titles, code, codes)
-        if drops.counts.total() - drops.counts["empty"] > len(rows) and drops.lines:
-            reason = max(drops.lines, key=drops.counts.__getitem__)
-            raise UserError(
-                f"Most rows of {path} cannot be read: '{reason}', "
-                f"from line {drops.lines[reason][0]}."
-            )
+        drops.check_mostly_read(path, len(rows))
         return rows
 
     def _note_texts(

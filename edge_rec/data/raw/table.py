@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from edge_rec.core.errors import UserError
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
 """A row is its line number and a value for each role. An absent column gives None."""
@@ -28,6 +31,19 @@ class DroppedRows:
             named = self.lines.setdefault(reason, [])
             named += lines[: _MAX_NAMED_LINES - len(named)]
 
+    def check_mostly_read(self, path: Path, read: int, ignored: str = "") -> None:
+        """Refuse a file with no rows, or with more faulty rows than the `read` ones."""
+        faults = {why: self.counts[why] for why in self.lines if not read or why != ignored}
+        if sum(faults.values()) > read:
+            reason = max(faults, key=faults.__getitem__)
+            remedy = "--time-column, which may be none" if "time" in reason else "--user-column"
+            raise UserError(
+                f"Most rows of {path} cannot be read: {faults[reason]:,} are dropped as "
+                f"'{reason}', from line {self.lines[reason][0]}. Check the file, or pass {remedy}."
+            )
+        if not read:
+            raise UserError(f"{path} has no rows{', or only returns' * bool(+self.counts)}.")
+
 
 @dataclass(frozen=True)
 class RawTable:
@@ -35,6 +51,7 @@ class RawTable:
     columns: list[str | None]
     """These are the names of the columns that were taken for the roles."""
     rows: Rows
+    drops: DroppedRows
     header: Sequence[str] = ()
     first_rows: Sequence[Sequence[Any]] = ()
     """These have a value for every column of the header."""

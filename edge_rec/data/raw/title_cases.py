@@ -13,10 +13,11 @@ from edge_rec.data.text import field_text
 
 TITLE_CASE_ROLES = [
     Role("history", ("historylist", "input", "prompt"), required=True),
-    Role("target", ("trueselection", "output", "completion", "chosen"), required=True),
+    Role("item", ("trueselection", "output", "completion", "chosen"), required=True),
     Role("instruction", ("instruction",)),
     Role("candidates", ("itemlist",)),
 ]
+Cases = dict[Path, list[Row]]
 _BETWEEN_TITLES = re.compile(r'"(?:\s*[,;\n]\s*|,? and )"')
 _ANOTHER_LIST = re.compile(r'".*:\s*"', re.DOTALL)
 
@@ -31,12 +32,12 @@ def _quoted_titles(prompt: str) -> list[str]:
     return [] if any(map(_ANOTHER_LIST.search, titles)) else titles
 
 
-def read_title_cases(tables: Mapping[Path, RawTable]) -> tuple[dict[Path, list[Row]], set[str]]:
+def read_title_cases(tables: Mapping[Path, RawTable]) -> tuple[Cases, dict[str, str]]:
     """Return each file's rows, and all titles. An item's id is its title.
 
     The files name no users. A row that repeats or continues an earlier row is of the same user.
     """
-    rows, titles, users = dict[Path, list[Row]](), set[str](), dict[tuple[str, ...], str]()
+    rows, titles, users = Cases(), set[str](), dict[tuple[str, ...], str]()
     for path, table in tables.items():
         rows[path], is_prompt = [], "list" not in str(table.columns[0]).lower()
         for number, (text, answer, instruction, candidates) in table.rows:
@@ -55,4 +56,4 @@ def read_title_cases(tables: Mapping[Path, RawTable]) -> tuple[dict[Path, list[R
                 users[whole[1:]] = user
             rows[path].append(Row(user, history, target))
             titles.update(whole, map(_title, candidates if isinstance(candidates, list) else ()))
-    return rows, titles - {""}
+    return rows, {title: title for title in sorted(titles) if title}
