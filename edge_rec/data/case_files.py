@@ -48,16 +48,16 @@ def read_case_file(path: Path, given: ItemInfo | None) -> Dataset:
     if titles and all(item == title for item, title in titles.items()):
         names = (title.strip('" ') for title in info.titles.values())
         info = ItemInfo({}, {name: name for name in names if name})
+    elif info.titles and not info.codes:
+        differ = 2 * len(titles.items() - info.titles.items()) > len(titles)
+        if differ or titles.keys() - info.titles.keys():
+            raise UserError(f"{path} has other items than its info file. Pass its own as --index.")
     other = [i for i, code in dataset.codes.items() if info.codes and info.codes.get(i) != code]
     if other:
         raise UserError(
             f"{path} and the info or index file beside it differ in the codes of {len(other):,} "
             f"items, such as {other[0]!r}. They must come from one index."
         )
-    if 2 * sum(info.titles.get(item, title) != title for item, title in titles.items()) > len(
-        titles
-    ):
-        raise UserError(f"{path} and its info file differ in most titles. Pass its own as --index.")
     if not (given or info.codes or info.titles):
         log.warning(
             "The catalogue is only the %d items that the files name, so the figures may be too "

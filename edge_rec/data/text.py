@@ -7,6 +7,7 @@ import re
 import unicodedata
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -31,7 +32,7 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub(" ", text).split()))
 
 
-def parse_literal(line: str) -> object:
+def parse_literal(line: str) -> Any:
     """Parse JSON, or a Python literal as in Amazon's 2014 files, or else return None."""
     with suppress(ValueError):
         return from_json(line)  # Several times faster than the standard library, but stricter.

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection
 from decimal import Decimal
 
-_MISSING = frozenset({"", "nan", "null", "none", "n/a", "na", "#n/a", "#ref!", "#value!", "\\n"})
+_MISSING = {"", "nan", "null", "none", "n/a", "na", "#n/a", "#ref!", "#value!", "#div/0!", "\\n"}
 # pandas writes 12.0 for 12 once a column has a gap.
 _WHOLE = re.compile(r"(\d+)\.0")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
