@@ -59,6 +59,8 @@ def test_quotation_marks_in_whole_tab_separated_rows_are_text(prepared):
     assert (report["users"], report["items"], report["interactions"]) == (6, 6, 36)
     titles = ['"Open Door', '"Odd Job" Trio', 'Long Mix 12"']
     assert [dataset.titles[item] for item in ("103", "104", "105")] == titles
+    log = "".join(f'"Song\tu\t{item}\n' for item in "abc")
+    assert prepared(log, user_column=2, item_column=3)[0].sequences == {"u": tuple("abc")}
 
 
 def test_a_spreadsheets_quoted_cells_keep_their_tabs_and_line_breaks(prepared):
@@ -104,6 +106,7 @@ def test_removals_from_a_cart_are_dropped_and_counted(prepared):
     "log",
     [
         events("Event Name", "removeFromCart", "addToCart"),
+        events("event", "removed_from_saved_items"),
         events("action", "Cart Removal", "view"),
         events("behavior_type", "unfavorite", "fav"),
         events("interaction", "DISLIKED", "liked"),
@@ -144,6 +147,9 @@ def test_doubtful_events_are_refused_with_remedies_that_work(prepared):
         prepared(loans)
     with pytest.raises(UserError, match="--event-column 'op'"):
         prepared(unnamed)
+    with pytest.raises(UserError, match="--event-column 'is_return'"):
+        prepared(flagged := events("is_return", "1", "0"))
+    assert len(prepared(flagged, event_column="is_return", events=0)[0].items) == 4
     assert len(prepared(loans, event_column="none")[0].items) == 5
     assert len(prepared(unnamed, event_column="op")[0].items) == 4
 
@@ -161,6 +167,8 @@ def test_day_month_and_year_are_one_date(prepared):
         ("date_day,date_month,date_year,date_hour,date_minute", dated("%-d,%-m,%Y,%-H,%-M", 0.4)),
         ("date_added", dated("%a %b %d %H:%M:%S -0700 %Y")),
         ("read", dated('"%B %d, %Y"')),
+        ("yyyy,mm,dd", dated("%Y.0,%m.0,%d.0")),
+        ("date_paid,price", dated("%d %b %Y,1999.%d")),
         ("dt", dated("%Y%m%d")),
         ("day,time", dated("%F,%H:%M", 7)),
         ("created_at,seen", dated("2020-01-01,%d-%b-%Y")),
@@ -171,8 +179,10 @@ def test_dates_under_other_names_give_the_order(prepared, header, cells):
 
 
 def test_the_parts_of_a_date_can_be_named(prepared):
-    log = log_with("Tag,Monat,Jahr", dated("%d,%m,%Y"))
-    assert prepared(log, time_column="Jahr,Monat,Tag")[0].sequences == IN_ORDER
+    log = log_with("dag,maand,jaar", dated("%d,%m,%Y"))
+    with pytest.raises(UserError, match=r"'jaar'.*year,month,day"):
+        prepared(log)
+    assert prepared(log, time_column="jaar,maand,dag")[0].sequences == IN_ORDER
 
 
 def test_several_dates_are_refused_by_name(prepared):
@@ -181,7 +191,7 @@ def test_several_dates_are_refused_by_name(prepared):
     assert prepared(CASES / "shelves.json", time_column="date_added")[0].sequences["11"] == USER_11
 
 
-@pytest.mark.parametrize("name", ["order_number", "visitNo", "Order #", "seq", "position", "week"])
+@pytest.mark.parametrize("name", ["order_number", "visitNo", "Order #", "order_id", "seq", "week"])
 def test_a_column_that_numbers_the_rows_in_another_order_is_refused_by_name(prepared, name):
     log = log_with(f"rating,{name}", lambda n, _: f"{5 - n},{n + 1}")
     with pytest.raises(UserError, match=f"whether '{name}' orders the rows.*--time-column"):
@@ -196,7 +206,7 @@ def test_a_column_that_numbers_the_rows_in_another_order_is_refused_by_name(prep
         ("release_year,release_month,release_day", lambda _, item: f"{1900 + ord(item)},3,14"),
         ("released", lambda _, item: f"14-Mar-{1900 + ord(item)}"),
         ("episode_number", lambda _, item: ord(item)),
-        ("playtime,order_total", lambda n, _: f"{n},{n}"),
+        ("playtime,order_total,day_of_week", lambda n, _: f"{n},{n},{n}"),
     ],
 )
 def test_an_items_date_or_an_amount_leaves_the_files_order(prepared, header, cells):

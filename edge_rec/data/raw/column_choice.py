@@ -20,18 +20,21 @@ from edge_rec.data.raw.options import PrepareOptions
 logger = logging.getLogger(__name__)
 
 _A_DATE = re.compile(
-    r"\s*(\d{1,4}([-/.])(\d\d?|[^\W\d]{3,9})\2\d\d?|(19|20)\d\d[01]\d[0-3]\d(T?\d{4,6})?\s*$|"
-    r"([89]|1\d)\d{8}(\d{3}){0,3}(\.\d+)?\s*$|"
-    r"(?=.{,60}$)(?=.*(?<!\d)(19|20)\d\d(?!\d)).*(?<!\d)\d\d?(?!\d))"
+    r"\s*(\d{1,4}([-/.])\d\d?\2\d\d?|\d{1,4}[-/. ][^\W\d]{3,9}[-/. ]\d\d(?!\d)|"
+    r"(19|20)\d\d[01]\d[0-3]\d(T?\d{4,6})?\s*$|([89]|1\d)\d{8}(\d{3}){0,3}(\.\d+)?\s*$|"
+    r"(?![\d.,]+$)(?=.{,60}$)(?=.*(?<!\d)(19|20)\d\d(?!\d)).*(?<!\d)\d\d?(?!\d))"
 )
+"""This matches 31.1.24, 5 May 24, 20240131, epoch times, and a short text with a year and a day."""
 _A_NUMBER = re.compile(r"\s*\d+(\.0)?\s*$")
-_DATE_PARTS = (
-    *("year", "month mon", "dayofmonth day date", "hourofday hour time"),
-    *("minute min", "second sec"),
+_A_YEAR_OR_SERIAL_DAY = re.compile(r"\s*((199|20[0-3])\d(\.0)?|4\d{4}(\.\d+)?)\s*$")
+_YEAR_NAME = re.compile(r"year|yyyy|yr|jahr|ann[eé]e|año|^y$")
+_AFTER_YEAR = (
+    *("month mon mo mm m monat mois mes", "dayofmonth day dy dd d date tag jour dia día"),
+    *("hourofday hour hr hh h time", "minute min", "second sec"),
 )
 _COUNTER_NAME = re.compile(
-    r"(^|[\W_]|order|(?<=[a-z])(?=[A-Z]))(?i:order|number|num|n[or]|seq(uence)?|index|idx|step|"
-    r"pos(ition)?|rank|ordinal|day|week|month|year|period|date)\W*$|^(?i:nth|seq)"
+    r"(^|[\W_]|order|(?<=[a-z])(?=[A-Z]))(?<!of_)(?i:order|number|num|n[or]|seq(uence)?|index|idx|"
+    r"step|pos(ition)?|rank|ordinal|day|week|month|year|period|date|t)\W*$|^(?i:nth|seq)"
 )
 _ATTRIBUTE_NAME = re.compile(r"(user|customer|account|member|subscription|product).*(status|type)")
 _NO_REPEATS = "its values hardly repeat"
@@ -120,8 +123,11 @@ def _columns_like(pattern: re.Pattern[str], files: LogFiles) -> list[str]:
     ]
 
 
-def _dated_columns(files: LogFiles) -> list[str]:
-    return [n for n in _columns_like(_A_DATE, files) if not ID_NAME.search(normalize_name(n))]
+def _dated_columns(files: LogFiles, pattern: re.Pattern[str] = _A_DATE) -> list[str]:
+    names = {name: normalize_name(name) for name in _columns_like(pattern, files)}
+    return [
+        n for n in names if not ID_NAME.search(names[n]) or re.search("date|time|paid", names[n])
+    ]
 
 
 def _times_vary(log: Log) -> bool:
@@ -169,10 +175,10 @@ def _has_better_times(rival: LogFiles, files: LogFiles) -> bool:
 def _date_part_columns(header: Sequence[str]) -> Iterator[list[str]]:
     """Yield each set of columns such as order_year, order_month, order_day and order_hour."""
     names = {normalize_name(name): name.strip() for name in header}
-    for year in (name for name in names if "year" in name):
-        options = ([year.replace("year", word) for word in words.split()] for words in _DATE_PARTS)
+    for year in filter(_YEAR_NAME.search, names):
+        options = ([_YEAR_NAME.sub(word, year) for word in words.split()] for words in _AFTER_YEAR)
         parts = (next((names[name] for name in own if name in names), "") for own in options)
-        if len(found := [*takewhile(bool, parts)]) >= 3:
+        if len(found := [names[year], *takewhile(bool, parts)]) >= 3:
             yield found
 
 
@@ -187,7 +193,9 @@ def _with_other_times(files: LogFiles) -> LogFiles:
     fitting = [name for name in fitting if name in usual][:1] or fitting
     if len(fitting) == 1:
         return readings[fitting[0]]
-    counters = (name for name in _columns_like(_A_NUMBER, files) if _COUNTER_NAME.search(name))
+    numbers, order = _columns_like(_A_NUMBER, files), files.columns.get("order")
+    counters = {name: None for name in numbers if _COUNTER_NAME.search(name) or name == order}
+    counters |= dict.fromkeys(_dated_columns(files, _A_YEAR_OR_SERIAL_DAY))
     if fitting := fitting or [n for n in counters if _reorders(files.read_with("time", n), files)]:
         raise UserError(
             f"Cannot tell whether {' or '.join(map(repr, fitting))} orders the rows of "
@@ -206,9 +214,10 @@ def _refuse_unnamed_events(files: LogFiles) -> None:
     for name, cells in files.sample.items():
         is_known = name.strip() in files.columns.values() or _ATTRIBUTE_NAME.search(name.lower())
         kinds = sorted(set(cells))
-        if not is_known and len(kinds) <= _MAX_KINDS and any(map(is_negative, kinds)):
+        is_flag = len(kinds) == 2 and is_negative(normalize_name(name).removeprefix("is"))
+        if not is_known and len(kinds) <= _MAX_KINDS and (is_flag or any(map(is_negative, kinds))):
             raise UserError(
-                f"The column {name!r} of {files.source} has the values {kinds}. If they are kinds "
-                f"of event, pass --event-column {name!r}, which drops removals and returns. "
-                "Otherwise pass --event-column none."
+                f"The column {name!r} of {files.source} has the values {kinds}. If they mark "
+                f"removals or returns, pass --event-column {name!r}, and as --events the values to "
+                "keep. Otherwise pass --event-column none."
             )

@@ -37,8 +37,8 @@ class _Layout:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    if delimiter == "::":
-        return line.rstrip("\n").split("::")
+    if delimiter == "::" or (delimiter == "\t" and line.count('"') % 2):
+        return line.rstrip("\n").split(delimiter)
     return next(csv.reader([line.strip("\n ")], delimiter=delimiter, skipinitialspace=True), [])
 
 

@@ -14,7 +14,8 @@ _OBJECT = (
 _NEGATIVE = re.compile(
     rf"{_OBJECT}(remov(ed?|al)|deleted?|return(ed)?|refund(ed)?|cancel(l?ed|l?ation)?|creditnote|"
     r"void(ed)?|failed|declined|dislike|thumbs?down|downvote|skip(ped)?|hide|dismiss|impression|"
-    rf"notinterested|un(like|fav(ou?rite)?|follow|subscribe|save|bookmark|cart))d?{_OBJECT}"
+    r"chargeback|notinterested|un(like|fav(ou?rite)?|follow|subscribe|save|bookmark|wishlist)|"
+    rf"(rm|del|un)cart)d?{_OBJECT}(from\w+)?"
 )
 
 
