@@ -11,7 +11,6 @@ from edge_rec.core.errors import UserError
 from edge_rec.data.raw.columns import Role
 from edge_rec.data.raw.formats import read_table
 from edge_rec.data.raw.ids import plain_id
-from edge_rec.data.raw.table import DroppedRows
 
 _ROLES = [
     Role("case", ("case", "user", "userid", "uid", "customerid", "qid", "query", "queryid")),
@@ -36,7 +35,7 @@ def read_rank_rows(path: Path) -> dict[str, list[str]]:
             raise UserError(f"{path} is not rows of user, item and score. {_REMEDY}")
         return [0, 1, None, 2 if width == 3 else None]
 
-    table = read_table(path, _ROLES, columns, drops := DroppedRows(), (None, "`iconv -f`"))
+    table = read_table(path, _ROLES, None, "`iconv -f`", columns)
     case_column, item_column, rank_column, score_column = table.columns
     is_ordered = rank_column or score_column or sum(map(bool, table.header)) == 2
     if not (case_column and item_column and is_ordered):
@@ -48,7 +47,7 @@ def read_rank_rows(path: Path) -> dict[str, list[str]]:
             raise UserError(f"{where} has no user, or repeats a user's item. Remove that row.")
         value = _number(rank if rank_column else score if score_column else 0, where)
         scores[case][item] = -value if rank_column else value
-    if malformed := drops.lines.get("malformed"):
+    if malformed := table.drops.lines.get("malformed"):
         raise UserError(f"{path}, line {malformed[0]} has the wrong number of cells. Correct it.")
     if not scores:
         raise UserError(f"{path} holds no lists.")
