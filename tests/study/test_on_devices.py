@@ -107,6 +107,7 @@ def test_a_reference_that_is_too_large_for_the_device_still_gives_the_quality(cl
         ("dense-f32@workstation", None),
         ("dense-q8_0", "pi"),
         ("popularity", None),
+        ("no-network", None),
     ]
     assert result["failed"] == [{"name": "dense-f32@pi", "cause": "It does not fit."}]
     assert [choice["file"] for choice in result["verdict"]["ship"]] == ["dense-q8_0.gguf"]
@@ -117,5 +118,6 @@ def test_a_reference_that_is_too_large_for_the_device_still_gives_the_quality(cl
     with (tmp_path / "t.csv").open() as file:
         assert [(r["host"], r["p95_ms"]) for r in csv.DictReader(file)][1:] == [
             ("pi", "7.0"),
+            ("", ""),
             ("", ""),
         ]

@@ -92,9 +92,10 @@ def test_a_variant_that_fails_or_crashes_is_a_row_and_the_others_finish(
         "popularity",
         "markov",
         "similar",
+        "no-network",
     ]
     # The live table, as it stood above the last row's progress bar.
-    frame = drawn.rpartition("evaluate 4/5")[2].partition("Evaluating dense-q4_0")[0]
+    frame = drawn.rpartition("evaluate 5/6")[2].partition("Evaluating dense-q4_0")[0]
     live = {
         name: cells[:2] for name, *cells in map(str.split, filter(str.strip, frame.split("\n")))
     }
@@ -146,7 +147,7 @@ def test_a_pack_that_is_killed_on_the_device_resumes(cli, pack, data, tmp_path):
     process.kill()
     process.communicate()
     outcome = cli(*arguments, "--json")
-    assert [row["users"] for row in outcome.json["runs"]] == [80] * 5
+    assert [row["users"] for row in outcome.json["runs"]] == [80] * 6
     assert "Evaluating dense-q8_0" not in outcome.err and "Resuming" in outcome.err
     flags = ("--data", data, "--engine", "ggml", "--threads", 1, "--out", tmp_path / "direct")
     cli("eval", pack / "dense-q4_0.gguf", *flags)
