@@ -117,7 +117,7 @@ class Checkpoint:
         config = copy.deepcopy(self.config)
         config.tie_word_embeddings = False
         with torch.device("meta"):
-            # Calibration calls a block without a mask, which only this attention takes as causal.
+            # `autocast` keeps this attention at float32, and would let eager round it.
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="sdpa"
             )
@@ -161,8 +161,12 @@ class Checkpoint:
     def head(self) -> nn.Module:
         return self._module("lm_head")
 
+    @cached_property
+    def _kept_skeleton(self) -> nn.Module:
+        return self._skeleton()
+
     def _module(self, name: str) -> nn.Module:
-        module = self._skeleton().get_submodule(name)
+        module = copy.deepcopy(self._kept_skeleton.get_submodule(name))
         homes = {key: f"{name}.{key}" for key in module.state_dict()}
         homes = {key: EMBEDDING if n == HEAD and self.tied else n for key, n in homes.items()}
         module.load_state_dict({key: self.weights[n] for key, n in homes.items()}, assign=True)

@@ -21,7 +21,7 @@ def positions_alone(_: Tensor, positions: Tensor) -> Tensor:
 
 def taking_positions(block: nn.Module, rotary: nn.Module, config: Any, index: int) -> nn.Module:
     hook = partial(_by_kind, rotary, config.layer_types[index], config.sliding_window)
-    block.register_forward_pre_hook(hook, with_kwargs=True)
+    block.get_submodule("self_attn").register_forward_pre_hook(hook, with_kwargs=True)
     return block
 
 
@@ -30,14 +30,14 @@ def _by_kind(
     kind: str,
     window: int,
     _: nn.Module,
-    inputs: tuple[Tensor],
+    inputs: tuple[()],
     named: dict[str, Any],
-) -> tuple[tuple[Tensor], dict[str, Any]]:
+) -> tuple[tuple[()], dict[str, Any]]:
     positions, mask = named["position_embeddings"], named.get("attention_mask")
     if kind == SLIDING and positions.max() >= window:
         behind = (positions[:, :, None] - positions[:, None, :])[:, None]
         mask = (behind < window) & (behind >= 0 if mask is None else mask)
-    turns = rotary(inputs[0], positions, kind)
+    turns = rotary(named["hidden_states"], positions, kind)
     return inputs, named | {"position_embeddings": turns, "attention_mask": mask}
 
 

@@ -12,18 +12,27 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from edge_rec.checkpoint.device import as_float64
 from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.checkpoint.tensor_cache import Tensors
+from edge_rec.compression.blocks import block_outputs
 from edge_rec.compression.calibration import Activations
+from edge_rec.compression.grams import GramSum
 from edge_rec.compression.kfac import LayerStatistics
 from edge_rec.compression.plan import CompressionJob
 from edge_rec.core import progress
-from edge_rec.core.families import LINEARS
+from edge_rec.core.families import LINEAR_GROUPS, LINEARS
 from edge_rec.core.writing import new_file
+from edge_rec.distill.answers import BatchScorer
+from edge_rec.distill.examples import IGNORED, as_tensors
 from edge_rec.distill.forward import autocast, learns_in_bfloat16
+from edge_rec.distill.student import scored_rows
 
 ROWS_AT_ONCE = 128
 """This many positions have their logits in memory together."""
+_SKIPPED_SHARE = 0.15
+"""The smallest gradients pass a block by its residual stream alone. For titles, they are nearly
+half of the rows, and have 3% of the squared norm."""
 _DECOMPOSING_SHARE = 0.15
 """The factors take about this share of a block's time in the backward pass."""
 
@@ -44,11 +53,11 @@ def _write(tensors: Tensors, path: Path) -> None:
 
 
 def measure_blocks(job: CompressionJob) -> None:
-    """Write every block's two files, unless they are there."""
+    """Save each block's outputs and its measures, skipping the blocks that are already saved."""
     checkpoint, blocks = job.checkpoint, job.checkpoint.config.num_hidden_layers
     if measures_file(job, 0).exists():
         return
-    start = Activations(job.samples, checkpoint)
+    start = Activations(job.samples, checkpoint, whole=False)
     stream, gradients = start.fork(), start.fork()
 
     def after(index: int) -> None:
@@ -88,29 +97,37 @@ def _last_gradients(job: CompressionJob, stream: Activations) -> list[Tensor]:
     The gradient of log p(an item drawn from p) would do. Σ ±√p·log p, with random signs, has the
     same Gram matrix on average, and less noise.
     """
-    head = nn.Sequential(job.checkpoint.final_norm(), job.checkpoint.head()).requires_grad_(False)
-    generator, first, found = torch.Generator().manual_seed(0), 0, list[Tensor]()
+    tokens = scored_rows(job.checkpoint, job.answers.prompter, 0)
+    norm, head = job.checkpoint.final_norm(), job.checkpoint.head().weight.detach()[tokens]
+    generator, scorer, found = torch.Generator().manual_seed(0), BatchScorer(job.answers), []
     with progress.task("Scoring the samples", len(stream.hidden), "batches") as update:
-        for hidden, counted in zip(stream.hidden, stream.counted, strict=True):
-            parts = list[Tensor]()
-            for part in hidden[counted].split(ROWS_AT_ONCE):
-                rows, states = (
-                    slice(first, first := first + len(part)),
-                    part.detach().requires_grad_(),
-                )
-                log_p = stream.log_probabilities(head(states), job.answers, rows)
+        for hidden, batch in zip(stream.hidden, stream.batches, strict=True):
+            found.append(torch.zeros_like(hidden))
+            counted = as_tensors(batch.samples)[1] != IGNORED
+            for part in torch.arange(len(batch.scored)).split(ROWS_AT_ONCE):
+                states = hidden[batch.scored[part]].requires_grad_()
+                score = scorer.for_batch(batch.samples, counted, tokens.numpy(), part)
+                log_p = as_float64(score(norm(states) @ head.T)).log_softmax(1)
                 signs = torch.randint(2, log_p.shape, generator=generator).to(log_p) * 2 - 1
-                parts += torch.autograd.grad(log_p, states, signs * (log_p.detach() / 2).exp())
-            found.append(torch.zeros_like(hidden).index_put_((counted,), torch.cat(parts)))
+                [gradient] = torch.autograd.grad(log_p, states, signs * (log_p.detach() / 2).exp())
+                found[-1].index_add_(0, batch.scored[part], gradient)
             update(len(found), "")
     return found
 
 
 def _output_weights(stream: Activations, gradients: list[Tensor]) -> Tensors:
-    """Return the Gram matrix of the gradients at a block's output, and each token's norm."""
-    rows = (gradient.flatten(0, 1) for gradient in gradients)
-    gram = sum((g.T @ g for g in rows), start=torch.zeros(())) / stream.tokens
-    return {"output gram": gram} | {f"norms/{n}": g.norm(dim=2) for n, g in enumerate(gradients)}
+    """Return the Gram matrix of the gradients at a block's output, and each row's summed norms."""
+    sums, norms = GramSum(gradients[0].shape[1], gradients[0]), dict[str, Tensor]()
+    for n, batch in enumerate(stream.batches):
+        sums.add(gradients[n])
+        norms[f"norms/{n}"] = gradients[n].norm(dim=1) * batch.counts.sqrt()
+    return norms | {"output gram": sums.total().float() / stream.tokens}
+
+
+def _largest_rows(norms: Tensor) -> Tensor:
+    """Return the rows without the smallest, whose norms add up to `_SKIPPED_SHARE` of all."""
+    ordered, rows = norms.sort(stable=True)
+    return rows[ordered.cumsum(0) >= _SKIPPED_SHARE * ordered.sum()]
 
 
 def _pass_back(
@@ -119,11 +136,8 @@ def _pass_back(
     """Move `gradients` from the block's output to its input, and return its layers' factors."""
     layers: dict[str, Any] = {name: block.get_submodule(name) for name in LINEARS}
     sums = {name: LayerStatistics(block.get_parameter(f"{name}.weight")) for name in LINEARS}
-    tall, inputs, outputs = (
-        [name for name in sums if sums[name].is_tall],
-        dict[str, Tensor](),
-        dict[str, Tensor](),
-    )
+    tall = [name for name in sums if sums[name].is_tall]
+    inputs, outputs = dict[str, Tensor](), dict[str, Tensor]()
 
     def note(name: str, _: nn.Module, given: tuple[Tensor], output: Tensor) -> None:
         inputs[name], outputs[name] = given[0], output
@@ -133,26 +147,26 @@ def _pass_back(
         # A view of its own gives each layer its own share of the gradient at a shared input.
         layer.register_forward_pre_hook(lambda _, given: given[0].view_as(given[0]))
         layer.register_forward_hook(partial(note, name))
-    for n, real in enumerate(stream.real):
+    for n, batch in enumerate(stream.batches):
+        rows = _largest_rows(gradients[n].norm(dim=1) * batch.counts.sqrt())
         with torch.enable_grad():
             states = stream.hidden[n].detach().requires_grad_()
             with autocast(states.device.type, bfloat16):
-                result = block(states, position_embeddings=stream.positions[n])
+                result = block_outputs(block, states, batch, rows)
             wanted = [states, *(outputs[name] for name in layers), *(inputs[name] for name in tall)]
-            gradients[n], *found = torch.autograd.grad(result, wanted, gradients[n])
-        at_inputs = {
-            name: g[real].float() for name, g in zip(tall, found[len(layers) :], strict=True)
-        }
+            at_states, *found = torch.autograd.grad(result, wanted, gradients[n][rows])
+        gradients[n] = at_states + gradients[n].index_fill(0, rows, 0)
+        found = [gradient.flatten(0, -2) for gradient in found]
+        at_inputs = dict(zip(tall, found[len(layers) :], strict=True))
         for (name, layer), at_output in zip(layers.items(), found, strict=False):
-            x, y, g = (whole[real].float() for whole in (inputs[name], outputs[name], at_output))
-            # A bias can be so large that subtracting it would leave mostly bfloat16's rounding.
-            sums[name].add(
-                x, y if layer.bias is None else x @ layer.weight.T, at_inputs.get(name), g
-            )
-        progress.advance((1 - _DECOMPOSING_SHARE) / len(stream.real))
+            x, y = inputs[name].flatten(0, -2), outputs[name].flatten(0, -2)
+            y = y if layer.bias is None else y - layer.bias
+            counts = batch.counts if name in LINEAR_GROUPS[0] else batch.counts[rows]
+            sums[name].add(x, y, at_inputs.get(name), at_output, counts)
+        progress.advance((1 - _DECOMPOSING_SHARE) / len(stream.batches))
     measures: Tensors = {}
     for name, layer_sums in sums.items():
-        parts = layer_sums.factors()._asdict().items()
+        parts = layer_sums.factors(stream.tokens)._asdict().items()
         measures |= {f"{name}/{part}": values.float() for part, values in parts}
         progress.advance(_DECOMPOSING_SHARE / len(sums))
     return measures

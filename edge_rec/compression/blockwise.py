@@ -77,7 +77,9 @@ class Reduction:
         """Compress each block that is not done yet, and return the files of all."""
         resume, streams, options = self._resume, self._streams, self._job.options
         if self._job.samples:
-            streams["dense"] = Activations(self._job.samples, self._checkpoint)
+            streams["dense"] = Activations(
+                self._job.samples, self._checkpoint, whole=not self._method.refines
+            )
         if self._method.corrects_drift:
             streams["compressed"] = streams["dense"].fork()
         count = self._checkpoint.config.num_hidden_layers
@@ -104,7 +106,7 @@ class Reduction:
     @property
     def _share_of_a_pass(self) -> float:
         """Return roughly the share of a block's work that one pass over the samples is."""
-        return 1 / (1 + sum(step.passes + 2 * step.gram_sets for step in self._method.steps))
+        return 1 / (1 + sum(step.passes + step.gram_sets for step in self._method.steps))
 
     def _reduce(self, index: int, budget: TimeBudget) -> nn.Module:
         """Return one compressed block, with the activations moved past it."""
@@ -127,8 +129,6 @@ class Reduction:
             job.dense.advance(job.block)
         for step in self._method.functions("reduce_block"):
             step(job)
-        if job.compressed:
-            job.compressed.advance(job.block)
         return job.block
 
     def _restore(self, files: list[Path]) -> int:

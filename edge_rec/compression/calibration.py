@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -12,6 +11,9 @@ from torch import Tensor, nn
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.device import as_float64, float64_device
 from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
+from edge_rec.compression.batches import Batch, packed_batches
+from edge_rec.compression.blocks import block_outputs, sublayers
+from edge_rec.compression.grams import GramSum
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.core.families import LINEAR_GROUPS
@@ -24,11 +26,11 @@ from edge_rec.prompts.prompter import Prompter
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 200
-BATCH_TOKENS = 1024
-BAND = 256
-"""A Gram matrix is summed this many rows at a time."""
 FIRST_OF_GROUP = {name: next(iter(group)) for group in LINEAR_GROUPS for name in group}
-"""This maps each linear layer to the first one with the same input."""
+"""Maps each linear layer to the first one with the same input, which names their Gram matrix."""
+DOWN, DOWN_OUTPUT = "mlp.down_proj", "mlp.down_proj output"
+WHITENING_GRAMS = FIRST_OF_GROUP | {DOWN: DOWN_OUTPUT}
+"""The Gram matrix by which each layer is whitened. The widest input's is not needed."""
 
 
 def calibration_samples(
@@ -65,35 +67,17 @@ def _labelled_at_forks(sample: Example, answers: Answers) -> Example:
     return replace(sample, labels=labels)
 
 
-class _SeenEnough(Exception):
-    """This ends a forward pass at the last layer whose input is wanted."""
-
-
 class Activations:
-    """This holds the hidden states of all samples at the entrance of a block."""
+    """The hidden states of all samples at the entrance of a block, as in `batches.py`."""
 
-    def __init__(self, samples: list[Example], checkpoint: Checkpoint) -> None:
-        groups: list[list[Example]] = [[]]
-        for sample in sorted(samples, key=lambda sample: len(sample.tokens)):
-            if groups[-1] and (len(groups[-1]) + 1) * len(sample.tokens) > BATCH_TOKENS:
-                groups.append([])
-            groups[-1].append(sample)
-        self._samples = [sample for group in groups for sample in group]
-        self.tokens = sum(len(sample.tokens) for sample in samples)
-        self.hidden: list[Tensor] = []
-        self.real: list[Tensor] = []
-        self.counted: list[Tensor] = []
-        """For each batch, these mark the tokens that are no padding, and those before an item's."""
-        self.positions = []
-        embedding, rotary, device = checkpoint.embedding(), checkpoint.rotary(), checkpoint.device
-        for group in groups:
-            # Attention is causal, so padding on the right changes nothing before it.
-            length = len(group[-1].tokens)
-            tokens = _padded([sample.tokens for sample in group], length)
-            self.hidden.append(embedding(tokens.clamp(min=0).to(device)))
-            self.real.append(tokens != IGNORED)
-            self.counted.append(_padded([s.labels[1:] for s in group], length) != IGNORED)
-            self.positions.append(rotary(self.hidden[-1], torch.arange(length)[None].to(device)))
+    def __init__(
+        self, samples: list[Example], checkpoint: Checkpoint, *, whole: bool = True
+    ) -> None:
+        self.batches = packed_batches(samples, checkpoint.rotary(), checkpoint.device, whole=whole)
+        self._samples = [sample for batch in self.batches for sample in batch.samples]
+        self.tokens = sum(batch.counts.sum().item() for batch in self.batches)
+        embedding = checkpoint.embedding()
+        self.hidden: list[Tensor] = [embedding(batch.tokens) for batch in self.batches]
 
     def fork(self) -> "Activations":
         """Return a second stream that goes its own way from here."""
@@ -110,7 +94,7 @@ class Activations:
 
     def before_items(self) -> Tensor:
         """Return the (tokens, width) hidden states from which an item's token is predicted."""
-        return torch.cat([h[at] for h, at in zip(self.hidden, self.counted, strict=True)])
+        return torch.cat([self.hidden[n][batch.scored] for n, batch in enumerate(self.batches)])
 
     def log_probabilities(
         self, logits: Tensor, answers: Answers, rows: Tensor | slice = slice(None)
@@ -120,75 +104,46 @@ class Activations:
         logits = BatchScorer(answers).for_batch(self._samples, counted, rows=rows)(logits)
         return as_float64(logits).log_softmax(1)  # Some divergences are tiny.
 
-    def inputs_before_items(self, block: nn.Module, module: str) -> Tensor:
-        """Return one module's inputs at those same places."""
-        passes = zip(self.inputs(block, [module]), self.counted, self.real, strict=True)
-        return torch.cat([seen[module][at[real]] for seen, at, real in passes])
+    def passing(self, share: float = 1) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch with its index, and count them together as that `share` of a pass."""
+        for numbered in enumerate(self.batches):
+            yield numbered
+            progress.advance(share / len(self.batches))
 
     def advance(self, block: nn.Module) -> None:
-        for _ in self._passes(block, [], stop=False):
-            pass
+        for n, batch in self.passing():
+            self.hidden[n] = block_outputs(block, self.hidden[n], batch)
 
-    def advance_for_grams(self, block: nn.Module, tensor_cache: TensorCache) -> Tensors:
-        """Move on through `block`. Returns XXᵀ/tokens of each input, under its FIRST_OF_GROUP."""
+    def inputs(self, block: nn.Module, layer: str) -> Iterator[tuple[Tensor, Batch]]:
+        """Yield each batch's inputs of one layer, running no more of `block` than that takes."""
+        for n, batch in self.passing():
+            yield next(x for name, x in self._run(block, n) if name == layer), batch
+
+    def advance_for_grams(
+        self, block: nn.Module, names: Collection[str], tensor_cache: TensorCache
+    ) -> Tensors:
+        """Move on through `block`. Return XXᵀ/tokens of the activations with those `names`."""
 
         def compute() -> Tensors:
-            grams = self._grams(block, list(dict.fromkeys(FIRST_OF_GROUP.values())), stop=False)
-            return grams | self.stored("hidden")
+            sums: dict[str, GramSum] = {}
+            for n, batch in self.passing():
+                for name, x in self._run(block, n):
+                    if name in names or tensor_cache.folder:  # Another variant may want the rest.
+                        sums[name] = sums.get(name) or GramSum(x.shape[1], x)
+                        sums[name].add_activations(x, (batch.counts / self.tokens).sqrt())
+            return {name: sums.pop(name).total() for name in [*sums]} | self.stored("hidden")
 
         found = tensor_cache.of("grams").get(compute)
         self.restore(found, "hidden")
-        return {
-            name: gram.to(float64_device(self.hidden[0].device)) for name, gram in found.items()
-        }
+        return {name: found[name].to(float64_device(self.hidden[0].device)) for name in names}
 
-    def gram(self, block: nn.Module, layer: str) -> Tensor:
-        """Return XXᵀ/tokens of one layer's input, running no more of `block` than that takes."""
-        return self._grams(block, [layer], stop=True)[layer]
-
-    def inputs(self, block: nn.Module, modules: list[str]) -> Iterator[Tensors]:
-        """Yield each batch's inputs (tokens, n) of modules named in the order that they run."""
-        return self._passes(block, modules, stop=True)
-
-    def _grams(self, block: nn.Module, layers: list[str], *, stop: bool) -> Tensors:
-        grams: Tensors = {}
-        for inputs in self._passes(block, layers, stop=stop):
-            for name, x in inputs.items():
-                x = as_float64(x)
-                if name not in grams:
-                    grams[name] = x.new_zeros(x.shape[1], x.shape[1])
-                for rows, later in _upper_bands(x.shape[1]):
-                    grams[name][rows, later].addmm_(x.T[rows], x[:, later], alpha=1 / self.tokens)
-        for gram in grams.values():
-            for rows, _ in _upper_bands(len(gram)):
-                gram[rows.stop :, rows] = gram[rows, rows.stop :].T
-        return grams
-
-    def _passes(self, block: nn.Module, watched: list[str], *, stop: bool) -> Iterator[Tensors]:
-        seen: Tensors = {}
-
-        def watcher(name: str) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
-            def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-                seen[name] = inputs[0][self.real[batch]]
-                if stop and name == watched[-1]:
-                    raise _SeenEnough
-
-            return note
-
-        for batch, positions in enumerate(self.positions):
-            hooks = [block.get_submodule(n).register_forward_pre_hook(watcher(n)) for n in watched]
-            with suppress(_SeenEnough):
-                self.hidden[batch] = block(self.hidden[batch], position_embeddings=positions)
-            for hook in hooks:
-                hook.remove()
-            progress.advance(1 / len(self.hidden))
-            yield seen
-
-
-def _upper_bands(size: int) -> list[tuple[slice, slice]]:
-    """Return rows and columns that cover a symmetric matrix's upper half, for half the work."""
-    return [(slice(at, at + BAND), slice(at, None)) for at in range(0, size, BAND)]
-
-
-def _padded(rows: list[list[int]], length: int) -> Tensor:
-    return torch.tensor([row + [IGNORED] * (length - len(row)) for row in rows])
+    def _run(self, block: nn.Module, n: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield batch n's activations by name. The batch has moved on once all are taken."""
+        hidden = self.hidden[n]
+        for sublayer in sublayers(block):
+            yield sublayer.first[0], (inputs := sublayer.before(hidden))
+            yield sublayer.last, (mixed := sublayer.mix(inputs, self.batches[n]))
+            hidden = hidden + sublayer.after(outputs := sublayer.project(mixed))
+        bias = block.get_submodule(DOWN).bias
+        yield DOWN_OUTPUT, outputs if bias is None else outputs - bias
+        self.hidden[n] = hidden

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.estimate import Estimate
 from edge_rec.compression.backward import ROWS_AT_ONCE
-from edge_rec.compression.calibration import BAND, BATCH_TOKENS
+from edge_rec.compression.batches import BATCH_TOKENS
+from edge_rec.compression.grams import BAND
 from edge_rec.compression.options import CompressOptions
 from edge_rec.distill.examples import Example
 from edge_rec.distill.forward import learns_in_bfloat16
@@ -30,6 +31,7 @@ class ModelSize(NamedTuple):
     """These are the entries that are summed in the Gram matrices of all blocks' inputs."""
     widest_gram: int
     tokens: int
+    """The tokens that are computed. A batch reads its samples' shared opening once."""
     states: int
     """These are the hidden states of all the samples, at one block."""
     activations: int
@@ -40,6 +42,9 @@ class ModelSize(NamedTuple):
         config, layers = checkpoint.config, checkpoint.layer_parameters
         width, wide, blocks = config.hidden_size, config.intermediate_size, config.num_hidden_layers
         tokens = sum(len(sample.tokens) for sample in samples)
+        columns = zip(*(sample.tokens for sample in samples), strict=False)
+        opening = sum(len(set(column)) == 1 for column in columns)
+        tokens -= opening * max(len(samples) - math.ceil(tokens / BATCH_TOKENS), 0)
         return cls(
             layers,
             layers / blocks,
@@ -88,8 +93,8 @@ def compression_estimate(
         memory = max(memory, size.distillation_memory(options.keep))
         disk += _BYTES_TO_DISTILL * kept
     return Estimate(
-        each_pass * passes,
-        2.0 * size.grams * size.tokens * gram_sets + decompositions * size.layers,
+        each_pass * passes + 2.0 * size.grams * size.tokens * gram_sets,
+        decompositions * size.layers,
         memory,
         disk,
         60 * (options.training_minutes or 0),

@@ -15,10 +15,14 @@ import torch
 from torch import Tensor
 
 from edge_rec.checkpoint.device import as_float64
-from edge_rec.compression.lowrank import balance_by
+from edge_rec.compression.batches import sample_rows
+from edge_rec.compression.grams import GramSum
+from edge_rec.compression.lowrank import balance
 
 INPUT_SHRINKAGE, GRADIENT_SHRINKAGE = 0.01, 0.1
 """Each Gram matrix is moved towards its mean diagonal by this share."""
+_SAMPLED_ROWS = 160
+"""This many of a batch's rows are summed."""
 _TINY = 1e-30
 
 
@@ -33,7 +37,7 @@ class Factors(NamedTuple):
     """These are all the σ² of RWS."""
 
     def truncated(self, rank: int) -> tuple[Tensor, Tensor]:
-        return balance_by(self.left[:, :rank], self.right[:rank], self.sigma[:rank])
+        return balance(self.left[:, :rank], self.right[:rank], self.sigma[:rank])
 
 
 def shrunk(gram: Tensor, share: float) -> Tensor:
@@ -51,33 +55,36 @@ class LayerStatistics:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.is_tall, size = weight, len(weight) > weight.shape[1], min(weight.shape)
-        self._inputs, self._gradients = (weight.new_zeros(size, size) for _ in range(2))
+        self._inputs, self._gradients = (GramSum(size, weight) for _ in range(2))
         self._input_square = self._gradient_square = self._weights = 0.0
-        self._tokens = 0
+        self._generator = torch.Generator().manual_seed(0)
 
-    def add(self, x: Tensor, y: Tensor, at_input: Tensor | None, at_output: Tensor) -> None:
-        """Add tokens: inputs, outputs without the bias, and the gradients at both."""
-        sizes, norms = x.norm(dim=1), at_output.norm(dim=1)
-        weights = norms / sizes.clamp(min=1e-12)
-        narrow = (x if self.is_tall else y) * weights.sqrt()[:, None]
-        gradients = at_output if at_input is None else at_input
-        self._inputs.addmm_(narrow.T, narrow)
-        self._gradients.addmm_(gradients.T, gradients)
+    def add(
+        self, x: Tensor, y: Tensor, at_input: Tensor | None, at_output: Tensor, counts: Tensor
+    ) -> None:
+        """Add a batch's inputs, outputs without the bias, and the gradients at both.
+
+        A row has `counts` tokens and the sum of their gradients. Those have independent signs, so
+        their squares add up. Only a sample of the rows is summed, since most gradients are small.
+        """
+        norms = at_output.norm(dim=1, dtype=counts.dtype) * counts.sqrt()
+        rows, scales = sample_rows(norms, _SAMPLED_ROWS, self._generator)
+        x, gradients = x[rows].to(scales), (at_output if at_input is None else at_input)[rows]
+        sizes = x.norm(dim=1)
+        weights = scales * norms[rows] / sizes.clamp(min=1e-12)
+        self._inputs.add((x if self.is_tall else y[rows]) * weights.sqrt()[:, None])
+        self._gradients.add(gradients * scales.sqrt()[:, None])
         self._input_square += (weights @ sizes.square()).item() / x.shape[1]
-        self._gradient_square += norms.square().sum().item() / y.shape[1]
+        self._gradient_square += (norms.square() / counts).sum().item() / y.shape[1]
         self._weights += weights.sum().item()
-        self._tokens += len(x)
 
-    def factors(self) -> Factors:
+    def factors(self, tokens: float) -> Factors:
         """Return the components up to the rank at which factors stop being smaller."""
         weight, total = as_float64(self.weight), self._weights + _TINY
-        inputs, gradients = (
-            as_float64(self._inputs) / total,
-            as_float64(self._gradients) / self._tokens,
-        )
+        inputs, gradients = self._inputs.total() / total, self._gradients.total() / tokens
         rank = weight.numel() // sum(weight.shape)
         if self.is_tall:
-            floor = self._gradient_square / self._tokens
+            floor = self._gradient_square / tokens
             seen = gradients.lerp(floor * weight.T @ weight, GRADIENT_SHRINKAGE)
             right, left, energy = _best(weight.T, seen, shrunk(inputs, INPUT_SHRINKAGE), rank)
             left, right, sigma = left.T, right.T, torch.ones_like(energy[:rank])

@@ -53,22 +53,22 @@ class Method:
 
 _UNIFORM_RANKS = Step("uniform_ranks", makes_factors=True)
 _RANKS_BY_LOSS = Step(
-    "ranks_by_loss", calibrates=True, makes_factors=True, passes=3, gram_sets=1, decompositions=8
+    "ranks_by_loss", calibrates=True, makes_factors=True, passes=3.3, decompositions=8
 )
-_GRAMS = Step("gather_grams", calibrates=True, passes=1, gram_sets=1)
+_GRAMS = Step("gather_grams", calibrates=True, passes=1.3)
 _TRUNCATE = Step("truncate", decompositions=8)
-_ALIGN = Step("truncate", corrects_drift=True, passes=1.5, gram_sets=1, decompositions=12)
-_REFIT = Step("refit_and_truncate", corrects_drift=True, passes=4, gram_sets=2, decompositions=15)
-_NARROW = Step("narrow", corrects_drift=True, passes=4, gram_sets=2, decompositions=25)
-_FISHER = Step("fisher_factors", calibrates=True, makes_factors=True, passes=4, decompositions=12)
-_REFINE = Step("refine_block", corrects_drift=True, refines=True, passes=6)
+_ALIGN = Step("align", corrects_drift=True, passes=1, decompositions=2)
+_REFIT = Step("refit_and_truncate", corrects_drift=True, passes=4, gram_sets=3, decompositions=15)
+_NARROW = Step("narrow", corrects_drift=True, passes=4, gram_sets=3, decompositions=25)
+_FISHER = Step("fisher_factors", calibrates=True, makes_factors=True, passes=2.8, decompositions=12)
+_REFINE = Step("refine_block", corrects_drift=True, refines=True, passes=3)
 _DISTILL = Step("distill", distills=True)
 
 METHODS = {
     "fisher": Method(_FISHER, _REFINE),
     "svd": Method(_UNIFORM_RANKS, _TRUNCATE),
     "whiten": Method(_UNIFORM_RANKS, _GRAMS, _TRUNCATE),
-    "od-llm": Method(_UNIFORM_RANKS, _GRAMS, _ALIGN),
+    "od-llm": Method(_UNIFORM_RANKS, _GRAMS, _TRUNCATE, _ALIGN),
     "anchored": Method(_RANKS_BY_LOSS, _REFIT),
     "distill": Method(_RANKS_BY_LOSS, _REFIT, Step("distill", distills=True, default_minutes=5.0)),
     "narrow": Method(_NARROW, _DISTILL),

@@ -12,7 +12,7 @@ from edge_rec.checkpoint.resume import Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.compression.calibration import Activations
 from edge_rec.compression.options import CompressOptions
-from edge_rec.compression.ranks import Shapes, parameters
+from edge_rec.compression.ranks import Shapes, least_ranks, parameters, share_budget
 from edge_rec.core.families import LINEARS
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.distill.answers import Answers
@@ -62,7 +62,8 @@ class BlockJob:
     new_config: Any
     dense: Activations | None
     compressed: Activations | None
-    """These are the block's inputs in each model, if the method needs them."""
+    """These are the block's inputs in each model, if the method needs them. The step that corrects
+    drift moves `compressed` past the changed block."""
     tensor_cache: TensorCache
     budget: TimeBudget
     """This is the block's share of the time."""
@@ -79,3 +80,13 @@ def linear_shapes(checkpoint: Checkpoint) -> Shapes:
 
 def factored_plan(checkpoint: Checkpoint, ranks: dict[str, int]) -> CompressionPlan:
     return CompressionPlan(checkpoint.config, ranks, parameters(linear_shapes(checkpoint), ranks))
+
+
+def plan_by_losses(job: CompressionJob, measure: Callable[[], Tensors]) -> CompressionPlan:
+    """Spend the budget where it saves the most. `measure` returns each layer's loss by rank."""
+    shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
+    if job.options.keep == 1:
+        return factored_plan(job.checkpoint, {})
+    least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
+    losses = {name: by_rank.tolist() for name, by_rank in measure().items()}
+    return factored_plan(job.checkpoint, share_budget(shapes, losses, *budget))

@@ -10,7 +10,7 @@ from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD
 from edge_rec.compression.calibration import Activations
-from edge_rec.compression.lowrank import balance, truncate, whitening
+from edge_rec.compression.lowrank import damped, decompose, truncate
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.prompter import Prompter
 
@@ -46,16 +46,18 @@ def factor_tables(
     tensors = {EMBEDDING: rows, "model.embed_tokens.left": basis.T.clone()}
     if not checkpoint.tied:
         x = checkpoint.final_norm()(last.before_items()).cpu().double()
-        s = whitening(x.T @ x / len(x))
-        tensors[HEAD], basis = _factored(checkpoint.weights[HEAD], weights, s, rank)
+        gram = damped(x.T @ x / len(x))
+        tensors[HEAD], basis = _factored(checkpoint.weights[HEAD], weights, gram, rank)
     return tensors | {"lm_head.right": basis}
 
 
-def _factored(table: Tensor, weights: Tensor, s: Tensor | None, rank: int) -> tuple[Tensor, Tensor]:
+def _factored(
+    table: Tensor, weights: Tensor, gram: Tensor | None, rank: int
+) -> tuple[Tensor, Tensor]:
     """Return factors (vocabulary, r) and (r, width), with each row's error weighted."""
-    left, right = truncate(table.double() * weights, s, rank)
-    left, right = balance(left / weights, right, s)
-    return left.float(), right.float()
+    weighted = table.double() * weights
+    left, right = truncate(weighted, decompose(weighted, gram), rank)
+    return (left / weights).float(), right.float()
 
 
 def _token_weights(prompter: Prompter, vocabulary: int) -> Tensor:

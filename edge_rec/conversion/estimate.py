@@ -23,10 +23,9 @@ def conversion_estimate(
     if options.training_minutes:
         memory = size.distillation_memory(1)
     gptq = _OPERATIONS_OF_GPTQ * size.widest_gram**0.5 * (options.rounding == "gptq")
-    operations = _OPERATIONS_TO_ROUND * checkpoint.parameters + 2.0 * size.layers * size.tokens
     return Estimate(
-        operations,
-        2.0 * size.grams * size.tokens + gptq * size.layers,
+        _OPERATIONS_TO_ROUND * checkpoint.parameters + 2 * (size.layers + size.grams) * size.tokens,
+        gptq * size.layers,
         memory,
         size.layers * bits / 8 + size.tables * max(bits, 8.5) / 8,
         60 * (options.training_minutes or 0),

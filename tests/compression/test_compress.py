@@ -25,7 +25,7 @@ from tests.support.oracles import TOKENS, inputs_of, load_with_transformers, tor
 def test_each_method_equals_its_formulas_written_out_plainly(
     dense, dataset, tmp_path, method, monkeypatch
 ):
-    monkeypatch.setattr("edge_rec.compression.calibration.BAND", 24)
+    monkeypatch.setattr("edge_rec.compression.grams.BAND", 24)
     found = open_checkpoint(str(factor(dense, dataset, tmp_path / "c", method=method, keep=0.3)))
     samples = calibration_samples(prompter_for(found, dataset, TITLES), dataset, 32, 0)
     original, expected = load_with_transformers(dense), load_with_transformers(dense)

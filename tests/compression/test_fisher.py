@@ -47,9 +47,9 @@ def test_the_factors_are_the_truncated_svd_of_r_w_s(shape):
     g, x = (rng.normal(size=(200, n)) @ rng.normal(size=(n, n)) for n in shape)
     sums = kfac.LayerStatistics(torch.from_numpy(w))
     for part in (slice(50), slice(50, None)):
-        given = [torch.from_numpy(t[part]) for t in (x, x @ w.T, g @ w, g)]
-        sums.add(given[0], given[1], given[2] if sums.is_tall else None, given[3])
-    found = sums.factors()
+        given = [torch.from_numpy(t[part]) for t in (x, x @ w.T, g @ w, g, np.ones(200))]
+        sums.add(*given[:2], given[2] if sums.is_tall else None, *given[3:])
+    found = sums.factors(200)
 
     def root(gram, share):
         return np.linalg.cholesky(
@@ -79,29 +79,31 @@ def test_the_gradients_are_those_of_a_backward_pass_through_the_whole_model(
     seen, last = [], backward._last_gradients
 
     def noting(job, stream):
-        seen.append((stream._samples, stream.real, [*(found := last(job, stream))]))
+        seen.append((stream.batches, [*(found := last(job, stream))]))
         return found
 
     added = []
     add = kfac.LayerStatistics.add
     monkeypatch.setattr(backward, "_last_gradients", noting)
+    monkeypatch.setattr(backward, "_SKIPPED_SHARE", 0)
     monkeypatch.setattr(
         kfac.LayerStatistics, "add", lambda *given: added.append(given[1:]) or add(*given)
     )
-    factor(dense, dataset, tmp_path / "c", CODES, method="fisher", calibration=1)
-    [(samples, [real], [gradient])] = seen
+    factor(dense, dataset, tmp_path / "c", CODES, method="fisher", calibration=2)
+    [([batch], [gradient])] = seen
     model, held = open_checkpoint(str(dense)).model(), {}
     layer = model.model.layers[0].self_attn.k_proj
     layer.register_forward_hook(lambda _, x, y: held.update(x=x[0], y=y))
     model.model.norm.register_forward_pre_hook(lambda _, given: held.update(last=given[0]))
-    model(torch.tensor([s.tokens + [0] * (real.shape[1] - len(s.tokens)) for s in samples]))
-    [wanted] = torch.autograd.grad(held["last"], held["y"], gradient)
-    x, y, _, found = added[-6]
+    model(batch.tokens[batch.grid])
+    rows, size = batch.grid.flatten(), len(batch.tokens)
+    at_cells = gradient.new_zeros(len(rows), gradient.shape[1]).index_copy(0, batch.cells, gradient)
+    [wanted] = torch.autograd.grad(held["last"], held["y"], at_cells.view_as(held["last"]))
+    x, y, wanted = (t.flatten(0, 1) for t in (held["x"], held["y"] - layer.bias, wanted))
+    summed = wanted.new_zeros(size, wanted.shape[1]).index_add(0, rows, wanted)
+    found_x, found_y, _, found, _ = added[-6]
     torch.testing.assert_close(
-        [x, y, found],
-        [held["x"][real], (held["y"] - layer.bias)[real], wanted[real]],
-        atol=1e-5,
-        rtol=1e-3,
+        [found_x, found_y, found], [x[batch.cells], y[batch.cells], summed], atol=1e-5, rtol=1e-3
     )
 
 

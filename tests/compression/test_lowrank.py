@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from edge_rec.compression.lowrank import align, balance, damping, truncate, whitening
+from edge_rec.compression.lowrank import align, damped, decompose, decompose_by_outputs, truncate
 from edge_rec.compression.ranks import choose_ranks, parameters
 from edge_rec.core.errors import UserError
 
@@ -18,22 +18,32 @@ def gram(x):
     return x @ x.T / x.shape[1]
 
 
+def whitened(w, x, rank=9):
+    return truncate(w, decompose(w, damped(gram(x))), rank)
+
+
+def aligned(w, left, right, x):
+    return align(w, left, right, gram(x) @ right.T, gram(x).diagonal().mean().item())
+
+
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (32, 32)])
 def test_the_truncation_error_is_the_sum_of_the_dropped_squares(shape):
     w, x = layer(*shape)
-    s = whitening(gram(x))
-    left, right = truncate(w, s, 9)
-    lost = w - left @ right
-    error = (lost @ x).square().sum() / x.shape[1] + damping(gram(x)) * lost.square().sum()
-    u, sigma, vt = np.linalg.svd((w @ s).numpy(), full_matrices=False)
-    assert error.item() == pytest.approx((sigma[9:] ** 2).sum(), rel=1e-9)
-    by_the_paper = u[:, :9] * sigma[:9] @ vt[:9] @ np.linalg.inv(s.numpy())
+    s = np.linalg.cholesky(damped(gram(x)).numpy())
+    u, sigma, vt = np.linalg.svd(w.numpy() @ s, full_matrices=False)
+    left, right = whitened(w, x)
+    error = (((w - left @ right).numpy() @ s) ** 2).sum()
+    assert error == pytest.approx((sigma[9:] ** 2).sum(), rel=1e-9)
+    by_the_paper = u[:, :9] * sigma[:9] @ vt[:9] @ np.linalg.inv(s)
     np.testing.assert_allclose(left @ right, by_the_paper, atol=1e-8)
+    left, right = truncate(w, decompose_by_outputs(w, gram(w @ x)), 9)
+    np.testing.assert_allclose(left @ right, by_the_paper, atol=1e-4)
 
 
-def test_without_whitening_it_is_the_plain_svd():
-    w, _ = layer(24, 40)
-    left, right = truncate(w, None, 9)
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_without_whitening_it_is_the_plain_svd(shape):
+    w, _ = layer(*shape)
+    left, right = truncate(w, decompose(w, None), 9)
     dropped = np.linalg.svd(w.numpy(), compute_uv=False)[9:]
     assert (w - left @ right).square().sum().item() == pytest.approx((dropped**2).sum())
 
@@ -41,9 +51,9 @@ def test_without_whitening_it_is_the_plain_svd():
 def test_alignment_is_the_least_squares_fit_on_the_drifted_inputs():
     w, x = layer(24, 40)
     drifted = x + 0.5 * torch.randn_like(x)
-    left, right = truncate(w, whitening(gram(x)), 9)
+    left, right = whitened(w, x)
     expected = np.linalg.lstsq((right @ drifted).T.numpy(), (w @ drifted).T.numpy())[0].T
-    np.testing.assert_allclose(align(w, left, right, gram(drifted)), expected, atol=1e-5)
+    np.testing.assert_allclose(aligned(w, left, right, drifted), expected, atol=1e-5)
     assert np.abs(left.numpy() - expected).max() > 1e-3
 
 
@@ -53,20 +63,18 @@ def test_singular_problems_give_finite_factors(case, shape):
     w, x = layer(*shape, tokens=1 if case == "one token" else 400)
     x[: len(x) if case == "no input" else 1] = 0
     w *= case != "no weights"
-    s = whitening(gram(x))
-    left, right = truncate(w, s, 9)
-    left, right = balance(align(w, left, right, gram(x)), right, s)
-    assert left.half().isfinite().all() and right.half().isfinite().all()
-    assert ((w - left @ right) @ x).norm() <= 0.5 * (w @ x).norm()
+    for left, right in (whitened(w, x), truncate(w, decompose_by_outputs(w, gram(w @ x)), 9)):
+        refitted = aligned(w, left, right, x)
+        assert refitted.half().isfinite().all() and right.half().isfinite().all()
+        assert ((w - refitted @ right) @ x).norm() <= 0.5 * (w @ x).norm()
 
 
-def test_balancing_keeps_the_product_and_evens_the_sizes():
+def test_the_factors_have_the_same_size_and_share_each_singular_value():
     w, x = layer(24, 40)
-    s = whitening(gram(1e4 * x))
-    left, right = truncate(1e3 * w, s, 9)
-    new_left, new_right = balance(left, right, s)
-    np.testing.assert_allclose(new_left @ new_right, left @ right, atol=1e-8)
-    assert new_left.square().mean().item() == pytest.approx(new_right.square().mean().item())
+    left, right = whitened(1e3 * w, 1e4 * x)
+    assert left.square().mean().item() == pytest.approx(right.square().mean().item())
+    ratios = (right @ x).norm(dim=1) / left.norm(dim=0)
+    np.testing.assert_allclose(ratios, ratios[0], rtol=1e-4)
 
 
 SMOLLM2 = {

@@ -71,7 +71,7 @@ def test_calibration_passes_through_the_blocks_as_the_whole_model_does(gemma):
     for index in range(3):
         stream.advance(checkpoint.block(index))
     expected = load_with_transformers(gemma).model(torch.tensor([TOKENS])).last_hidden_state
-    np.testing.assert_allclose(checkpoint.final_norm()(stream.hidden[0]), expected, atol=1e-4)
+    np.testing.assert_allclose(checkpoint.final_norm()(stream.hidden[0]), expected[0], atol=1e-4)
 
 
 def test_factored_layers_and_tables_equal_their_products_in_transformers(gemma, dataset, tmp_path):

@@ -22,7 +22,7 @@ from edge_rec.checkpoint.device import as_float64
 from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.checkpoint.weights import HEAD
-from edge_rec.compression.calibration import Activations
+from edge_rec.compression.calibration import DOWN, Activations
 from edge_rec.compression.plan import CompressionJob, CompressionPlan, linear_shapes
 from edge_rec.compression.ranks import parameters
 from edge_rec.core import progress
@@ -34,7 +34,6 @@ _RIDGE = 0.02
 """This is a share of the Gram matrix's diagonal."""
 _HELD_OUT = 512
 """This is the most positions on which the choices are compared."""
-_DOWN = "mlp.down_proj"
 
 
 class _Choice(NamedTuple):
@@ -148,7 +147,9 @@ def _refit_blocks(
     for index in blocks[:-1]:
         stream.advance(checkpoint.block(index))
     last, norm, head = checkpoint.block(blocks[-1]), checkpoint.final_norm(), checkpoint.head()
-    channels = stream.fork().inputs_before_items(last, _DOWN) if checkpoint.tied else None
+    channels = None
+    if checkpoint.tied:
+        channels = torch.cat([x[batch.scored] for x, batch in stream.inputs(last, DOWN)])
     stream.advance(last)
     states = stream.before_items()
     order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
@@ -167,7 +168,7 @@ def _refit_blocks(
         missing = functional.normalize(whole) - states / sizes
         change = ridge((channels / sizes)[fitted], missing[fitted])
         found = norm(states[held] + channels[held] @ change.T)
-        name = f"model.layers.{blocks[-1]}.{_DOWN}.weight"
+        name = f"model.layers.{blocks[-1]}.{DOWN}.weight"
         refitted = {name: checkpoint.weights[name] + change.cpu()}
     own, wanted = (
         stream.log_probabilities(head(x), job.answers, held) for x in (found, norm(whole[held]))

@@ -1,4 +1,4 @@
-"""This step makes factors that are weighted by inputs and by gradients. See `compress/kfac.py`.
+"""This step makes factors that are weighted by inputs and by gradients. See `kfac.py`.
 
 The dropped energies of all layers estimate one loss, so ranks go where a parameter saves the most
 of it. That is one threshold on σ²/(m + n). A layer that factors would not shrink stays dense.
@@ -6,35 +6,29 @@ of it. That is one threshold on σ²/(m + n). A layer that factors would not shr
 
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch.nn import functional
 
+from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.compression.backward import measure_blocks, measures_file, outputs_file
 from edge_rec.compression.blocks import set_factors
 from edge_rec.compression.kfac import Factors
-from edge_rec.compression.plan import (
-    BlockJob,
-    CompressionJob,
-    CompressionPlan,
-    factored_plan,
-    linear_shapes,
-)
-from edge_rec.compression.ranks import least_ranks, share_budget
+from edge_rec.compression.lowrank import dropped_energy
+from edge_rec.compression.plan import BlockJob, CompressionJob, CompressionPlan, plan_by_losses
 from edge_rec.core.families import LINEARS
 
 
-def plan(job: CompressionJob, dense: CompressionPlan) -> CompressionPlan:
-    shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
-    if job.options.keep == 1:
-        return dense
-    least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
+def plan(job: CompressionJob, _: CompressionPlan) -> CompressionPlan:
+    return plan_by_losses(job, lambda: _losses(job))
+
+
+def _losses(job: CompressionJob) -> Tensors:
     measure_blocks(job)
     losses = {}
     for index in range(job.checkpoint.config.num_hidden_layers):
         with safe_open(measures_file(job, index), "pt") as measures:
             for name in LINEARS:
-                dropped = measures.get_tensor(f"{name}/energy").double().flip(0).cumsum(0).flip(0)
-                losses[f"model.layers.{index}.{name}"] = functional.pad(dropped, (0, 1)).tolist()
-    return factored_plan(job.checkpoint, share_budget(shapes, losses, *budget))
+                energy = measures.get_tensor(f"{name}/energy").double()
+                losses[f"model.layers.{index}.{name}"] = dropped_energy(energy)
+    return losses
 
 
 def reduce_block(job: BlockJob) -> None:

@@ -79,9 +79,9 @@ def reduce_block(job: BlockJob) -> None:
         "self_attn.o_proj": (before.num_key_value_heads, after.num_key_value_heads),
         "mlp.down_proj": (before.intermediate_size, after.intermediate_size),
     }
-    for name, weight, s in refits(original, block, job.dense, job.compressed):
+    for name, weight, gram in refits(original, block, job.dense, job.compressed):
         if name in counts:
-            gram, (groups, count) = s @ s.T, counts[name]
+            groups, count = counts[name]
             chosen = most_needed(weight, gram, groups, count)
             kept = _members(chosen, len(gram) // groups)
             weight = restricted(weight, gram, kept)
@@ -89,6 +89,7 @@ def reduce_block(job: BlockJob) -> None:
                 _keep_outputs(block.get_submodule(feeder), chosen, groups)
         set_weight(block, name, weight)
     job.dense.advance(original)
+    job.compressed.advance(block)
 
 
 def restricted(weight: Tensor, gram: Tensor, kept: Tensor) -> Tensor:

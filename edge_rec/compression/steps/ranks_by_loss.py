@@ -5,8 +5,6 @@ other ranks is taken to be in proportion to the energy dropped. No gradient is n
 block is in memory at a time.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,10 +12,10 @@ from torch.nn import functional
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.compression.blocks import set_factors, weight_of
-from edge_rec.compression.calibration import FIRST_OF_GROUP, Activations
-from edge_rec.compression.lowrank import decompose, truncate, whitening
-from edge_rec.compression.plan import CompressionJob, CompressionPlan, factored_plan, linear_shapes
-from edge_rec.compression.ranks import least_ranks, share_budget
+from edge_rec.compression.calibration import WHITENING_GRAMS, Activations
+from edge_rec.compression.lowrank import dropped_energy, truncate
+from edge_rec.compression.plan import CompressionJob, CompressionPlan, plan_by_losses
+from edge_rec.compression.steps.truncate import decomposed
 from edge_rec.core import progress
 from edge_rec.core.families import LINEARS
 from edge_rec.distill.examples import Example
@@ -28,17 +26,11 @@ _OPERATIONS = 1e13
 _MOST_LOGITS, _FEWEST_SAMPLES = 3e7, 4
 
 
-def plan(job: CompressionJob, dense: CompressionPlan) -> CompressionPlan:
-    shapes, budget = linear_shapes(job.checkpoint), (job.options.keep, job.options.rank_multiple)
-    if job.options.keep == 1:
-        return dense
-    least_ranks(shapes, *budget)  # Refuses a budget before the measuring, not after.
-    measure = partial(losses_by_rank, job)
-    losses = {name: x.tolist() for name, x in job.scored_cache.of("losses").get(measure).items()}
-    return factored_plan(job.checkpoint, share_budget(shapes, losses, *budget))
+def plan(job: CompressionJob, _: CompressionPlan) -> CompressionPlan:
+    return plan_by_losses(job, lambda: job.scored_cache.of("losses").get(lambda: _losses(job)))
 
 
-def losses_by_rank(job: CompressionJob) -> Tensors:
+def _losses(job: CompressionJob) -> Tensors:
     """Return each layer's expected KL divergence from the dense model at rank 0, 1, 2 and on."""
     checkpoint, samples, tensor_cache = job.checkpoint, job.samples, job.tensor_cache
     blocks = checkpoint.config.num_hidden_layers
@@ -51,12 +43,12 @@ def losses_by_rank(job: CompressionJob) -> Tensors:
             block = checkpoint.block(index)
             for probe in probes.values():
                 probe.advance(block)
-            grams = dense.advance_for_grams(block, tensor_cache.of(index))
-            whitenings = {first: whitening(gram) for first, gram in grams.items()}
+            block_cache = tensor_cache.of(index)
+            grams = dense.advance_for_grams(block, WHITENING_GRAMS.values(), block_cache)
             for name in LINEARS:
-                full, s = f"model.layers.{index}.{name}", whitenings[FIRST_OF_GROUP[name]]
+                full = f"model.layers.{index}.{name}"
                 probes[full] = intact.fork()
-                shares[full] = _probe(block, name, s, probes[full], tensor_cache.of(index))
+                shares[full] = _probe(block, name, grams, probes[full], block_cache)
             intact.advance(block)
             update(index + 1, "")
     head = nn.Sequential(checkpoint.final_norm(), checkpoint.head())
@@ -70,19 +62,19 @@ def losses_by_rank(job: CompressionJob) -> Tensors:
 
 
 def _probe(
-    block: nn.Module, name: str, s: Tensor, probe: Activations, tensor_cache: TensorCache
+    block: nn.Module, name: str, grams: Tensors, probe: Activations, tensor_cache: TensorCache
 ) -> Tensor:
     """Take `probe` through the block with one layer truncated.
 
     Returns the energy dropped at each rank, as a share of what that truncation drops.
     """
     layer, weight = block.get_submodule(name), weight_of(block, name)
-    found = tensor_cache.of(name, False).get(partial(decompose, weight, s))
+    found = decomposed(name, weight, grams, tensor_cache)
     rank = max(1, int(_PROBED_SHARE * weight.numel() / sum(weight.shape)))
-    set_factors(block, name, *truncate(weight, s, rank, found["vectors"]))
+    set_factors(block, name, *truncate(weight, found, rank))
     probe.advance(block)
     block.set_submodule(name, layer)
-    dropped = functional.pad(found["energy"].flip(0).cumsum(0).flip(0), (0, 1))
+    dropped = dropped_energy(found["energy"])
     return dropped / dropped[rank].clamp(min=torch.finfo(torch.float32).tiny)
 
 

@@ -1,26 +1,33 @@
 """This step replaces each linear layer by the factors of its truncated SVD.
 
-With Gram matrices from an earlier step, it whitens the inputs first. With the compressed model's
-inputs, it also refits each left factor to them, which is OD-LLM's progressive alignment.
+With Gram matrices from an earlier step, it whitens the inputs first.
 """
 
-from functools import partial
+from torch import Tensor
 
+from edge_rec.checkpoint.tensor_cache import TensorCache, Tensors
 from edge_rec.compression.blocks import set_factors, weight_of
-from edge_rec.compression.lowrank import align, balance, decompose, truncate, whitening
+from edge_rec.compression.calibration import DOWN, WHITENING_GRAMS
+from edge_rec.compression.lowrank import damped, decompose, decompose_by_outputs, truncate
 from edge_rec.compression.plan import BlockJob
-from edge_rec.core.families import LINEAR_GROUPS
+
+
+def decomposed(name: str, weight: Tensor, grams: Tensors, tensor_cache: TensorCache) -> Tensors:
+    """Return a layer's SVD, whitened if there are `grams`."""
+
+    def compute() -> Tensors:
+        if not grams:
+            return decompose(weight, None)
+        gram = grams[WHITENING_GRAMS[name]]
+        if name == DOWN:
+            return decompose_by_outputs(weight, gram)
+        return decompose(weight, damped(gram))
+
+    return tensor_cache.of(name, bool(grams)).get(compute)
 
 
 def reduce_block(job: BlockJob) -> None:
-    for group in LINEAR_GROUPS:
-        first = next(iter(group))
-        s = whitening(job.shared.pop(first)) if first in job.shared else None
-        drifted = job.compressed.gram(job.block, first) if job.compressed else None
-        for name in group:
-            weight = weight_of(job.block, name)
-            found = job.tensor_cache.of(name, s is None).get(partial(decompose, weight, s))
-            left, right = truncate(weight, s, job.ranks[name], found["vectors"])
-            if drifted is not None:
-                left = align(weight, left, right, drifted)
-            set_factors(job.block, name, *balance(left, right, s))
+    for name, rank in job.ranks.items():
+        weight = weight_of(job.block, name)
+        found = decomposed(name, weight, job.shared, job.tensor_cache)
+        set_factors(job.block, name, *truncate(weight, found, rank))

@@ -31,7 +31,8 @@ class LayerInputs:
         while self._block < int(index):
             self._block, self._grams = self._block + 1, {}
             block = self._checkpoint.block(self._block)
-            self._grams = self._stream.advance_for_grams(block, self._tensor_cache.of(self._block))
+            cache = self._tensor_cache.of(self._block)
+            self._grams = self._stream.advance_for_grams(block, FIRST_OF_GROUP.values(), cache)
         gram = self._grams[FIRST_OF_GROUP[layer]]
         if part == "left":
             right = self._checkpoint.weights[f"{name.removesuffix('left')}right"].to(gram)
