@@ -27,7 +27,7 @@ def test_a_run_holds_what_the_contract_says(cli, dense, titles_gguf, dataset, da
     arguments = ("--data", data, "--users", 5, "--beams", 30, "--out", tmp_path, "--json")
     summary = cli("eval", titles_gguf, *arguments).json
     assert summary == json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["users"], summary["engine"]) == (5, "llama")
+    assert (summary["users"], summary["engine"]) == (5, "ggml")
     assert list(summary["metrics"]) == ["HR@5", "HR@10", "NDCG@5", "NDCG@10", "MRR@5", "MRR@10"]
     assert 0 < summary["latency_ms"]["p50"] <= summary["latency_ms"]["p95"]
     model = load_with_transformers(dense)

@@ -27,7 +27,9 @@ def test_a_free_list_is_what_transformers_writes(
     lists, trained_on_titles, dataset, tmp_path, engine
 ):
     path = to_gguf(trained_on_titles, dataset, tmp_path / "m.gguf")
-    summary, lines = lists(path, "list", "--engine", engine, "--list-tokens", 30)
+    summary, lines = lists(
+        path, "list", "--engine", engine, "--list-tokens", 30, "--scoring", "catalogue"
+    )
     model, prompter = load_with_transformers(trained_on_titles), prompter_of(path)
     tokenizer = AutoTokenizer.from_pretrained(trained_on_titles)
     for user, line in lines.items():

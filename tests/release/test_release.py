@@ -69,7 +69,12 @@ def test_every_flag_is_still_there():
         now = today[command]
         for flag, old in stored.items():
             assert now[flag]["switch"] == old["switch"], (command, flag)
-            if flag not in ("--hold-out", "--exposure", "--method"):  # See the changelog.
+            if flag not in (
+                "--hold-out",
+                "--exposure",
+                "--method",
+                "--scoring",
+            ):  # See the changelog.
                 assert old["default"] in (None, now[flag]["default"]), (command, flag)
             assert set(now[flag]["choices"]) >= set(old["choices"]), (command, flag)
         required = {flag for flag, old in stored.items() if old["required"]}
@@ -91,7 +96,8 @@ def test_the_log_gives_the_stored_dataset(run):
 
 
 @each_model
-def test_a_gguf_file_and_its_checkpoint_give_the_stored_lists(run, release, model):
+def test_a_gguf_file_and_its_checkpoint_give_the_stored_lists(run, release, model, monkeypatch):
+    monkeypatch.setattr("edge_rec.runtime.search.fitting._VALIDATION_USERS", 96)  # As recorded.
     folders = ["gguf"]
     if Path("checkpoints", model).exists():
         run(f"convert checkpoints/{model} --data dataset --quant f32 --out new/{model}.gguf")

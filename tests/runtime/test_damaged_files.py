@@ -36,7 +36,7 @@ def edited(path, folder):
         ("llama.block_count", 1, "does not know"),
         ("llama.feed_forward_length", 64, "has the shape"),
         ("llama.attention.head_count_kv", 0, "head_count_kv is 0"),
-        ("edge_rec.format_version", 4, "Upgrade edge-rec"),
+        ("edge_rec.format_version", 5, "Upgrade edge-rec"),
         ("edge_rec.catalog.path_tokens", 7, "cannot be unpacked"),
     ],
 )
@@ -90,7 +90,7 @@ def test_bindings_that_fail_to_import_are_named(titles_gguf, tmp_path):
     libraries = Path(importlib.util.find_spec("llama_cpp").origin).parent / "lib"
     (tmp_path / "llama_cpp.py").write_text("raise RuntimeError('no shared library')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "LLAMA_CPP_LIB_PATH": str(libraries)}
-    for arguments in (["recommend", titles_gguf, "1"], ["doctor"]):
+    for arguments in (["recommend", titles_gguf, "1", "--engine", "llama"], ["doctor"]):
         process = start(*arguments, env=environment)
         said = "".join(process.communicate())
         assert process.returncode == 2 and "no shared library" in said and "pip install" in said

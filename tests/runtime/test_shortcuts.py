@@ -116,7 +116,7 @@ def test_one_new_item_costs_only_its_own_tokens(dense, dataset, tmp_path, engine
         serve(path, engine, scoring="catalogue") as fresh,
     ):
         first = live.recommend(history).items
-        sizes = calls_to(live._searcher.engine)
+        sizes = calls_to(live._answerer.engine)
         assert_alike(live.recommend([*history, "5"]).items, fresh.rank([*history, "5"]).items)
         # The item's terminator is as long as the separator before it.
         assert sizes[0] <= len(prompter.catalog.paths[5]) + len(prompter.pieces.closing)
