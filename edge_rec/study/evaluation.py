@@ -31,8 +31,6 @@ class Evaluation:
     rounds: int
     fewest_requests: int = 0
     """The number of requests that each latency must come from."""
-    batch: int = 1
-    """The users in each pass of the ggml engine, unless the execution's options say."""
 
 
 def requests_for(budgets: Budgets) -> int:
@@ -61,8 +59,6 @@ def evaluate_row(
     if step.reads_lists:
         score(Path(model), evaluation.dataset, out, evaluation.protocol, is_own=True)
         return
-    if step.engine == "ggml" and "batch" not in execution.model_fields_set:
-        execution = execution.replace(batch=evaluation.batch)
     beside = step.beside and str(evaluation.folder / step.beside)
     evaluate(
         model,

@@ -75,7 +75,6 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
     rounds, requests = study.settings.rounds, requests_for(study.budgets)
     evaluation, execution = Evaluation(out, dataset, protocol, rounds, requests), study.execution
     if rounds or study.options.hosts:  # Otherwise the latency is that of the evaluation itself.
-        evaluation = replace(evaluation, batch=sizing.batch_for(study, model))
         execution = sizing.on_all_cores(execution, model, users * each)
     if rounds:
         requests = max(requests, sizing.timed_requests(each, files, users))

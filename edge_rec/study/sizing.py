@@ -27,7 +27,6 @@ _SEARCH_MINUTES, _SEARCH_MINUTES_IF_LARGE = 10, 30
 _SECONDS_A_WORKER = 2
 """A worker with less work than this is not worth its start."""
 _BYTES_A_WORKER = 2 * 10**8
-_BATCH, _BATCH_WITHOUT_SEARCH = 4, 16
 
 
 @dataclass(frozen=True)
@@ -88,23 +87,16 @@ def timed_requests(seconds_each: float, files: int, users: int) -> int:
 
 
 def on_all_cores(given: ExecutionOptions, model: ModelOutline, seconds: float) -> ExecutionOptions:
-    """Return a worker for each core, as memory allows, unless the threads or workers are given."""
+    """Return a worker for each core, as memory allows, unless the threads or workers are given.
+
+    Each takes one user at a time. Batches make an LLM no faster, and round its scores in another
+    way than a server does.
+    """
     if given.threads or given.scheduler or "workers" in given.model_fields_set:
         return given
     fitting = memory_bytes()[0] / 2 // (2 * model.shape.parameters + _BYTES_A_WORKER)
     useful = math.ceil(seconds * default_threads() / _SECONDS_A_WORKER)
     return given.replace(workers=max(1, int(min(default_threads(), fitting, useful))))
-
-
-def batch_for(study: Study, model: ModelOutline) -> int:
-    """Return the users in each pass of the ggml engine.
-
-    A memory budget is judged on the peak over all users, which is a single request's only at 1.
-    """
-    is_open = study.protocol.preset.decoding != "catalogue"
-    if model.answering.writes_lists or is_open or study.budgets.memory:
-        return 1
-    return _BATCH_WITHOUT_SEARCH if model.prompter.longest_path == 1 else _BATCH
 
 
 def search_minutes(study: Study, model: ModelOutline) -> float:

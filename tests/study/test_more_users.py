@@ -48,7 +48,7 @@ def test_the_deciding_rows_gain_users_and_a_rerun_adds_nothing(
     first = cli(*command).json
     assert first["runs"][0]["users"] > 20
     assert all(row["single_request"] for row in first["runs"][:2])
-    assert [first["runs"][0]["identity"][key] for key in ("workers", "batch")] == [2, 4]
+    assert [first["runs"][0]["identity"][key] for key in ("workers", "batch")] == [2, 1]
     lines = read_run(tmp_path / "runs/dense-q8_0").lines.values()
     assert [line["items"] is not None for line in lines] == [n < 20 for n in range(len(lines))]
 
