@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from typer import Option
 
 from edge_rec.cli.options import Json
-from edge_rec.cli.study_progress import watch
+from edge_rec.cli.study_progress import watcher
 from edge_rec.cli.tables import comparison_view, items_view
 from edge_rec.cli.terminal import plain, show
 
@@ -20,7 +20,7 @@ def command(
     from edge_rec.study.demonstration import demo_study, example_of
     from edge_rec.study.run import run_study
 
-    comparison = run_study(demo_study(), out, watch)
+    comparison = run_study(demo_study(), out, watcher())
     example = example_of(comparison, out)
     bought = [plain(f"  {item['id']:>4}  {item['title']}") for item in example["history"]]
     story: list[RenderableType] = [

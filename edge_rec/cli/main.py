@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import shlex
 import sys
 from typing import Annotated
 
@@ -35,6 +36,7 @@ from edge_rec.core.errors import UserError, on_abort
 from edge_rec.core.inputs import inputs_protected
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_INTERRUPTED, _RESUMING = 130, ("run", "demo", "train", "compress", "eval")
 _GROUPS = {
     "All in one": (demo, run),
     "Prepare data": (prepare, inspect, index),
@@ -66,6 +68,13 @@ def _edge_rec(
     """Find out which compressed version of an LLM recommender to ship on a small computer."""
 
 
+def _say_how_to_resume(arguments: list[str]) -> None:
+    if arguments[0] in _RESUMING:
+        command = shlex.join(["edge-rec", *(each for each in arguments if each != "--rebuild")])
+        said = f"Stopped. What is finished is kept, and this command carries on:\n{command}"
+        error_console().print(plain(said), soft_wrap=True)
+
+
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("edge_rec")
     log.handlers, log.propagate = [Messages()], False
@@ -76,6 +85,10 @@ def main(arguments: list[str] | None = None) -> None:
         ABOVE_BAR.set(None)
         with progress.shown_on(display), inputs_protected():
             app(arguments, prog_name="edge-rec")
+    except SystemExit as ended:
+        if ended.code == _INTERRUPTED:
+            _say_how_to_resume(sys.argv[1:] if arguments is None else arguments)
+        raise
     except UserError as error:
         cause = str(error)
     except MemoryError:

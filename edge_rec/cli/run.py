@@ -8,7 +8,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 from edge_rec.cli.options import Columns, Index, Json, Only, TorchDevice
-from edge_rec.cli.study_progress import watch
+from edge_rec.cli.study_progress import watcher
 from edge_rec.cli.tables import show_comparison
 from edge_rec.cli.terminal import plain, show
 from edge_rec.core.text import amount_of_bytes, amount_of_time
@@ -113,7 +113,7 @@ def command(
         protocol=protocol,
         options=options,
     )
-    if isinstance(result := run_request(request, watch), dict):
+    if isinstance(result := run_request(request, watcher()), dict):
         show(result, json, lambda _: (_steps_view if dry_run else _pack_view)(result))
     else:
         show_comparison(result, json, columns)

@@ -89,6 +89,14 @@ def _status(done: float, total: float, unit: str, elapsed: float, note: str) -> 
     return ", ".join([*parts, note] if note else parts)
 
 
+def bar(title: str, done: float, total: float, status: str) -> RenderableType:
+    line = Table.grid(padding=(0, 1), expand=True)
+    line.add_column(ratio=1)
+    line.add_column(no_wrap=True)
+    line.add_row(ProgressBar(total, done), plain(status))
+    return Group(plain(title, "bold"), line)
+
+
 @contextmanager
 def display(title: str, total: float, unit: str) -> Iterator[Update]:
     """Show a task's progress: as a bar on a terminal, and elsewhere as an occasional line.
@@ -104,11 +112,7 @@ def display(title: str, total: float, unit: str) -> Iterator[Update]:
         return _status(latest[0], total, unit, time.monotonic() - began, latest[1])
 
     def frame() -> RenderableType:
-        bar = Table.grid(padding=(0, 1), expand=True)
-        bar.add_column(ratio=1)
-        bar.add_column(no_wrap=True)
-        bar.add_row(ProgressBar(total, latest[0]), plain(status()))
-        return Group(*filter(None, [ABOVE_BAR.get()]), plain(title, "bold"), bar)
+        return Group(*filter(None, [ABOVE_BAR.get()]), bar(title, latest[0], total, status()))
 
     def line() -> None:
         console.print(plain(f"{title}: {status()}", "dim"), soft_wrap=True)

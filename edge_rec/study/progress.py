@@ -26,6 +26,8 @@ class StudyProgress:
     """Every planned row by name, with its summary once it has one."""
     failed: Mapping[str, str]
     """The cause of each failed row."""
+    seconds_left: list[float]
+    """The estimated time of each step that is still to run, the next one first."""
 
 
 Watcher = Callable[[StudyProgress], None]
@@ -40,6 +42,8 @@ class Tracker:
         self.out, self._watch, self._needs_reference = out, watch, needs_reference
         self._steps: dict[str, Step] = {}
         self._done = set[str]()
+        self.estimates: Mapping[str, float] = {}
+        """The seconds of the steps, by their names."""
         self._causes: dict[str, str] = {}
         self._summaries: dict[str, Row] = {}
 
@@ -113,8 +117,12 @@ class Tracker:
         planned = Counter(step.stage for step in alive)
         stages = {stage: (done[stage], planned[stage]) for stage in STAGES if planned[stage]}
         rows = {step.row: self._summaries.get(step.row) for step in self.evaluations}
-        current = next((step.stage for step in alive if step.output not in self._done), None)
-        self._watch(StudyProgress(stages, current, rows, self.failed_rows))
+        left = [step for step in alive if step.output not in self._done]
+        current, seconds = (
+            left[0].stage if left else None,
+            [self.estimates.get(s.name, 0) for s in left],
+        )
+        self._watch(StudyProgress(stages, current, rows, self.failed_rows, seconds))
 
 
 def cause_of_failure(error: UserError | MemoryError) -> str:

@@ -24,7 +24,6 @@ from edge_rec.study.study_file import RunOptions, Study
 
 if TYPE_CHECKING:  # These import torch, which a device lacks.
     from edge_rec.study.execute import Executor
-    from edge_rec.study.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def run_study(study: Study, out: Path, watch: Watcher) -> Comparison:
     with claimed(out, study):
         devices = ready_devices(study.options.hosts)
         first, *others = executors = _planned(study, out, watch, devices)
-        _announce([executor.plan for executor in executors])
+        _announce(executors)
         for executor in executors:
             executor.run()
         if others:
@@ -54,7 +53,7 @@ def pack_study(study: Study, out: Path, pack: Path, watch: Watcher) -> dict[str,
 def dry_run(study: Study, watch: Watcher) -> dict[str, Any]:
     """Return the study's steps with their estimated seconds. A prepared log is not kept."""
     with TemporaryDirectory() as folder:
-        return _estimate([executor.plan for executor in _planned(study, Path(folder), watch)])
+        return _estimate(_planned(study, Path(folder), watch))
 
 
 def _planned(
@@ -77,24 +76,24 @@ def _planned(
     return executors
 
 
-def _estimate(plans: Sequence["Plan"]) -> dict[str, Any]:
+def _estimate(executors: Sequence["Executor"]) -> dict[str, Any]:
     from edge_rec.study.estimate import step_seconds
 
-    seconds = {
-        name + f" (seed {plan.study.seed})" * (len(plans) > 1): own
-        for plan in plans
-        for name, own in step_seconds(plan).items()
-    }
+    seconds = {}
+    for executor in executors:
+        executor.tracker.estimates = own = step_seconds(executor.plan)
+        seed = f" (seed {executor.plan.study.seed})" * (len(executors) > 1)
+        seconds |= {name + seed: each for name, each in own.items()}
     steps = [{"name": name, "seconds": own} for name, own in seconds.items()]
     return {"steps": steps, "seconds": round(sum(seconds.values()), 1)}
 
 
-def _announce(plans: Sequence["Plan"]) -> None:
-    plan = plans[0]
+def _announce(executors: Sequence["Executor"]) -> None:
+    plan = executors[0].plan
     log.info(
         "All the steps should take %s %s on this machine, with %s users for every row%s (--users).",
         "up to" if plan.model.training or plan.adds_users else "about",
-        *(amount_of_time(_estimate(plans)["seconds"]), f"{plan.users:,}"),
+        *(amount_of_time(_estimate(executors)["seconds"]), f"{plan.users:,}"),
         " and more where they decide" * plan.adds_users,
     )
 

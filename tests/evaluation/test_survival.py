@@ -24,6 +24,7 @@ def break_off(arguments, run, how=signal.SIGKILL):
     said = process.communicate()[1]
     wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
     assert not (run / "summary.json").exists() and "Traceback" not in said
+    assert ("this command carries on:\nedge-rec eval" in said) == (how == signal.SIGINT)
     return run
 
 
