@@ -57,7 +57,6 @@ def test_the_file_to_ship_gives_its_rows_lists_through_every_interface(study, da
         if sys.platform == "linux":
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
-            print(peak, run.summary["peak_rss_bytes"], run.summary["server_bytes"])
             assert peak <= run.summary["peak_rss_bytes"] < 1.2 * peak
 
 

@@ -25,7 +25,7 @@ with contextlib.suppress(ImportError):
     import edge_rec.runtime.server, uvloop
 print(peak_rss_bytes() - before)
 """
-_WHILE_RUNNING = 6 * 10**6
+_WHILE_RUNNING = 8 * 10**6
 """An allowance for the server's app, its threads and its connections."""
 _BYTES_A_TITLE = 250
 """The index of titles takes this much for each, besides its text."""
