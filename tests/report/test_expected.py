@@ -113,3 +113,11 @@ def test_the_references_file_must_be_there(cli, runs, data, tmp_path):
     moved = shutil.copytree(runs["dense"], tmp_path / "a" / "dense")
     assert cli("compare", moved, runs["q4"], "--data", data).refused("no longer at")
     assert cli("compare", runs["dense"], runs["q4"], "--data", "shop").refused("not on this --data")
+
+
+def test_a_small_measured_loss_does_not_overrule_high_overlap_but_a_large_one_does():
+    row = {"judgement": "worse", "reference_mean": 0.1, "paired_users": 1000, "delta": -0.0024}
+    row |= {"overlap": 0.91, "expected_retained": 0.99, "delta_ci": [-0.0045, -0.0003]}
+    assert evidence_of_small_loss(row, Budgets()) == "overlap"
+    assert evidence_of_small_loss(row, Budgets(loss="2%")) is None
+    assert evidence_of_small_loss(row | {"delta_ci": [-0.006, -0.003]}, Budgets()) is None

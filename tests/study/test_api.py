@@ -39,6 +39,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch, few_steps, capsys):
     exec(code.replace("minutes=1", "recipe='r.toml'").replace("200", "5"), names := {})
     results = names["results"]
     rows = ["dense-q8_0", "dense-q4_0", "dense-q8_0-llama", "popularity", "markov", "similar"]
+    rows.append("no-network")
     assert [row["run"] for row in results.rows] == rows
     ndcg = f"{results.runs[1]['metrics']['NDCG@10']:.4f}"
     assert re.search(rf"^dense-q4_0 .*{ndcg}", capsys.readouterr().out, re.M)

@@ -8,6 +8,7 @@ from edge_rec.core.provenance import FROM_SCRATCH
 from edge_rec.core.text import amount_of_bytes, milliseconds
 from edge_rec.report.records import ChosenFile, Evidence, Row, Verdict
 from edge_rec.report.render.table import retained_text
+from edge_rec.report.stats.paired import common_users
 from edge_rec.report.stats.rows import ComparedRun
 from edge_rec.report.verdict import findings as found
 from edge_rec.report.verdict.objections import (
@@ -176,7 +177,9 @@ def _quantized_or_svd(finding: found.QuantizedOrSvd) -> str:
     text = f"{at}, {first} keeps more than {second}, by"
     if evidence == "measured":
         own, theirs = _paired_means(ahead, behind)
-        return f"{text} hits ({ahead.run.metric} {own:.4f} against {theirs:.4f})."
+        users = len(common_users(ahead.quality_run, behind.quality_run))
+        figures = f"{ahead.run.metric} {own:.4f} against {theirs:.4f}"
+        return f"{text} hits ({figures}) on the {users:,} users that both have."
     figures = _of_lists(evidence, ahead.shown, behind.shown)
     return f"{text} {figures}. Their hits do not differ measurably."
 

@@ -117,7 +117,10 @@ def variance_of_lists(pairs: Pairs, metric: Metric) -> float:
     )
     at_first = (hits / 2 + _ASSUMED_HITS) / len(pairs) / sum(1 / r for r in range(1, metric.k + 1))
     tops = [[top_of(line, metric.k) for line in pair] for pair in with_lists(pairs)]
-    disjoint = [[(side, r) for r in range(metric.k)] for side in "ab"]  # The worst case.
+    # Without any list, the worst case stands in.
+    disjoint: list[tuple[str | None, ...]] = [
+        tuple(f"{side}{r}" for r in range(metric.k)) for side in "ab"
+    ]
     total = 0.0
     for top in tops or [disjoint]:
         first, second = ({item: r for r, item in enumerate(items, 1)} for items in top)

@@ -6,7 +6,7 @@ from edge_rec.report.records import Evidence, Row
 from edge_rec.report.stats.paired import FEWEST_USERS
 from edge_rec.report.stats.rows import ComparedRun
 
-_HIGH_OVERLAP = 0.9
+_HIGH_OVERLAP = 0.88
 
 
 def evidence_of_small_loss(row: Row, budgets: Budgets) -> Evidence | None:
@@ -23,13 +23,19 @@ def evidence_of_small_loss(row: Row, budgets: Budgets) -> Evidence | None:
     if judgement == "the same":
         return "measured"
     most = most_expected_loss(row)
-    if most <= margin and row["delta_ci"][1] >= -most * row["reference_mean"]:
+    if most <= margin and may_lose_under(row, most):
         return "expected"
     measured = 1 + row["delta"] / (row["reference_mean"] or 1)
-    looks_small = judgement != "worse" and row.get("expected_retained", measured) >= 1 - margin
-    if budgets.loss is None and looks_small and row.get("overlap", 0) >= _HIGH_OVERLAP:
+    looks_small = row.get("expected_retained", measured) >= 1 - margin
+    looks_small &= row.get("overlap", 0) >= _HIGH_OVERLAP
+    if budgets.loss is None and looks_small and may_lose_under(row, margin):
         return "overlap"
     return None
+
+
+def may_lose_under(row: Row, loss: float) -> bool:
+    """Tell whether the hits leave it open that a row loses no more than that share."""
+    return row["delta_ci"][1] >= -loss * row["reference_mean"]
 
 
 def most_expected_loss(row: Row) -> float:

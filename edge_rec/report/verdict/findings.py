@@ -88,9 +88,11 @@ def _messages(selection: Selection) -> Iterator[Finding]:
         is_beaten = any(rival.difference.low > 0 for rival in rivals)
         has_options = len(selection.devices[choice.device]) > 1 and choice.entry.has_hits
         if not choice.objections and (has_budgets or (has_options and not is_beaten)):
-            yield from (choice, *rivals)
+            yield choice
+            yield from rivals
         else:
-            yield from (*rivals, *[BestVersion(choice)] * has_options)
+            yield from rivals
+            yield from [BestVersion(choice)] * has_options
     if not selection.choices:
         yield from _no_hits(selection)
         yield from [NoFile()] * has_budgets

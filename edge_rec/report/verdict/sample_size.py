@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from edge_rec.report.budgets import Budgets
 from edge_rec.report.stats.rows import ComparedRun
-from edge_rec.report.verdict.evidence import most_expected_loss
+from edge_rec.report.verdict.evidence import may_lose_under, most_expected_loss
 from edge_rec.report.verdict.findings import quantized_or_svd
 from edge_rec.report.verdict.objections import BelowPopularity, baselines_among
 from edge_rec.report.verdict.selection import Choice, Selection, overruns_of
@@ -50,7 +50,7 @@ def _contenders(choice: Choice, selection: Selection) -> Iterator[ComparedRun]:
         if "delta" not in row or any(o.budget != "loss" for o in overruns_of(entry, budgets)):
             continue
         is_smaller = entry.file_bytes < _WORTH_DECIDING * choice.entry.file_bytes
-        may_pass = row["delta_ci"][1] >= -budgets.margin * row["reference_mean"]
+        may_pass = may_lose_under(row, budgets.margin)
         may_pass &= row.get("expected_retained", 1) >= 1 - budgets.margin
         if entry is choice.entry or (may_pass and (is_open or (is_smaller and not choice.search))):
             yield entry
