@@ -98,7 +98,8 @@ def _last_gradients(job: CompressionJob, stream: Activations) -> list[Tensor]:
     same Gram matrix on average, and less noise.
     """
     tokens = scored_rows(job.checkpoint, job.answers.prompter, 0)
-    norm, head = job.checkpoint.final_norm(), job.checkpoint.head().weight.detach()[tokens]
+    norm = job.checkpoint.final_norm()
+    head = job.checkpoint.head().get_parameter("weight").detach()[tokens]
     generator, scorer, found = torch.Generator().manual_seed(0), BatchScorer(job.answers), []
     with progress.task("Scoring the samples", len(stream.hidden), "batches") as update:
         for hidden, batch in zip(stream.hidden, stream.batches, strict=True):

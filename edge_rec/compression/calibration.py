@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -144,6 +145,6 @@ class Activations:
             yield sublayer.first[0], (inputs := sublayer.before(hidden))
             yield sublayer.last, (mixed := sublayer.mix(inputs, self.batches[n]))
             hidden = hidden + sublayer.after(outputs := sublayer.project(mixed))
-        bias = block.get_submodule(DOWN).bias
+        bias: Any = block.get_submodule(DOWN).bias
         yield DOWN_OUTPUT, outputs if bias is None else outputs - bias
         self.hidden[n] = hidden
