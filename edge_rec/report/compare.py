@@ -22,7 +22,7 @@ from edge_rec.report.render.latex import as_latex
 from edge_rec.report.render.notes import comparison_notes, notes_on_undecided
 from edge_rec.report.render.sentences import paragraphs_of, verdict_record
 from edge_rec.report.render.table import Table, table_of
-from edge_rec.report.stats.allowance import expected_figures
+from edge_rec.report.stats.allowance import expected_figures, has_trained_term
 from edge_rec.report.stats.device_rows import DeviceRuns, name_on, with_device_costs
 from edge_rec.report.stats.rows import ComparedRun, entries_of
 from edge_rec.report.verdict.findings import Finding, findings_of
@@ -206,7 +206,8 @@ def _carry_expected(entries: list[ComparedRun], earlier: Sequence[Mapping[str, o
         if same and unchanged[0] and row.keys() >= _EXPECTED_KEYS:
             old = cast(Row, row)  # Version 0.1.0 stored the sampling interval alone.
             sampling = old.get("expected_sampling_ci", old["expected_retained_ci"])
-            figures = expected_figures(old["expected_retained"], sampling, old["expected_users"])
+            stored = old["expected_retained"], sampling, old["expected_users"]
+            figures = expected_figures(*stored, has_term=has_trained_term(entries[0].run.summary))
             entry.row.update(cast(Row, figures))
 
 

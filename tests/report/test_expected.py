@@ -90,15 +90,20 @@ def test_a_studys_folder_keeps_it_while_its_runs_are_unchanged(cli, runs, data, 
 
 
 @pytest.mark.parametrize(
-    ("sampling", "measured"),
+    ("sampling", "measured", "has_term"),
     [
-        ((0.946, 0.954), (0.89, 0.936)),
-        ((0.978, 0.982), (0.991, 0.991)),
-        ((0.896, 0.912), (0.717, 0.717)),
+        ((0.946, 0.954), (0.89, 0.936), False),
+        ((0.978, 0.982), (0.991, 0.991), False),
+        ((0.896, 0.912), (0.717, 0.717), False),
+        ((0.943, 0.955), (0.926, 0.926), True),
+        ((0.978, 0.984), (0.993, 0.993), True),
     ],
 )
-def test_the_interval_holds_measured_figures_that_sampling_alone_missed(sampling, measured):
-    low, high = expected_figures(sum(sampling) / 2, [*sampling], 1000)["expected_retained_ci"]
+def test_the_interval_holds_measured_figures_that_sampling_alone_missed(
+    sampling, measured, has_term
+):
+    figures = expected_figures(sum(sampling) / 2, [*sampling], 1000, has_term=has_term)
+    low, high = figures["expected_retained_ci"]
     assert low <= measured[0] <= measured[1] <= high
 
 

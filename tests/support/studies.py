@@ -59,7 +59,7 @@ class Study:
     def _expected(self, name):
         kept, whole = (P[self.lists[n][:LISTS]] @ GAINS[:10] for n in (name, "dense-q8_0"))
         ratio, reach = kept.mean() / whole.mean(), 2 * kept.std() / whole.mean() / LISTS**0.5
-        return expected_figures(ratio, [ratio - reach, ratio + reach], LISTS)
+        return expected_figures(ratio, [ratio - reach, ratio + reach], LISTS, has_term=True)
 
     def compared(self, budgets=Budgets(), expected=True):
         folders = [self._run(name, users) for name, users in self.users.items()]

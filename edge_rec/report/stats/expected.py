@@ -22,7 +22,7 @@ from edge_rec.evaluation.protocols.presets import preset_named
 from edge_rec.evaluation.runs.folder import Run, is_same_model
 from edge_rec.evaluation.runs.records import Line
 from edge_rec.report.records import ExpectedFigures
-from edge_rec.report.stats.allowance import expected_figures
+from edge_rec.report.stats.allowance import expected_figures, has_trained_term
 from edge_rec.report.stats.overlap import listed_users
 from edge_rec.report.stats.paired import FEWEST_USERS, Z, top_of, users_of, variance_of_mean
 
@@ -114,5 +114,7 @@ def expected_retention(
             spread = math.sqrt(variance_of_mean(kept - ratio * own, users)) / float(own.mean())
             half_width = Z * spread
             sampling = [ratio - half_width, ratio + half_width]
-            by_run[run] = expected_figures(ratio, sampling, len(shared))
+            by_run[run] = expected_figures(
+                ratio, sampling, len(shared), has_term=has_trained_term(summary)
+            )
     return Expectation(by_run)
