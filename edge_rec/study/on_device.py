@@ -36,7 +36,7 @@ def measure(
     """Evaluate GGUF files on a sample of users there. Each run lands at its step's output."""
     folder = device_folder(out, device.host)
     users = min(evaluation.protocol.users or REQUESTS_FOR_A_P95, REQUESTS_FOR_A_P95)
-    sample = replace(evaluation, protocol=evaluation.protocol.replace(users=users))
+    sample = replace(evaluation, protocol=evaluation.protocol.replace(users=users, lists=None))
     with TemporaryDirectory() as name:
         pack = Path(name)
         digests = fill_pack(pack, sample, steps, {}, lambda file, to: to.symlink_to(file.resolve()))

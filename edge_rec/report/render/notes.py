@@ -249,11 +249,15 @@ def _timed_apart(files: list[ComparedRun]) -> bool:
 
 
 def _host_note(rows: list[Row]) -> str:
-    first, overlap = rows[0], min(row["agreement"]["overlap"] for row in rows)
+    first, overlaps = rows[0], [row["agreement"].get("overlap") for row in rows]
+    note = f"Latency and memory were measured on {first['host']} ({first['machine']['cpu']}), and "
+    note += "quality on the workstation."
+    if None in overlaps:
+        return note
+    lowest = math.floor(100 * min(overlap or 0 for overlap in overlaps))
     return (
-        f"Latency and memory were measured on {first['host']} ({first['machine']['cpu']}), and "
-        f"quality on the workstation. For the {first['agreement']['users']:,} users that both ran, "
-        f"the lowest overlap of a file's top {PRIMARY.k} is {math.floor(100 * overlap)}%."
+        f"{note} For the {first['agreement']['users']:,} users that both ran, the lowest overlap "
+        f"of a file's top {PRIMARY.k} is {lowest}%."
     )
 
 

@@ -157,8 +157,8 @@ def run_difference(reference: Run, run: Run) -> Difference | None:
     few = sum(a != b for a, b in zip(before, after, strict=True)) < FEWEST_DIFFERING
     of_lists = variance_of_lists(pairs, metric) if few else 0.0
     found = difference(before, after, users_of(pairs), of_lists)
-    same = (top_of(a, metric.k) == top_of(b, metric.k) for a, b in with_lists(pairs))
-    if not found.differing and with_lists(pairs) and all(same):
+    same = [top_of(a, metric.k) == top_of(b, metric.k) for a, b in with_lists(pairs)]
+    if not found.differing and len(same) >= min(len(pairs), FEWEST_USERS) and all(same):
         half_width = 0.0 if found.reference else None
         return replace(found, low=0.0, high=0.0, retained_half_width=half_width, same_lists=True)
     return found

@@ -107,7 +107,7 @@ def scoring_of(summary: RunSummary) -> object:
 def _settings(run: Run) -> object:
     """Return all that decides a run's lists, but for its file, its machine and its engine."""
     protocol = run.summary["protocol"]
-    ignored = {"users", "metric"} if "candidates" in protocol else {"users", "metric", "seed"}
+    ignored = {"users", "lists", "metric", *["seed"] * ("candidates" not in protocol)}
     search = {key: value for key, value in protocol.items() if value and key not in ignored}
     return run.summary.get("prompt"), search | {"scoring": scoring_of(run.summary)}
 

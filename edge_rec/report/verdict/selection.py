@@ -136,7 +136,8 @@ def _choose_acceptable(
 def _by_device(entries: list[ComparedRun]) -> dict[str, list[ComparedRun]]:
     """Group the runs whose costs count by their CPU.
 
-    A machine that ran all users of a file, where another ran a sample, is a workstation.
+    A machine that ran all users of a file, or all that a study chose, where another ran a sample,
+    is a workstation.
     """
     files = [entry for entry in entries if entry.is_timed]
     workstations = {
@@ -145,7 +146,7 @@ def _by_device(entries: list[ComparedRun]) -> dict[str, list[ComparedRun]]:
         for short in files
         if short.quality_run is full.run
         and short.cpu != full.cpu
-        and full.row["protocol"]["users"] is None
+        and (full.row["protocol"]["users"] is None or full.run.summary.get("grows"))
     }
     devices = defaultdict(list)
     for entry in files:

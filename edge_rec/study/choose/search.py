@@ -89,7 +89,7 @@ def search_under_budgets(plan: Plan, builder: Builder, devices: Sequence[Device]
     if budgets.size and study.settings.model.all_data:
         budgets = replace(budgets, size=budgets.size - _BYTES_FOR_ALL_DATA)
     users = min(max(int(_REFERENCE_SHARE * seconds / plan.request.seconds()), _USERS[0]), _USERS[1])
-    protocol = study.protocol.replace(split="valid", users=users, candidates=None)
+    protocol = study.protocol.replace(split="valid", users=users, lists=None, candidates=None)
     prompter, trims = prompter_for(dense, dataset, builder.prompt), not study.settings.keep_vocab
     space = candidate_space(dense, prompter, dataset, study.seed, trim_vocab=trims)
 
