@@ -181,21 +181,30 @@ class EvalProtocol(Options):
 
     def answering(self, recorded: Settings, *, titles: bool) -> Answering:
         """Return how a model with that record answers. Another project's protocol ignores it."""
-        return resolved(self.keywords, {} if self.protocol else recorded, titles=titles)
+        return resolved(
+            self.keywords | {"k": self.list_length},
+            {} if self.protocol else recorded,
+            titles=titles,
+        )
 
     def with_answering(self, answering: Answering) -> Self:
         """Return the protocol with every setting that a model's record or a default decides."""
-        return self.replace(**{n: getattr(answering, n) for n in SETTINGS if n != "engine"})
+        return self.replace(
+            **{n: getattr(answering, n) for n in SETTINGS if n in type(self).model_fields}
+        )
 
     @classmethod
     def of_run(cls, stored: Settings) -> Self:
         """Return a run's protocol without candidates. It leaves nothing to a file's record."""
-        return cls.model_validate({**Answering().settings, **stored, "candidates": None})
+        return cls.model_validate(
+            {**cls().with_answering(Answering()).keywords, **stored, "candidates": None}
+        )
 
     @property
     def to_record(self) -> Settings:
         """The given settings that a file can be served with. A server has no candidates to show."""
-        return {} if self.reranks else {n: v for n, v in self.keywords.items() if n in SETTINGS}
+        given = {name: value for name, value in self.keywords.items() if name in SETTINGS}
+        return {} if self.reranks else given | {"k": self.list_length}
 
     def as_stored(self) -> dict[str, object]:
         """Return the protocol as runs and packs store it, without the options that are off."""
@@ -284,7 +293,6 @@ class ExecutionOptions(Parallelism):
         return ServingOptions(
             **replace(answering, engine=engine).settings,
             threads=self.threads or share,
-            k=protocol.list_length,
             batch=self.batch,
             gpu_layers=self.gpu_layers,
             by_answer=protocol.preset.hit == "answer" and not answering.writes_lists,

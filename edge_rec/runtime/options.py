@@ -27,6 +27,8 @@ class Answering:
     search: SearchName = "beam"
     scoring: ScoringName = "plain"
     beams: int = 20
+    k: int = 10
+    """The length of the lists. A longer list widens a narrow beam, and so can change the top."""
     exact_tokens: int = 2048
     length_penalty: float = 0.0
     prior_weight: float = 0.0
@@ -55,7 +57,6 @@ class ServingOptions(Answering):
     """A way of answering, with what one process adds to it."""
 
     threads: int | None = None
-    k: int = 10
     batch: int = 1
     """The most users that go through the model together."""
     gpu_layers: int = 0

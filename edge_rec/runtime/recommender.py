@@ -22,7 +22,7 @@ from edge_rec.runtime.files.bundle import read_bundle
 from edge_rec.runtime.files.checksum import check_weights
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.files.pinned import PinnedFile
-from edge_rec.runtime.options import EngineName, ScoringName, SearchName, ServingOptions
+from edge_rec.runtime.options import Answering, EngineName, ScoringName, SearchName, ServingOptions
 from edge_rec.runtime.search.searcher import Recommendation, Request, recommendations
 from edge_rec.runtime.threads import IdleCores, worthwhile_threads
 
@@ -109,6 +109,8 @@ class Recommender:
         answering, is_one_token = bundle.answering_with(asked), bundle.prompter.longest_path == 1
         self._catalog = bundle.prompter.catalog
         self._lookup, self._lock = Lookup(self._catalog), threading.Lock()
+        self._least_k = answering.k if answering.k > Answering.k else 1
+        """A file that was measured on longer lists gives the top of those."""
         self._largest_k = _LARGEST_K_OF_ONE_TOKEN if is_one_token else _LARGEST_K
         self.synthetic = bool(bundle.provenance.get("synthetic"))
         """Whether the catalogue is the generated `shop`."""
@@ -183,9 +185,9 @@ class Recommender:
                 self._answerer.engine.use_threads(min(serving.threads, self._idle.count()))
             request = Request([items[0] for items in seen], barred.nonzero()[0].tolist())
             self._pinned.check()
-            found, prompt = self._answerer.answer(request, k)
+            found, prompt = self._answerer.answer(request, max(k, self._least_k))
             self._pinned.check()
-        return Recommendations(found, unknown, False, prompt.dropped)
+        return Recommendations(found[:k], unknown, False, prompt.dropped)
 
     def suggest(self, name: str) -> list[str]:
         """Return up to three titles that a person may have meant by `name`."""

@@ -13,6 +13,8 @@ from edge_rec.evaluation.item_scores import model_file
 from edge_rec.evaluation.options import ROUNDS, EvalProtocol
 from edge_rec.evaluation.runs.folder import read_summary
 from edge_rec.evaluation.runs.records import RunSummary
+from edge_rec.runtime.files.bundle import read_bundle
+from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.options import EngineName
 from edge_rec.study.evaluation import Evaluation
 from edge_rec.study.folder import COMPARISON, SHIP, recorded_data
@@ -35,7 +37,13 @@ def pack_finished(out: Path, pack: Path, data: str | None, index: Path | None) -
         if isinstance(first["protocol"].get("candidates"), str):
             raise UserError(f"{out} has a file of candidates. Repeat its command with --pack.")
         fewest = min(summaries.values(), key=lambda summary: summary["users"])["protocol"]
-        protocol = EvalProtocol.model_validate({**first["protocol"], "users": fewest["users"]})
+        # The files record their settings, which the small model's baseline does not share.
+        recorded = read_bundle(read_gguf(out / steps[0].model)).answering
+        recorded = {} if "protocol" in first["protocol"] else recorded  # That ignores the record.
+        asked = {
+            k: v for k, v in first["protocol"].items() if k == "exclude_seen" or k not in recorded
+        }
+        protocol = EvalProtocol.model_validate({**asked, "users": fewest["users"]})
         evaluation = Evaluation(out, _dataset(out, first, data, index), protocol, ROUNDS)
         verdict = stored["verdict"]
         is_refitted = verdict["ship"] and verdict.get("all_data_files") and (out / SHIP).is_file()

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.report.records import Row
@@ -15,15 +16,21 @@ from edge_rec.runtime.options import ServingOptions
 def copy_as_measured(source: Path, row: Row, out: Path) -> None:
     """Copy a row's file. If the row had other settings than the file records, the copy has those.
 
-    That is so after `run PACK` with flags, for a row on the `llama` engine, and for an old file.
+    That is so after `run PACK` with flags, on the `llama` engine, under a protocol with a length
+    of history, and for an old file.
     """
     bundle = read_bundle(file := read_gguf(source))
     own = ServingOptions(**bundle.answering_with({}).settings)
     asked = {**EvalProtocol.of_run(row["protocol"]).to_record, "engine": row["engine"]}
     measured = bundle.answering_with(asked).settings
-    if measured == own.settings | {"engine": engine_for(file, own)}:
+    spec = replace(bundle.prompter.spec, history=cast(int, row["prompt"]["history"]))
+    if spec == bundle.prompter.spec and measured == own.settings | {
+        "engine": engine_for(file, own)
+    }:
         shutil.copyfile(source, out)
         return
     from edge_rec.conversion.requantize import rewrite  # It is slow to import.
 
-    rewrite(file, replace(bundle, answering=measured), out)
+    rewrite(
+        file, replace(bundle, prompter=replace(bundle.prompter, spec=spec), answering=measured), out
+    )

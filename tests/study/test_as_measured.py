@@ -11,6 +11,7 @@ from edge_rec import Budgets, Recommender, api
 from edge_rec.data.split import held_out
 from edge_rec.evaluation.runs.folder import read_run
 from edge_rec.runtime.options import resolved
+from tests.support.oracles import prompter_of
 from tests.support.processes import server, start
 
 USERS = 24
@@ -58,6 +59,19 @@ def test_the_file_to_ship_gives_its_rows_lists_through_every_interface(study, da
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
             assert peak <= run.summary["peak_rss_bytes"] < 1.2 * peak
+
+
+@pytest.mark.parametrize("protocol", [{"beams": 2, "cutoffs": [20]}, {"protocol": "minionerec"}])
+def test_longer_lists_and_a_protocols_history_are_recorded(
+    trained_on_codes, study, dataset, tmp_path, quick, protocol
+):
+    own = {"model": {"checkpoint": str(trained_on_codes)}, "protocol": protocol | {"users": USERS}}
+    api.run_study(study | own, tmp_path, Budgets(size="9MB"))
+    histories, lists, run = measured(tmp_path, dataset)
+    assert prompter_of(tmp_path / "ship.gguf").spec.history == run.summary["prompt"]["history"]
+    with Recommender(tmp_path / "ship.gguf") as recommender:
+        served = [[item.id for item in recommender.recommend(h)] for h in histories]
+    assert "protocol" in protocol or served == [items[:10] for items in lists]
 
 
 @pytest.mark.parametrize("search", ["list", "held-list"])
