@@ -54,10 +54,11 @@ def evaluate(
     prompt: PromptOptions,
     execution: ExecutionOptions,
     replace_unfinished: bool = False,
+    grows: bool = False,
 ) -> RunSummary:
     """Evaluate a GGUF file, an endpoint or a baseline, or carry on with that where it stopped.
 
-    Writes the run and returns its summary.
+    Writes the run and returns its summary. A run that `grows` keeps the users that it has already.
     """
     budget = TimeBudget.of(execution.minutes)
     protocol, prompt = with_example_read(protocol, prompt)
@@ -82,6 +83,9 @@ def evaluate(
     model_path = os.path.relpath(path.resolve(), out.resolve()) if path else None
     totals, annotator = RunTotals(protocol.as_stored()), LineAnnotator(dataset, protocol)
     with open_journal(out, identity, replace_unfinished) as journal:
+        if grows and journal.stored_users > len(cases):
+            protocol = protocol.replace(users=journal.stored_users)
+            cases = cases_for(dataset, protocol, evaluated.answers)
         if evaluated.is_same_model:
             journal.check_model(cases, evaluated.is_same_model)
         if known := journal.replay(cases, execution.batch, totals.add):
@@ -145,6 +149,8 @@ def evaluate(
             "request": prompt.model_dump(),
             "identity": identity,
         }
+        if grows:
+            summary["grows"] = True
         if origin := origin_of_run(summary):
             summary["origin"] = origin
         if evaluated.known is not None:

@@ -31,6 +31,8 @@ class Evaluation:
     rounds: int
     fewest_requests: int = 0
     """The number of requests that each latency must come from."""
+    grows: bool = False
+    """Whether the study adds users later, which a run then keeps."""
 
 
 def requests_for(budgets: Budgets) -> int:
@@ -70,6 +72,7 @@ def evaluate_row(
         if step.engine
         else ExecutionOptions(model=beside),
         replace_unfinished=True,
+        grows=evaluation.grows,
     )
 
 

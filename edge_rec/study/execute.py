@@ -19,7 +19,7 @@ from edge_rec.study.build import Builder
 from edge_rec.study.choose.search import SearchResult, search_under_budgets
 from edge_rec.study.evaluation import evaluate_row, time_rows
 from edge_rec.study.folder import RECIPE
-from edge_rec.study.more_users import next_round, stored_users
+from edge_rec.study.more_users import next_round
 from edge_rec.study.on_device import measure_rows
 from edge_rec.study.plan import Plan, model_steps, row_steps
 from edge_rec.study.progress import Tracker
@@ -85,11 +85,10 @@ class Executor:
                 self._builder.execute(step)
 
     def _evaluate(self, step: steps.Evaluate, users: int = 0) -> None:
-        """Evaluate a row, or continue it up to `users`. It keeps those that `AddUsers` gave it."""
+        """Evaluate a row, or continue it up to `users`."""
         evaluation, out = self.plan.evaluation, self.tracker.out
         rebuilds = self._rebuild and not users
-        if self.plan.adds_users and not rebuilds:
-            users = max(users, self.plan.users, stored_users(out / step.output))
+        if users:
             evaluation = replace(evaluation, protocol=evaluation.protocol.replace(users=users))
         evaluate_row(step, evaluation, out, self.plan.execution, rebuilds)
 

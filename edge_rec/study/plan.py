@@ -9,9 +9,10 @@ from edge_rec.conversion.options import ConvertOptions
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.inspection import repeat_share
-from edge_rec.data.split import held_out, training_part
+from edge_rec.data.split import training_part
 from edge_rec.evaluation.baselines.beside_model import SCORING_WAYS
 from edge_rec.evaluation.baselines.counts import NO_NETWORK
+from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.options import ExecutionOptions
 from edge_rec.runtime.files.gguf_file import is_gguf
 from edge_rec.runtime.options import EngineName
@@ -44,10 +45,6 @@ class Plan:
     request: sizing.RequestCost
 
     @property
-    def adds_users(self) -> bool:
-        return any(isinstance(step, steps.AddUsers) for step in self.steps)
-
-    @property
     def has_teacher(self) -> bool:
         return isinstance(self.steps[0], steps.TrainTeacher)
 
@@ -58,12 +55,18 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
     if model.answering.exclude_seen:  # The baselines share a filter that the model records.
         protocol = study.settings.protocol.replace(exclude_seen=True)
         study = replace(study, settings=study.settings.model_copy(update={"protocol": protocol}))
+    if study.searches and model.answering.writes_lists:
+        raise UserError(
+            "The search under budgets needs --search beam or exact. To judge lists in text by "
+            "budgets, run without them, and pass them to `compare`."
+        )
     variants = _variants(study, model, dataset)
     files = len(variants) + len(study.on_llama) + study.searches
 
     request = sizing.request_cost(model, dataset, study.protocol)
     protocol, each = study.protocol, request.seconds()
-    everyone = len(held_out(dataset, protocol.split))
+    whole = protocol.replace(users=None, candidates=protocol.candidates_file)  # It may omit users.
+    everyone = len(cases_for(dataset, whole))
     first, more_users = sizing.first_users(study, each, files), list[Step]()
     if protocol.lists is None and model.prompter.longest_path > 1:  # One token needs no search.
         protocol = protocol.replace(lists=first)
@@ -73,7 +76,8 @@ def plan(study: Study, dataset: Dataset, out: Path) -> Plan:
             more_users = [steps.AddUsers("add users", first=first, most=everyone, seconds=seconds)]
     users = min(protocol.users or everyone, everyone)
     rounds, requests = study.settings.rounds, requests_for(study.budgets)
-    evaluation, execution = Evaluation(out, dataset, protocol, rounds, requests), study.execution
+    evaluation = Evaluation(out, dataset, protocol, rounds, requests, grows=bool(more_users))
+    execution = study.execution
     if rounds or study.options.hosts:  # Otherwise the latency is that of the evaluation itself.
         execution = sizing.on_all_cores(execution, model, users * each)
     if rounds:

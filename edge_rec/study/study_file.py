@@ -266,11 +266,6 @@ def _check_search(study: Study, has_other_seeds: bool) -> None:
             "A search chooses on the validation target, so its figures there would flatter "
             "the choice. Leave out --split valid, or name the variants in a study file."
         )
-    if study.searches and study.protocol.writes_lists:
-        raise UserError(
-            "The search under budgets needs --search beam or exact. To judge lists in text by "
-            "budgets, run without them, and pass them to `compare`."
-        )
     if study.searches and has_other_seeds:
         raise UserError("A search takes one seed. For several, name the variants.")
 

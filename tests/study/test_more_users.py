@@ -11,14 +11,10 @@ from edge_rec.study.steps import AddUsers
 
 def comparison_of(users, wanted):
     """The reference answers 10 users a second, and any other row 20."""
-    summaries = {
-        name: {"users": count, "users_per_second": 10 if name == "reference" else 20}
-        for name, count in users.items()
-    }
-    entries = [
-        SimpleNamespace(name=name, run=SimpleNamespace(summary=summary))
-        for name, summary in summaries.items()
-    ]
+    entries = []
+    for name, count in users.items():
+        lines = dict.fromkeys(range(count), {"latency_ms": 100 if name == "reference" else 50})
+        entries.append(SimpleNamespace(name=name, run=SimpleNamespace(summary={}, lines=lines)))
     return SimpleNamespace(entries=entries, users_to_decide=lambda most: wanted)
 
 
@@ -37,7 +33,7 @@ def test_a_round_has_the_users_that_are_wanted_and_fit_the_time(had, wanted, giv
 
 @pytest.mark.usefixtures("quick")
 def test_the_deciding_rows_gain_users_and_a_rerun_adds_nothing(
-    cli, trained_on_titles, data, tmp_path, monkeypatch
+    cli, trained_on_titles, dataset, data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("edge_rec.study.variants._USUAL", ((None, "q8_0"), (None, "q4_0")))
     monkeypatch.setattr("edge_rec.study.sizing._FEWEST_USERS", 20)
@@ -55,3 +51,9 @@ def test_the_deciding_rows_gain_users_and_a_rerun_adds_nothing(
     again = cli(*command)
     assert again.json == first and "Evaluating" not in again.err and "Timing" not in again.err
     assert {row["users"] for row in cli(*command, "--users", 10).json["runs"]} == {10}
+
+    listed = [
+        f'{{"user": "{user}", "negatives": ["1", "2", "3"]}}' for user in [*dataset.sequences][:25]
+    ]
+    (few := tmp_path / "candidates.jsonl").write_text("\n".join(listed))
+    assert max(row["users"] for row in cli(*command, "--candidates", few).json["runs"]) <= 25

@@ -105,6 +105,12 @@ class Journal:
             )
         self._replacing = how
 
+    @property
+    def stored_users(self) -> int:
+        """The number of lines that could be resumed."""
+        path = self._folder / USERS
+        return path.read_bytes().count(b"\n") if self.earlier and _size(path) else 0
+
     def check_model(self, cases: Sequence[Case], is_same_model: ModelCheck) -> None:
         """Start anew if a model that has no digest no longer answers as the stored lines say."""
         if self.earlier is None or not _size(self._folder / USERS):

@@ -178,6 +178,8 @@ class RunSummary(Figures, ModelFacts, WorkerFacts, EvalFacts):
     dataset: DatasetRecord
     protocol: ProtocolRecord
     origin: NotRequired[str]
+    grows: NotRequired[bool]
+    """Set if a study chose its number of users."""
     server_bytes: NotRequired[int]
     users_sha256: NotRequired[str]
     users_without_list: NotRequired[int]
