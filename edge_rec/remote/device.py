@@ -36,7 +36,7 @@ for python in python3 python3.14 python3.13 python3.12 python3.11; do
 done
 echo 'Error: It has no Python 3.11 to 3.14. On a Mac: brew install python@3.13' >&2; exit 2
 """
-_PYTHON = 'export PYTHONPATH="$PWD/$1" PYTHONUTF8=1; code=$1; shift'
+_PYTHON = 'export PYTHONPATH="$PWD/$1" PYTHONUTF8=1 EDGE_REC_CACHE="$PWD/cache"; code=$1; shift'
 _DOCTOR = f"""{_PYTHON}
 rm -f "$code/checked"
 venv/bin/python -P -m edge_rec doctor --json && : >"$code/checked" || [ $? = 2 ]
