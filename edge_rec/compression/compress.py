@@ -207,6 +207,7 @@ def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:
         else parameters(linear_shapes(job.checkpoint), {})
     )
     resolved = job.options.model_dump() | {"minutes": job.options.training_minutes}
+    resolved["scoring"] = "catalogue" if job.answers.forks else "plain"
     record: CompressionRecord = {
         **cast(CompressionRecord, resolved),
         "calibration": len(job.samples),
