@@ -79,7 +79,7 @@ def _planned(
 def _estimate(executors: Sequence["Executor"]) -> dict[str, Any]:
     from edge_rec.study.estimate import step_seconds
 
-    seconds = {}
+    seconds = dict[str, float]()
     for executor in executors:
         executor.tracker.estimates = own = step_seconds(executor.plan)
         seed = f" (seed {executor.plan.study.seed})" * (len(executors) > 1)
@@ -92,9 +92,9 @@ def _announce(executors: Sequence["Executor"]) -> None:
     plan = executors[0].plan
     log.info(
         "All the steps should take %s %s on this machine, with %s users for every row%s (--users).",
-        "up to" if plan.model.training or plan.adds_users else "about",
+        "up to" if plan.model.training or plan.evaluation.grows else "about",
         *(amount_of_time(_estimate(executors)["seconds"]), f"{plan.users:,}"),
-        " and more where they decide" * plan.adds_users,
+        " and more where they decide" * plan.evaluation.grows,
     )
 
 

@@ -41,7 +41,7 @@ def test_the_device_commands_work_without_torch(device, titles_gguf, factored_gg
     )
     dense = result("eval", titles_gguf, *flags, "--out", tmp_path / "a")
     factored = result("eval", factored_gguf, *flags, "--out", tmp_path / "b")
-    assert (dense["engine"], factored["engine"]) == ("llama", "ggml")
+    assert (dense["engine"], factored["engine"]) == ("ggml", "ggml")
     assert result("score", tmp_path / "a" / "users.jsonl", *flags)["metrics"] == dense["metrics"]
     assert len(result("compare", tmp_path / "a", tmp_path / "b")["runs"][1]["delta_ci"]) == 2
     result("compare", tmp_path / "a", "--html", tmp_path / "report.html")

@@ -125,7 +125,7 @@ def test_a_study_survives_a_dropped_connection_and_then_sends_nothing_again(
 def test_a_full_disk_on_the_device_is_named_and_leaves_no_part_of_a_file(pi, tmp_path, monkeypatch):
     (device := Device("pi")).install()
     (model := tmp_path / "m.gguf").write_bytes(b"earlier")
-    device.ship(model, "店", "ggml", "id")
+    device.ship(model, "店", "id")
     model.write_bytes(os.urandom(2_000_000))
     device.send({file_digest(model): model})
     root = pi.home / ".edge-rec"
@@ -135,7 +135,7 @@ def test_a_full_disk_on_the_device_is_named_and_leaves_no_part_of_a_file(pi, tmp
     monkeypatch.setattr(device.connection, "_ssh", limited)
     for _ in ("copying it into ship/", "sending it"):
         with pytest.raises(UserError, match=r"disk .*is full"):
-            device.ship(model, "店", "ggml", "id")
+            device.ship(model, "店", "id")
         assert {f.name: f.read_bytes() for f in root.glob("ship/*")} == {"店.gguf": b"earlier"}
         assert set(root.glob("files/*")) == before
         model.write_bytes(os.urandom(2_000_000))

@@ -13,7 +13,7 @@ def comparison_of(users, wanted):
     """The reference answers 10 users a second, and any other row 20."""
     entries = []
     for name, count in users.items():
-        lines = dict.fromkeys(range(count), {"latency_ms": 100 if name == "reference" else 50})
+        lines = {n: {"latency_ms": 100 if name == "reference" else 50} for n in range(count)}
         entries.append(SimpleNamespace(name=name, run=SimpleNamespace(summary={}, lines=lines)))
     return SimpleNamespace(entries=entries, users_to_decide=lambda most: wanted)
 

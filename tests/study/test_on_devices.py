@@ -46,7 +46,7 @@ class LocalDevice:
         return nullcontext(self.root / remote)
 
     def ship(self, file, *_):
-        self.shipped = file
+        self.shipped = file.stem, file.read_bytes()
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_search_chooses_by_each_devices_own_latency(run, tmp_path, monkeypatch
         ("pi", f"{other['name']}@pi"),
         ("mac", "dense-q8_0@mac"),
     ]
-    assert (pi.shipped.stem, mac.shipped) == (other["name"], reference)
+    assert (pi.shipped[0], mac.shipped) == (other["name"], (reference.stem, reference.read_bytes()))
     costs = [(row["latency_ms"]["p95"], row["timed_requests"]) for row in result["runs"][:4]]
     assert costs == [(9000, 102), (2, 102), (9, 102), (2, 102)]
 
