@@ -18,7 +18,7 @@ _SECONDS_TO_START = 2.0
 _REQUESTS_A_ROUND = 5
 _ROWS_TO_DECIDE, _SHARE_TO_RANK = 3, 0.4
 """The target's rank alone takes this share of the time of a list."""
-_MOST_SCORED_USERS, _SHARE_TO_SCORE = 1000, 0.5
+_MOST_SCORED_USERS, _SHARE_TO_SCORE = 1000, 0.9
 """For expected retention, the reference scores the listed items in this share of a request."""
 
 
