@@ -186,7 +186,7 @@ def _warn_of_baselines(comparison: Comparison) -> None:
             *(reference.name, "is worse than" if is_measurable else "does not beat", best.name),
             *(reference.run.metric, reference.quality, best.quality),
             f"{best.shown['paired_users']:,}",
-            "No compressed variant will do better. To tune the model first, press Ctrl-C."
+            "No compressed variant will do better. To train the model further first, press Ctrl-C."
             if is_measurable
             else "That may be chance.",
         )
