@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from edge_rec.checkpoint import gemma
 from edge_rec.checkpoint.factored import FactoredEmbedding, FactoredHead, FactoredLinear
-from edge_rec.checkpoint.fitting import read_trees
 from edge_rec.checkpoint.metadata import CheckpointMetadata
 from edge_rec.checkpoint.tokenizer import CheckpointTokenizer
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape, Weights, weights_digest
@@ -21,15 +20,12 @@ from edge_rec.core.errors import UserError
 from edge_rec.core.families import FAMILIES, LINEARS, Family
 from edge_rec.core.provenance import Provenance, with_origin
 from edge_rec.core.reading import digest, file_digest, user_path
-from edge_rec.core.records import damaged
 from edge_rec.data.dataset import Dataset
 from edge_rec.prompts.encoding import build_prompter
-from edge_rec.prompts.items import check_catalog, fingerprint
+from edge_rec.prompts.items import check_catalog
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.spec import PromptSpec
-from edge_rec.runtime.search.fitting import completed_fit, tokens_to_fit
-from edge_rec.scoring.fit import ScoringFit
 
 _LARGE = 2 * 10**7
 """A model with more parameters than this in its blocks counts as an LLM."""
@@ -219,28 +215,3 @@ def prompter_for(checkpoint: Checkpoint, dataset: Dataset, prompt: PromptOptions
             "token, which would be another model. Lower --history."
         )
     return replace(prompter, context=checkpoint.context)
-
-
-def _has_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> bool:
-    metadata = checkpoint.metadata
-    return metadata.fit.has_priors and metadata.catalog == fingerprint(dataset, prompter.spec)
-
-
-def fitting_operations(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> float:
-    """Count the operations of `scoring_fit`."""
-    if prompter.spec.item_format != "title" or _has_fit(checkpoint, prompter, dataset):
-        return 0
-    return 2.0 * checkpoint.layer_parameters * tokens_to_fit(prompter, dataset)
-
-
-def scoring_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> ScoringFit:
-    """Return the checkpoint's fit. For titles, missing priors are fitted now, which takes long."""
-    fit = checkpoint.metadata.fit
-    if prompter.spec.item_format != "title":
-        return fit
-    if not _has_fit(checkpoint, prompter, dataset):
-        read = partial(read_trees, checkpoint)
-        return completed_fit(prompter, fit.plain, dataset, checkpoint.digest, read)
-    if fit.priors is None or len(fit.priors) != len(prompter.catalog.paths.tokens):
-        raise damaged(checkpoint.name, "its scoring priors are not those of its titles")
-    return fit

@@ -1,33 +1,50 @@
-"""Reading token trees with a checkpoint, a block in memory at a time, to fit catalogue scoring."""
+"""Fits catalogue scoring to a checkpoint, with one block in memory at a time."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.core import progress
 from edge_rec.core.machine import default_threads
+from edge_rec.core.records import damaged
+from edge_rec.data.dataset import Dataset
+from edge_rec.prompts.items import fingerprint
+from edge_rec.prompts.prompter import Prompter
 from edge_rec.runtime.engines.base import START, Scores
-from edge_rec.runtime.search.fitting import TITLE, TokenTree
+from edge_rec.runtime.search.fitting import TITLE, TokenTree, completed_fit, tokens_to_fit
+from edge_rec.scoring.fit import ScoringFit
 
 
-class BlockwiseModel(Protocol):
-    """A model whose parts are loaded one at a time, as those of a `Checkpoint` are."""
+def _has_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> bool:
+    metadata = checkpoint.metadata
+    return metadata.fit.has_priors and metadata.catalog == fingerprint(dataset, prompter.spec)
 
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def config(self) -> Any: ...
-    def embedding(self) -> nn.Module: ...
-    def rotary(self) -> Any: ...
-    def block(self, index: int) -> nn.Module: ...
-    def final_norm(self) -> nn.Module: ...
-    def head(self) -> nn.Module: ...
+
+def fitting_operations(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> float:
+    """Count the operations of `scoring_fit`."""
+    if prompter.spec.item_format != "title" or _has_fit(checkpoint, prompter, dataset):
+        return 0
+    return 2.0 * checkpoint.layer_parameters * tokens_to_fit(prompter, dataset)
+
+
+def scoring_fit(checkpoint: Checkpoint, prompter: Prompter, dataset: Dataset) -> ScoringFit:
+    """Return the checkpoint's fit. For titles, missing priors are fitted now, which takes long."""
+    fit = checkpoint.metadata.fit
+    if prompter.spec.item_format != "title":
+        return fit
+    if not _has_fit(checkpoint, prompter, dataset):
+        read = partial(_read_trees, checkpoint)
+        return completed_fit(prompter, fit.plain, dataset, checkpoint.digest, read)
+    if fit.priors is None or len(fit.priors) != len(prompter.catalog.paths.tokens):
+        raise damaged(checkpoint.name, "its scoring priors are not those of its titles")
+    return fit
 
 
 @torch.no_grad()
-def read_trees(checkpoint: BlockwiseModel, trees: list[TokenTree]) -> Iterator[Scores]:
+def _read_trees(checkpoint: Checkpoint, trees: list[TokenTree]) -> Iterator[Scores]:
     torch.set_num_threads(default_threads())
     device = checkpoint.device
     embedding, rotary = checkpoint.embedding(), checkpoint.rotary()

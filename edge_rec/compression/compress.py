@@ -8,15 +8,10 @@ from typing import Any, cast
 
 import torch
 
-from edge_rec.checkpoint.checkpoint import (
-    Checkpoint,
-    fitting_operations,
-    prompter_for,
-    scoring_fit,
-    spec_for,
-)
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
 from edge_rec.checkpoint.device import computing_on
 from edge_rec.checkpoint.estimate import announce
+from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.metadata import (
     FILE,
     CheckpointMetadata,

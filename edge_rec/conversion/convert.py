@@ -6,15 +6,10 @@ from typing import Any
 
 from gguf import GGUFWriter
 
-from edge_rec.checkpoint.checkpoint import (
-    Checkpoint,
-    fitting_operations,
-    prompter_for,
-    scoring_fit,
-    spec_for,
-)
+from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
 from edge_rec.checkpoint.device import computing_on
 from edge_rec.checkpoint.estimate import announce
+from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.resume import Resume
 from edge_rec.checkpoint.tensor_cache import TensorCache
 from edge_rec.compression.calibration import calibration_samples

@@ -1,7 +1,7 @@
 """Estimates the time of each step of a plan, from the model's size and this machine's speed."""
 
-from edge_rec.checkpoint.checkpoint import fitting_operations
 from edge_rec.checkpoint.estimate import Estimate, matmul_speed
+from edge_rec.checkpoint.fitting import fitting_operations
 from edge_rec.compression.calibration import calibration_samples
 from edge_rec.compression.compress import samples_for
 from edge_rec.compression.estimate import compression_estimate

@@ -10,9 +10,10 @@ import torch
 from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, fitting_operations, scoring_fit
+from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.device import computing_on, torch_device
 from edge_rec.checkpoint.estimate import Estimate, check_fits
+from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.metadata import CheckpointMetadata, keep_supplied_codes, new_checkpoint
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.checkpoint.resume import Resume

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_rec.checkpoint.checkpoint import Checkpoint, scoring_fit
+from edge_rec.checkpoint.checkpoint import Checkpoint
+from edge_rec.checkpoint.fitting import scoring_fit
 from edge_rec.checkpoint.weights import EMBEDDING, HEAD, Shape
 from edge_rec.compression.options import CALIBRATION, CompressOptions
 from edge_rec.compression.plan import linear_shapes
