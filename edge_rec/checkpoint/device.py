@@ -23,7 +23,7 @@ def torch_device(name: str) -> torch.device:
 
 
 @contextmanager
-def computing_on(device: torch.device) -> Iterator[None]:
+def computing() -> Iterator[None]:
     """Set torch's threads, and turn running out of memory into a `UserError`."""
     torch.set_num_threads(default_threads())
     try:
@@ -31,9 +31,10 @@ def computing_on(device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if not any(words in str(error) for words in _OUT_OF_MEMORY):
             raise
-        remedy = "Close other programs" if device.type == "cpu" else "Use --device cpu"
+        device = next((name for name in ("cuda", "mps") if name.upper() in str(error)), "cpu")
+        remedy = "Close other programs" if device == "cpu" else "Use --device cpu"
         raise UserError(
-            f"The {device.type} device ran out of memory. {remedy}, or use a smaller model. The "
+            f"The {device} device ran out of memory. {remedy}, or use a smaller model. The "
             "same command carries on from the work that was saved."
         ) from error
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
-from edge_rec.checkpoint.device import computing_on
+from edge_rec.checkpoint.device import computing
 from edge_rec.checkpoint.estimate import announce
 from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.metadata import (
@@ -94,7 +94,7 @@ def compress(
     budget, teacher = TimeBudget.of(options.training_minutes, started), teacher or checkpoint
     _check(checkpoint, out, options)
     check_teacher(teacher, checkpoint)
-    with computing_on(checkpoint.device):
+    with computing():
         return _compress(checkpoint, dataset, out, prompt, options, teacher, budget, tensor_cache)
 
 

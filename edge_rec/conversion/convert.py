@@ -7,7 +7,7 @@ from typing import Any
 from gguf import GGUFWriter
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for, spec_for
-from edge_rec.checkpoint.device import computing_on
+from edge_rec.checkpoint.device import computing
 from edge_rec.checkpoint.estimate import announce
 from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.resume import Resume
@@ -51,15 +51,12 @@ def convert_key(
 ) -> str:
     spec = spec_for(checkpoint, dataset, prompt)
     catalog = [dataset.label, fingerprint(dataset, spec), dict(dataset.titles)]
-    inputs = [
-        checkpoint.digest,
-        dataset.sequences_digest,
-        catalog,
-        options.training_minutes and (teacher or checkpoint).digest,
-    ]
+    imitated = options.training_minutes and (teacher or checkpoint).digest
+    inputs = [checkpoint.digest, dataset.sequences_digest, catalog, imitated]
     return cache_key("convert", [options.model_dump(), spec.as_stored(), {**answering}], inputs)
 
 
+@computing()
 def convert(
     checkpoint: Checkpoint,
     dataset: Dataset,
@@ -79,23 +76,6 @@ def convert(
     """
     budget, teacher = TimeBudget.of(options.training_minutes, started), teacher or checkpoint
     check_teacher(teacher, checkpoint)
-    with computing_on(checkpoint.device):
-        return _convert(
-            checkpoint, dataset, out, prompt, options, teacher, budget, tensor_cache, answering
-        )
-
-
-def _convert(
-    checkpoint: Checkpoint,
-    dataset: Dataset,
-    out: Path,
-    prompt: PromptOptions,
-    options: ConvertOptions,
-    teacher: Checkpoint,
-    budget: TimeBudget,
-    tensor_cache: TensorCache,
-    asked: Settings,
-) -> dict[str, Any]:
     if options.quant == "same":
         raise UserError("--quant same is for a GGUF file. For a checkpoint, name a type.")
     check_supported(checkpoint)
@@ -104,9 +84,8 @@ def _convert(
     if options.calibrates:
         samples = calibration_samples(prompter, dataset, options.calibration, options.seed)
     fitting = fitting_operations(checkpoint, prompter, dataset)
-    announce(
-        conversion_estimate(checkpoint, samples, options).after(fitting), checkpoint.device, out
-    )
+    estimate = conversion_estimate(checkpoint, samples, options).after(fitting)
+    announce(estimate, checkpoint.device, out)
     fit = scoring_fit(checkpoint, prompter, dataset)
     trained_here = "training" in checkpoint.provenance
     if not trained_here and (
@@ -127,27 +106,21 @@ def _convert(
     if samples:
         inputs = LayerInputs(checkpoint, samples, tensor_cache)
     titles = prompter.spec.item_format == "title"
-    answering = for_new_model(asked, options.scoring, checkpoint.metadata.answering, titles=titles)
-    catalog = fingerprint(dataset, prompter.spec)
-    contents = contents_of(
-        checkpoint, Bundle(prompter, catalog, provenance, fit, answering.settings), inputs
+    resolved = for_new_model(
+        answering, options.scoring, checkpoint.metadata.answering, titles=titles
     )
+    catalog = fingerprint(dataset, prompter.spec)
+    bundle = Bundle(prompter, catalog, provenance, fit, resolved.settings)
+    contents = contents_of(checkpoint, bundle, inputs)
     if not options.training_minutes:
         return write_gguf(contents, dataset, out, options)
 
     # A resumed run may be given more time, or less.
-    resume = Resume(
-        out, convert_key(checkpoint, dataset, prompt, options.replace(minutes=1), teacher)
-    )
+    timeless = options.replace(minutes=1)
+    resume = Resume(out, convert_key(checkpoint, dataset, prompt, timeless, teacher))
     budget = budget.less_saving(checkpoint.parameters)
-    job = TrainingJob(
-        prompter,
-        dataset,
-        options.seed,
-        budget,
-        resume,
-        fit=fit.under(options.scoring or answering.scoring),
-    )
+    preserved = fit.under(options.scoring or resolved.scoring)
+    job = TrainingJob(prompter, dataset, options.seed, budget, resume, fit=preserved)
     contents = with_learned_rounding(padded(contents, options), checkpoint, teacher, options, job)
     if not contents.bundle.provenance["rounding_training"]["epochs"]:
         log.warning(

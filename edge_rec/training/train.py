@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
-from edge_rec.checkpoint.device import computing_on, torch_device
+from edge_rec.checkpoint.device import computing, torch_device
 from edge_rec.checkpoint.estimate import Estimate, check_fits
 from edge_rec.checkpoint.fitting import fitting_operations, scoring_fit
 from edge_rec.checkpoint.metadata import CheckpointMetadata, keep_supplied_codes, new_checkpoint
@@ -94,18 +94,13 @@ def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
     return cache_key("train", [options, spec.as_stored()], inputs)
 
 
+@computing()
 def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[str, Any]:
     """Train a small Llama from scratch, or fine-tune a pretrained model.
 
     The minutes count from `started`, a `time.monotonic()`.
     """
-    with computing_on(device := torch_device(plan.options.device)):
-        return _train(plan, out, TimeBudget.of(plan.recipe.minutes, started), device)
-
-
-def _train(
-    plan: TrainingPlan, out: Path, budget: TimeBudget, device: torch.device
-) -> dict[str, Any]:
+    budget, device = TimeBudget.of(plan.recipe.minutes, started), torch_device(plan.options.device)
     spec, seed = plan.spec, plan.options.seed
     if any(
         given and out.resolve() == given.folder.resolve() for given in (plan.base, plan.teacher)
