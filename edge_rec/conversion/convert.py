@@ -134,10 +134,9 @@ def convert(
 def contents_of(
     checkpoint: Checkpoint, bundle: Bundle, inputs: LayerInputs | None = None
 ) -> Contents:
-    def settings(writer: GGUFWriter) -> None:
-        write_settings(writer, checkpoint.config)
-        write_vocabulary(writer, checkpoint)
-
-    return Contents(
-        checkpoint.family.architecture, settings, plan_tensors(checkpoint, inputs), bundle
-    )
+    writer = GGUFWriter(None, architecture := checkpoint.family.architecture)
+    write_settings(writer, checkpoint.config)
+    write_vocabulary(writer, checkpoint)
+    [settings] = writer.kv_data
+    del settings["general.architecture"]  # Every writer adds its own.
+    return Contents(architecture, settings, plan_tensors(checkpoint, inputs), bundle)

@@ -3,14 +3,13 @@
 import logging
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import (
+    GGUFValue,
     GGUFValueType,
-    GGUFWriter,
     LlamaFileType,
 )
 from numpy.typing import NDArray
@@ -126,16 +125,13 @@ def rewrite(file: GgufFile, bundle: Bundle, out: Path) -> None:
 def contents_of_file(file: GgufFile, bundle: Bundle, *, as_is: bool) -> Contents:
     head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
     tensors = [_plan(file, name, is_head=name == head, as_is=as_is) for name in file.tensors]
-    return Contents(
-        file.get("general.architecture", str), partial(_copy_settings, file), tensors, bundle
-    )
-
-
-def _copy_settings(file: GgufFile, writer: GGUFWriter) -> None:
-    keys = stored_keys(file, lambda key: not _REWRITTEN.fullmatch(key))
-    for key, (value, kind, element) in keys.items():
-        if value not in ([], b""):
-            writer.add_key_value(key, value, GGUFValueType(kind), GGUFValueType(element or 0))
+    copied = stored_keys(file, lambda key: not _REWRITTEN.fullmatch(key))
+    settings = {
+        key: GGUFValue(value, GGUFValueType(kind), GGUFValueType(element or 0))
+        for key, (value, kind, element) in copied.items()
+        if value not in ([], b"")
+    }
+    return Contents(file.get("general.architecture", str), settings, tensors, bundle)
 
 
 def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTensor:

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter, TokenType
+from gguf import TokenType
 from numpy.typing import NDArray
 
 from edge_rec.conversion.quantize.ggml_types import GgmlType, type_name
 from edge_rec.conversion.quantize.mixes import TABLES
 from edge_rec.conversion.quantize.rounding import dequantize, quantize
 from edge_rec.conversion.update.new_rows import head_rows
-from edge_rec.conversion.write.contents import Contents, LazyTensor, settings_of
+from edge_rec.conversion.write.contents import Contents, LazyTensor
 from edge_rec.core.errors import UserError, require_build_extra
 from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
@@ -172,14 +172,11 @@ def _with_rows(
         "tokenizer.ggml.token_type": [int(TokenType.USER_DEFINED)] * len(names),
         "tokenizer.ggml.scores": [0.0] * len(names),
     }
-
-    def write_settings(writer: GGUFWriter) -> None:
-        for key, field in settings_of(contents).items():
-            value = field.value + more[key] if key in more else field.value
-            value = size + len(names) if key.endswith(".vocab_size") else value
-            writer.add_key_value(key, value, field.type, field.sub_type)
-
+    settings = dict(contents.settings)
+    for key, field in contents.settings.items():
+        if key in more:
+            settings[key] = replace(field, value=field.value + more[key])
+        elif key.endswith(".vocab_size"):
+            settings[key] = replace(field, value=size + len(names))
     tensors = [grown(t) if t.name in TABLES else t for t in contents.tensors]
-    return replace(contents, write_settings=write_settings, tensors=tensors), [
-        *range(size, size + len(names))
-    ]
+    return replace(contents, settings=settings, tensors=tensors), [*range(size, size + len(names))]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGUFValue, GGUFWriter
+from gguf import GGUFValue
 from numpy.typing import NDArray
 
 from edge_rec.conversion.quantize.rounding import Gram
@@ -28,14 +28,7 @@ class LazyTensor:
 @dataclass(frozen=True)
 class Contents:
     architecture: str
-    write_settings: Callable[[GGUFWriter], None]
-    """This adds the keys that llama.cpp reads: the model's shape and its tokenizer."""
+    settings: dict[str, GGUFValue]
+    """The keys that llama.cpp reads: the model's shape and its tokenizer."""
     tensors: list[LazyTensor]
     bundle: Bundle
-
-
-def settings_of(contents: Contents) -> dict[str, GGUFValue]:
-    """Return the keys that `write_settings` adds."""
-    writer = GGUFWriter(None, contents.architecture)
-    contents.write_settings(writer)
-    return {key: field for key, field in writer.kv_data[0].items() if key != "general.architecture"}

@@ -9,10 +9,10 @@ from itertools import combinations
 from typing import Any, AnyStr
 
 import numpy as np
-from gguf import GGUFWriter
+from gguf import GGUFValue, GGUFValueType
 
 from edge_rec.conversion.quantize.mixes import TABLES
-from edge_rec.conversion.write.contents import Contents, LazyTensor, settings_of
+from edge_rec.conversion.write.contents import Contents, LazyTensor
 from edge_rec.core.errors import UserError
 from edge_rec.prompts.catalog import Ints, TokenLists
 from edge_rec.prompts.prompter import Pieces, Prompter
@@ -31,24 +31,20 @@ def trimmed(contents: Contents) -> Contents:
     if unknown := untrimmable_tensor(shapes):
         raise UserError(f"--trim-vocab does not know how to trim {unknown}.")
     vocabulary = shapes[TABLES[0]][0]
-    keys = settings_of(contents)
+    keys = contents.settings
     special = {key: field.value for key, field in keys.items() if key.endswith("_token_id")}
     kept = np.union1d(contents.bundle.prompter.used_tokens, np.array([*special.values()], np.int64))
     kept = kept[kept < vocabulary]
 
-    def write_settings(writer: GGUFWriter) -> None:
-        for key, field in keys.items():
-            value = field.value
-            if key in special:
-                value = int(kept.searchsorted(value))
-            elif key.removeprefix("tokenizer.ggml.") in _BY_TOKEN:
-                value = [value[token] for token in kept]
-            elif key == "tokenizer.ggml.merges":
-                tokens = keys["tokenizer.ggml.tokens"].value
-                value = _merges_towards([tokens[token] for token in kept], value)
-            elif key.endswith(".vocab_size"):
-                value = len(kept)
-            writer.add_key_value(key, value, field.type, field.sub_type)
+    def trimmed_value(key: str, value: Any) -> Any:
+        if key in special:
+            return int(kept.searchsorted(value))
+        if key.removeprefix("tokenizer.ggml.") in _BY_TOKEN:
+            return [value[token] for token in kept]
+        if key == "tokenizer.ggml.merges":
+            tokens = keys["tokenizer.ggml.tokens"].value
+            return _merges_towards([tokens[token] for token in kept], value)
+        return len(kept) if key.endswith(".vocab_size") else value
 
     def rows_of(table: LazyTensor) -> LazyTensor:
         return replace(table, shape=(len(kept), table.shape[1]), load=lambda: table.load()[kept])
@@ -59,20 +55,21 @@ def trimmed(contents: Contents) -> Contents:
         prompter=_renumbered(contents.bundle.prompter, kept),
         provenance={"trimmed_from": vocabulary, **contents.bundle.provenance},
     )
-    return Contents(contents.architecture, write_settings, tensors, bundle)
+    settings = {key: replace(f, value=trimmed_value(key, f.value)) for key, f in keys.items()}
+    return Contents(contents.architecture, settings, tensors, bundle)
 
 
 def without_tokenizer(contents: Contents) -> Contents:
     """Drop the tokenizer, which serving does not need. llama.cpp still loads the file."""
-
-    def write_settings(writer: GGUFWriter) -> None:
-        for key, field in settings_of(contents).items():
-            if not key.startswith("tokenizer.") and not key.endswith(".vocab_size"):
-                writer.add_key_value(key, field.value, field.type, field.sub_type)
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(next(t.shape[0] for t in contents.tensors if t.name == TABLES[0]))
-
-    return replace(contents, write_settings=write_settings)
+    rows = next(tensor.shape[0] for tensor in contents.tensors if tensor.name == TABLES[0])
+    settings = {
+        key: field
+        for key, field in contents.settings.items()
+        if not key.startswith("tokenizer.") and not key.endswith(".vocab_size")
+    }
+    settings["tokenizer.ggml.model"] = GGUFValue("none", GGUFValueType.STRING)
+    settings[f"{contents.architecture}.vocab_size"] = GGUFValue(rows, GGUFValueType.UINT32)
+    return replace(contents, settings=settings)
 
 
 def _merges_towards(tokens: list[AnyStr], merges: list[AnyStr]) -> list[AnyStr]:

@@ -103,7 +103,7 @@ def write_file(contents: Contents, kinds: Kinds, stored_type: int, path: Path, t
         writer.add_name(f"edge-rec recommender for {label}")
         writer.add_file_type(stored_type)
         writer.add_quantization_version(GGML_QUANT_VERSION)
-        contents.write_settings(writer)
+        writer.kv_data[0].update(contents.settings)
         writer.add_string(checksum.KEY, checksum.UNSET)
         _write_bundle(writer, contents.bundle)
         _write_tensors(writer, contents.tensors, kinds, provenance.get("rounding", ""), title)
@@ -114,7 +114,7 @@ def metadata_bytes(contents: Contents) -> int:
     """Return the size of a file without its tensors."""
     with TemporaryDirectory() as folder:
         with closing(GGUFWriter(path := Path(folder, "keys"), contents.architecture)) as writer:
-            contents.write_settings(writer)
+            writer.kv_data[0].update(contents.settings)
             _write_bundle(writer, contents.bundle)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
