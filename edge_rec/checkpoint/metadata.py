@@ -1,8 +1,8 @@
 """edge_rec.json: what a checkpoint needs beyond Hugging Face's own files."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NotRequired
@@ -95,8 +95,6 @@ def trained_codes(folder: Path) -> Mapping[str, tuple[str, ...]]:
     return read_index(folder / _CODES) if (folder / _CODES).exists() else {}
 
 
-@contextmanager
-def new_checkpoint(path: Path) -> Iterator[Path]:
-    """Yield a folder for a checkpoint, which takes the name `path` once it is whole."""
-    with new_folder(path, FILE, _WRITTEN.fullmatch) as folder:
-        yield folder
+def new_checkpoint(path: Path) -> AbstractContextManager[Path]:
+    """Open a folder for a checkpoint, which takes the name `path` once it is whole."""
+    return new_folder(path, FILE, _WRITTEN.fullmatch)

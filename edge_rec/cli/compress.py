@@ -1,5 +1,3 @@
-"""edge-rec compress"""
-
 from pathlib import Path
 from typing import Annotated
 

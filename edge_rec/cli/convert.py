@@ -1,5 +1,3 @@
-"""edge-rec convert"""
-
 from pathlib import Path
 from typing import Annotated
 

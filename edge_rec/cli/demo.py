@@ -1,5 +1,3 @@
-"""edge-rec demo"""
-
 from pathlib import Path
 from typing import Annotated
 

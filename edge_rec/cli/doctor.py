@@ -1,5 +1,3 @@
-"""edge-rec doctor"""
-
 from typing import Annotated, Any
 
 from rich.console import Group, RenderableType

@@ -1,5 +1,3 @@
-"""edge-rec index"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""edge-rec inspect"""
-
 from typing import Any
 
 from rich.console import Group

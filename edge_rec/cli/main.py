@@ -4,31 +4,13 @@ import gc
 import logging
 import shlex
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from edge_rec import __version__
-from edge_rec.cli import (
-    compare,
-    compress,
-    convert,
-    demo,
-    device_job,
-    doctor,
-    eval,
-    index,
-    inspect,
-    prepare,
-    prompt,
-    recommend,
-    run,
-    score,
-    serve,
-    time,
-    train,
-    update,
-)
+from edge_rec.cli import device_job
 from edge_rec.cli.options import with_flags
 from edge_rec.cli.terminal import ABOVE_BAR, Messages, display, error_console, exit_at_once, plain
 from edge_rec.core import progress
@@ -38,17 +20,17 @@ from edge_rec.core.inputs import inputs_protected
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _INTERRUPTED, _RESUMING = 130, ("run", "demo", "train", "compress", "eval")
 _GROUPS = {
-    "All in one": (demo, run),
-    "Prepare data": (prepare, inspect, index),
-    "Build a model": (train, compress, convert),
-    "Measure and compare": (eval, score, time, compare),
-    "Ship": (recommend, serve, update),
-    "Check": (prompt, doctor),
+    "All in one": ("demo", "run"),
+    "Prepare data": ("prepare", "inspect", "index"),
+    "Build a model": ("train", "compress", "convert"),
+    "Measure and compare": ("eval", "score", "time", "compare"),
+    "Ship": ("recommend", "serve", "update"),
+    "Check": ("prompt", "doctor"),
 }
-for group, modules in _GROUPS.items():
-    for module in modules:
-        name = module.__name__.rpartition(".")[2]
-        app.command(name, rich_help_panel=group)(with_flags(module.command))
+for group, names in _GROUPS.items():
+    for name in names:
+        command = import_module(f"edge_rec.cli.{name}").command
+        app.command(name, rich_help_panel=group)(with_flags(command))
 app.command("device-job", hidden=True)(device_job.command)
 app.command("device-ship", hidden=True)(device_job.ship)
 

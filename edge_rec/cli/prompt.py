@@ -1,5 +1,3 @@
-"""edge-rec prompt"""
-
 import logging
 from pathlib import Path
 from typing import Annotated

@@ -1,5 +1,3 @@
-"""edge-rec recommend"""
-
 import logging
 import sys
 from json import dumps

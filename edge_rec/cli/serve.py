@@ -1,5 +1,3 @@
-"""edge-rec serve"""
-
 from typing import Annotated
 
 from typer import Option

@@ -1,5 +1,3 @@
-"""edge-rec time"""
-
 from functools import partial
 from pathlib import Path
 from typing import Annotated

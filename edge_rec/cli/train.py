@@ -1,5 +1,3 @@
-"""edge-rec train"""
-
 from pathlib import Path
 from typing import Annotated
 

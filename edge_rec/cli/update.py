@@ -1,5 +1,3 @@
-"""edge-rec update"""
-
 from pathlib import Path
 from typing import Annotated
 

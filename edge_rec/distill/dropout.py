@@ -1,6 +1,7 @@
 """Dropout by hooks, so that the model stays a plain Llama."""
 
-from typing import Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -14,22 +15,13 @@ def drop(values: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
     return values * (kept.to(values.device) / (1 - rate))
 
 
-class Dropout:
-    """This drops from all that enters the residual stream."""
-
-    def __init__(self, model: nn.Module, rate: float) -> None:
-        self._model, self._rate = model, rate
-        self.rng = np.random.default_rng(0)
-
-    def __enter__(self) -> Self:
-        modules = self._model.named_modules() if self._rate else ()
-        writers = [module for name, module in modules if name.endswith(_WRITERS)]
-        self._hooks = [module.register_forward_hook(self._drop) for module in writers]
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _drop(self, module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return drop(output, self._rate, self.rng) if module.training else output
+@contextmanager
+def dropout(model: nn.Module, rate: float, rng: np.random.Generator) -> Iterator[None]:
+    """Apply dropout to all that enters the model's residual stream."""
+    with ExitStack() as hooks:
+        for name, module in model.named_modules() if rate else ():
+            if name.endswith(_WRITERS):
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, y: drop(y, rate, rng))
+                )
+        yield

@@ -16,7 +16,7 @@ from edge_rec.checkpoint.resume import Resume
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 from edge_rec.core.time_budget import TimeBudget
-from edge_rec.distill.dropout import Dropout
+from edge_rec.distill.dropout import dropout
 from edge_rec.distill.examples import Example, batches
 from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.muon import Muon
@@ -125,17 +125,14 @@ class Trainer:
         saved = time.monotonic()
         start = saved - at.seconds
         allowed = max(job.budget.seconds_left - 1.3 * at.check_seconds, 1e-9)
-        with (
-            Dropout(self._model, schedule.dropout) as dropout,
-            progress.task(self._title, 100, "%") as update,
-        ):
+        with progress.task(self._title, 100, "%") as update:
             while at.done < 1:
                 rng = random.Random(f"{seed}:{at.epoch}")
                 steps = batches(epoch(rng), schedule.batch_tokens, rng)
                 while at.step < len(steps) and at.done < 1:
                     began = time.monotonic()
-                    dropout.rng = np.random.default_rng([seed, at.epoch, at.step])
-                    loss = self._learn(steps[at.step], dropout.rng)
+                    draws = np.random.default_rng([seed, at.epoch, at.step])
+                    loss = self._learn(steps[at.step], draws)
                     at.step, now = at.step + 1, time.monotonic()
                     at.epochs, at.seconds = at.epoch + at.step / len(steps), now - start
                     clock = (at.seconds + now - began) / allowed  # At the end of one more step.
@@ -162,7 +159,8 @@ class Trainer:
 
     def _learn(self, batch: list[Example], rng: np.random.Generator) -> float:
         self._model.train()
-        loss = self._objective.loss(batch, rng, self._at.done)
+        with dropout(self._model, self._schedule.dropout, rng):
+            loss = self._objective.loss(batch, rng, self._at.done)
         loss.backward()
         nn.utils.clip_grad_norm_(self._learning.values(), 1.0)
         for optimizer in self._optimizers:

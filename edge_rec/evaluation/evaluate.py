@@ -7,11 +7,12 @@ import platform
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
+from edge_rec.core.locking import locked
 from edge_rec.core.reading import digest
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.core.writing import replace_json
@@ -32,7 +33,7 @@ from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.protocols.prompts import with_example_read
 from edge_rec.evaluation.runs.folder import SUMMARY, LineAnnotator, origin_of_run, summarise
 from edge_rec.evaluation.runs.identity import identity_of, machine_of, versions_of
-from edge_rec.evaluation.runs.journal import open_journal
+from edge_rec.evaluation.runs.journal import Journal
 from edge_rec.evaluation.runs.records import RunSummary, UnknownItems
 from edge_rec.evaluation.runs.totals import RunTotals
 from edge_rec.evaluation.workers.dask_pool import dask_pool
@@ -82,7 +83,7 @@ def evaluate(
     path = evaluated.path
     model_path = os.path.relpath(path.resolve(), out.resolve()) if path else None
     totals, annotator = RunTotals(protocol.as_stored()), LineAnnotator(dataset, protocol)
-    with open_journal(out, identity, replace_unfinished) as journal:
+    with locked(out), closing(Journal(out, identity, replace_unfinished)) as journal:
         if grows and journal.stored_users > len(cases):
             protocol = protocol.replace(users=journal.stored_users)
             cases = cases_for(dataset, protocol, evaluated.answers)

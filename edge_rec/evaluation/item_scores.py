@@ -9,14 +9,12 @@ import numpy as np
 from edge_rec.core.errors import UserError
 from edge_rec.core.reading import file_digest
 from edge_rec.data.dataset import Dataset
-from edge_rec.evaluation.models import resolved_file
+from edge_rec.evaluation.models import measured_prompter_and_fit, resolved_file
 from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.runs.records import RunSummary
 from edge_rec.prompts.options import PromptOptions
-from edge_rec.runtime.answerer import prompter_and_fit
 from edge_rec.runtime.engines import open_engine
 from edge_rec.runtime.engines.base import Capacity
-from edge_rec.runtime.files.bundle import has_bundle
 from edge_rec.runtime.files.gguf_file import read_gguf
 from edge_rec.runtime.search.paths import item_scores
 from edge_rec.scoring.scorer import scorer_for
@@ -44,7 +42,7 @@ def probabilities(
     prompt = PromptOptions.model_validate(summary["request"])
     execution = ExecutionOptions().replace(engine=summary["engine"])
     bundle, _, serving = resolved_file(file, dataset, protocol, prompt, execution)
-    prompter, fit = prompter_and_fit(file, bundle, serving, None if has_bundle(file) else dataset)
+    prompter, fit = measured_prompter_and_fit(file, bundle, serving, dataset)
     scorer = scorer_for(prompter, fit.under(serving.scoring), by_answer=serving.by_answer)
     catalog = prompter.catalog
     capacity = Capacity(prompter.longest_prompt + _AT_ONCE * prompter.longest_path, _AT_ONCE + 1)

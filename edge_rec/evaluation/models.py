@@ -119,7 +119,7 @@ def _baseline(
         file = read_gguf(Path(beside))
         bundle, own, serving = resolved_file(file, dataset, protocol, PromptOptions())
         if own.way in SCORING_WAYS:
-            _, fit = _prompter_and_fit(file, bundle, serving, dataset)
+            _, fit = measured_prompter_and_fit(file, bundle, serving, dataset)
             repeats = fit.under(serving.scoring).repeats
         if name == NO_NETWORK:
             make = partial(NoNetworkRanker, bundle.prompter.catalog, repeats, k)
@@ -140,7 +140,7 @@ def _baseline(
     return EvaluatedModel(name, make, facts, asked=asked)
 
 
-def _prompter_and_fit(
+def measured_prompter_and_fit(
     file: GgufFile, bundle: Bundle, serving: ServingOptions, dataset: Dataset
 ) -> tuple[Prompter, ScoringFit]:
     # A file with a catalogue must give the lists of `serve`, which has no validation targets.
@@ -191,7 +191,7 @@ def _language_model(
     elif protocol.way == "open-beam":
         make = open_code_ranker(file, prompter, own, protocol, serving)
     else:
-        prompter, fit = _prompter_and_fit(file, bundle, serving, dataset)
+        prompter, fit = measured_prompter_and_fit(file, bundle, serving, dataset)
         has_term = protocol.way in SCORING_WAYS and bool(fit.under(serving.scoring).repeats)
         make = file_ranker(prompter, fit, serving, own)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger]
 
 
-def _none() -> Ints:
-    return np.empty(0, np.int64)
+_none = partial(np.empty, 0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)

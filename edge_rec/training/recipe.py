@@ -92,7 +92,7 @@ def built_in(name: str) -> Recipe:
     return Recipe.read(BUILT_IN / f"{name}.toml")
 
 
-def built_in_fine_tuning(name: str = "fine-tune") -> FineTuneRecipe:
+def built_in_fine_tuning(name: str) -> FineTuneRecipe:
     return FineTuneRecipe.read(BUILT_IN / f"{name}.toml")
 
 

@@ -57,7 +57,7 @@ def test_the_saved_model_is_the_one_that_was_trained(
         },
     )
     base, spec = open_checkpoint(str(dense)), PromptOptions().completed(item_format)
-    recipe = built_in_fine_tuning().model_copy(update={"precision": "float32"})
+    recipe = built_in_fine_tuning("fine-tune").model_copy(update={"precision": "float32"})
     model, new = load_for_tuning(base, recipe, code_tokens(dataset, item_format))
     prompter = build_prompter(spec, dataset, base.tokenizer, 2048)
     small = SmallModelTeacher(

@@ -3,8 +3,8 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -139,11 +139,9 @@ def summarise(
     return validated(RunSummary, summary, model)
 
 
-@contextmanager
-def new_run(path: Path) -> Iterator[Path]:
-    """Yield a folder for `write_run`, which takes the name `path` once it is whole."""
-    with new_folder(path, SUMMARY, (SUMMARY, USERS, TIMING).__contains__) as folder:
-        yield folder
+def new_run(path: Path) -> AbstractContextManager[Path]:
+    """Open a folder for `write_run`, which takes the name `path` once it is whole."""
+    return new_folder(path, SUMMARY, (SUMMARY, USERS, TIMING).__contains__)
 
 
 def write_run(folder: Path, summary: RunSummary, lines: list[Line]) -> None:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.locking import locked
 from edge_rec.core.reading import check_version, file_digest, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import new_file, replace_json, sync
@@ -37,16 +36,6 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_FLUSHES, _LINES_ASKED_AGAIN = 2.0, 4
 _PREVIOUS = "previous"
 """The folder for the run that the latest one replaced."""
-
-
-@contextmanager
-def open_journal(folder: Path, identity: Identity, replace_unfinished: bool) -> Iterator["Journal"]:
-    with locked(folder):
-        journal = Journal(folder, identity, replace_unfinished)
-        try:
-            yield journal
-        finally:
-            journal.close()
 
 
 class Journal:

@@ -6,10 +6,11 @@ one task and not the worker.
 
 import logging
 import pickle
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,37 +31,31 @@ _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_WAIT = 30
 
 
-@dataclass(frozen=True)
-class _Session:
-    """Names what a worker was sent, or is to be sent, for one evaluation."""
-
-    key: str
-    version: str
-
-
 _serving: dict[tuple[str, int], tuple[Worker, ExitStack]] = {}
-"""On a Dask worker: the serving processes, by session key and thread."""
+"""On a Dask worker: the serving processes, by the run's key and thread."""
 
 
-def _folder(session: _Session, dask_worker: Any) -> Path:
-    return Path(dask_worker.local_directory) / f"edge-rec-{session.key}"
+def _folder(key: str, dask_worker: Any) -> Path:
+    return Path(dask_worker.local_directory) / f"edge-rec-{key}"
 
 
-def _has_model(session: _Session, dask_worker: Any) -> bool:
-    return (_folder(session, dask_worker) / "start").exists()
+def _has_model(key: str, dask_worker: Any) -> bool:
+    return (_folder(key, dask_worker) / "start").exists()
 
 
-def _receive(session: _Session, offset: int, piece: bytes, dask_worker: Any) -> None:
-    (folder := _folder(session, dask_worker)).mkdir(exist_ok=True)
+def _receive(key: str, offset: int, piece: bytes, dask_worker: Any) -> None:
+    (folder := _folder(key, dask_worker)).mkdir(exist_ok=True)
     with (folder / "model.gguf").open("r+b" if offset else "wb") as file:
         file.seek(offset)
         file.write(piece)
 
 
-def _accept(session: _Session, evaluated: EvaluatedModel, warm_up: Job, dask_worker: Any) -> None:
-    if session.version != __version__:
-        raise UserError(f"A Dask worker has edge-rec {__version__}, and this is {session.version}.")
-    (folder := _folder(session, dask_worker)).mkdir(exist_ok=True)
+def _accept(
+    key: str, version: str, evaluated: EvaluatedModel, warm_up: Job, dask_worker: Any
+) -> None:
+    if version != __version__:
+        raise UserError(f"A Dask worker has edge-rec {__version__}, and this is {version}.")
+    (folder := _folder(key, dask_worker)).mkdir(exist_ok=True)
     if evaluated.path:
         if file_digest(path := folder / "model.gguf") != evaluated.facts["model_sha256"]:
             raise UserError(f"{evaluated.name} changed while it was being sent to the cluster.")
@@ -69,13 +64,13 @@ def _accept(session: _Session, evaluated: EvaluatedModel, warm_up: Job, dask_wor
     (folder / "draft").replace(folder / "start")
 
 
-def _answer(session: _Session, job: Job) -> tuple[Reply, WorkerFacts] | str:
+def _answer(key: str, job: Job) -> tuple[Reply, WorkerFacts] | str:
     """Return the reply and the worker's facts, or its address if it does not have the model yet."""
     from distributed import get_worker
 
-    place = session.key, threading.get_ident()
+    place = key, threading.get_ident()
     if place not in _serving:
-        if not (start := _folder(session, get_worker()) / "start").exists():
+        if not (start := _folder(key, get_worker()) / "start").exists():
             return get_worker().address
         running = ExitStack()
         _serving[place] = running.enter_context(Worker(*pickle.loads(start.read_bytes()))), running
@@ -83,26 +78,23 @@ def _answer(session: _Session, job: Job) -> tuple[Reply, WorkerFacts] | str:
     return worker.answer(job), worker.description
 
 
-def _close_session(session: _Session, dask_worker: Any) -> None:
-    for place in [place for place in _serving if place[0] == session.key]:
+def _close_session(key: str, dask_worker: Any) -> None:
+    for place in [place for place in _serving if place[0] == key]:
         _serving.pop(place)[1].close()
-    for file in (folder := _folder(session, dask_worker)).glob("*"):
-        file.unlink()
-    with suppress(FileNotFoundError):
-        folder.rmdir()
+    shutil.rmtree(_folder(key, dask_worker), ignore_errors=True)
 
 
 class _Cluster:
     def __init__(self, client: Any, evaluated: EvaluatedModel, warm_up: Job, key: str) -> None:
         self._client, self._evaluated, self._warm_up = client, evaluated, warm_up
-        self.session = _Session(key, __version__)
+        self._key = key
         self.description: WorkerFacts = {}
 
     def capacity(self) -> int:
         return 3 * max(1, sum(self._client.nthreads().values()))
 
     def submit(self, job: Job) -> Callable[[], Reply]:
-        future = self._client.submit(_answer, self.session, job, pure=False)
+        future = self._client.submit(_answer, self._key, job, pure=False)
         return partial(self._reply, job, future)
 
     def _reply(self, job: Job, future: Any) -> Reply:
@@ -117,18 +109,18 @@ class _Cluster:
                 self.description.update(answer[1])
                 return answer[0]
             self.send_model(answer)
-            future = self._client.submit(_answer, self.session, job, pure=False)
+            future = self._client.submit(_answer, self._key, job, pure=False)
 
     def send_model(self, address: str) -> None:
         run = partial(self._client.run, workers=[address])
         try:
-            if any(run(_has_model, self.session).values()):
+            if any(run(_has_model, self._key).values()):
                 return
             if path := self._evaluated.path:
                 with path.open("rb") as file:
                     while piece := file.read(_PIECE_BYTES):
-                        run(_receive, self.session, file.tell() - len(piece), piece)
-            run(_accept, self.session, self._evaluated, self._warm_up)
+                        run(_receive, self._key, file.tell() - len(piece), piece)
+            run(_accept, self._key, __version__, self._evaluated, self._warm_up)
         except OSError as error:
             if address in self._client.nthreads():  # Otherwise it has died, and others go on.
                 raise UserError(
@@ -164,5 +156,5 @@ def dask_pool(
         ) from error
     finally:
         with suppress(Exception):  # The cluster may be gone, and cleans up after itself then.
-            client.run(_close_session, cluster.session, on_error="ignore")
+            client.run(_close_session, key, on_error="ignore")
         client.close()

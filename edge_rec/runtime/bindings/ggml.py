@@ -5,6 +5,7 @@ Every ggml object stays an opaque pointer, so no struct layout but two small one
 
 import ctypes
 import importlib.util
+import math
 import os
 import re
 import signal
@@ -218,9 +219,7 @@ def new_context(tensors: int, extra_bytes: int = 0) -> Pointer:
 
 def array_at(address: Pointer, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     """Return a view of native memory, valid only as long as that memory is."""
-    size = np.dtype(dtype).itemsize
-    for length in shape:
-        size *= length
+    size = np.dtype(dtype).itemsize * math.prod(shape)
     # One huge array type for all: ctypes keeps every distinct one that it has ever made.
     memory = memoryview(_AnyBytes.from_address(address))[:size]
     return np.frombuffer(memory, dtype).reshape(shape)
