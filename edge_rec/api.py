@@ -44,7 +44,7 @@ class Results:
     """A comparison, which a notebook or `print` shows as a table."""
 
     runs: list[Row]
-    """Each run is as in the JSON of `compare`."""
+    """Each run as the JSON of `compare` has it."""
     verdict: Verdict | None
     """None for a single evaluation."""
     notes: list[str]
@@ -132,11 +132,9 @@ def compress(
         dataset = _dataset(data, index, prompt)
         from edge_rec.compression import compress as step
 
-        source, given = (
-            _open(checkpoint, device),
-            {"prompt": prompt, "options": own, "started": started},
-        )
-        return step.compress(source, dataset, Path(out), teacher=_open(teacher, device), **given)
+        source, imitated = _open(checkpoint, device), _open(teacher, device)
+        given = {"prompt": prompt, "options": own, "teacher": imitated, "started": started}
+        return step.compress(source, dataset, Path(out), **given)
 
 
 @inputs_protected()
@@ -169,11 +167,9 @@ def convert(
         require_build_extra("Converting a checkpoint")
         from edge_rec.conversion import convert as step
 
-        source, given = (
-            _open(checkpoint, device),
-            {"prompt": prompt, "options": own, "started": started},
-        )
-        return step.convert(source, dataset, Path(out), teacher=_open(teacher, device), **given)
+        source, imitated = _open(checkpoint, device), _open(teacher, device)
+        given = {"prompt": prompt, "options": own, "teacher": imitated, "started": started}
+        return step.convert(source, dataset, Path(out), **given)
 
 
 @inputs_protected()
@@ -227,10 +223,8 @@ def compare(
 
 
 def _results(comparison: Comparison) -> Results:
-    record = comparison.as_json()
-    return Results(
-        record["runs"], record["verdict"], record["notes"], comparison.failed, comparison
-    )
+    record, failed = comparison.as_json(), comparison.failed
+    return Results(record["runs"], record["verdict"], record["notes"], failed, comparison)
 
 
 def _parse(command: str, given: Mapping[str, object], *kinds: type[Options]) -> list[Any]:

@@ -31,9 +31,8 @@ _WRAPPING = re.compile(r"^base_model\.model\.|\.(?:default|modules_to_save|base_
 
 def base_of(adapter: Path) -> Path:
     config = read_json_object(adapter / CONFIG)
-    if "peft_type" not in config and (
-        "lora_parameters" in config or (adapter / "adapters.safetensors").exists()
-    ):
+    is_mlx = "lora_parameters" in config or (adapter / "adapters.safetensors").exists()
+    if is_mlx and "peft_type" not in config:
         raise UserError(
             f"{adapter} is an MLX adapter. Merge it with "
             "`mlx_lm.fuse --dequantize`, and pass the saved model."
@@ -103,9 +102,8 @@ class AdaptedWeights(Weights):
     def _fits(self, layer: str, factor: str, shape: tuple[int, ...]) -> bool:
         dense = self.shapes.get(f"{layer}.weight", (0, 0))
         paired = all(f"{layer}.lora_{side}.weight" in self._names for side in "AB")
-        return paired and shape == (
-            (self._rank, dense[-1]) if factor == "A" else (dense[0], self._rank)
-        )
+        expected = (self._rank, dense[-1]) if factor == "A" else (dense[0], self._rank)
+        return paired and shape == expected
 
     def stored(self, name: str) -> Tensor:
         own = self._names.get(name)

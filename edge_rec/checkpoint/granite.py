@@ -24,13 +24,8 @@ GGUF_REMEDY = (
     "convert_hf_to_gguf.py writes."
 )
 _SAME_IN_LLAMA = (
-    *(
-        "vocab_size",
-        "hidden_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-    ),
+    *("vocab_size", "hidden_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads"),
     *("hidden_act", "max_position_embeddings", "rms_norm_eps", "rope_parameters", "attention_bias"),
     *("tie_word_embeddings", "bos_token_id", "eos_token_id"),
 )
@@ -70,22 +65,19 @@ class _FoldedWeights(Weights):
         config, self._granite = checkpoint.config, checkpoint.weights
         self.files, self._parts = self._granite.files, dict[str, _Part]()
         head_size = config.hidden_size // config.num_attention_heads
+        in_head = config.embedding_multiplier if checkpoint.tied else 1
         factors = {
             "embed_tokens": config.embedding_multiplier,
             "q_proj": config.attention_multiplier * head_size**0.5,
             "o_proj": config.residual_multiplier,
             "down_proj": config.residual_multiplier,
-            "norm": 1
-            / config.logits_scaling
-            / (config.embedding_multiplier if checkpoint.tied else 1),
+            "norm": 1 / config.logits_scaling / in_head,
         }
         for stored, (rows, *columns) in checkpoint.shapes.items():
             names = [stored.replace("shared_mlp.output_linear", "mlp.down_proj")]
             if "shared_mlp.input_linear" in stored:
-                names = [
-                    stored.replace("shared_mlp.input_linear", f"mlp.{half}_proj")
-                    for half in ("gate", "up")
-                ]
+                halves = "mlp.gate_proj", "mlp.up_proj"
+                names = [stored.replace("shared_mlp.input_linear", half) for half in halves]
             each = rows // len(names)
             for number, name in enumerate(names):
                 factor = factors.get(name.split(".")[-2], 1)

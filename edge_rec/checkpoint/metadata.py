@@ -9,9 +9,7 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict
 
-from edge_rec.core.provenance import (
-    Provenance,
-)
+from edge_rec.core.provenance import Provenance
 from edge_rec.core.reading import check_version, read_json_object
 from edge_rec.core.records import validated
 from edge_rec.core.writing import new_folder, write_json

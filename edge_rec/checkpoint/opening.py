@@ -51,9 +51,8 @@ def open_checkpoint(source: str, device: str = "cpu") -> Checkpoint:
     config = _read_config(base, str(base) if is_adapter else source)
     tokenizer = read_tokenizer(folder if has_tokenizer(folder) else base, source)
     weights = Weights(weight_files(base), tied=config.tie_word_embeddings)
-    checkpoint = Checkpoint(
-        source, folder, config, tokenizer, weights, CheckpointMetadata.read(folder), computes_on
-    )
+    metadata = CheckpointMetadata.read(folder)
+    checkpoint = Checkpoint(source, folder, config, tokenizer, weights, metadata, computes_on)
     if is_adapter:
         tensors = adapter.read_adapter(folder)
         if adapter.is_plain_lora(folder, tensors):
@@ -65,10 +64,8 @@ def open_checkpoint(source: str, device: str = "cpu") -> Checkpoint:
         checkpoint = replace(checkpoint, weights=weights)
     _check_tensors(checkpoint)
     _check_vocabulary(checkpoint)
-    protect(
-        *weights.files,
-        *(f for home in {folder, base} for f in home.iterdir() if f.suffix != ".gguf"),
-    )
+    beside = (file for home in {folder, base} for file in home.iterdir() if file.suffix != ".gguf")
+    protect(*weights.files, *beside)
     return granite.as_llama(checkpoint) if config.model_type in granite.MODEL_TYPES else checkpoint
 
 

@@ -45,14 +45,12 @@ class MergedWeights(Weights):
 
 
 def _merged(adapter: Path, tensors: Weights, base: Checkpoint) -> dict[str, Tensor]:
-    from peft import (
-        PeftConfig,
-        get_peft_model,
-        get_peft_model_state_dict,
-        set_peft_model_state_dict,
-    )
+    import peft
 
-    stated, config = read_json_object(adapter / CONFIG), PeftConfig.from_pretrained(str(adapter))
+    stated, config = (
+        read_json_object(adapter / CONFIG),
+        peft.PeftConfig.from_pretrained(str(adapter)),
+    )
     if (start := stated.get("init_lora_weights", True)) not in _REPEATABLE_STARTS:
         raise ValueError(f"init_lora_weights is {start!r}, which cannot be repeated.")
     if unknown := [key for key, value in stated.items() if value and not hasattr(config, key)]:
@@ -65,13 +63,11 @@ def _merged(adapter: Path, tensors: Weights, base: Checkpoint) -> dict[str, Tens
     ]
     if tables and tables[0] != model.config.vocab_size:
         model.resize_token_embeddings(tables[0], mean_resizing=False)
-    wrapped = get_peft_model(model, config).eval()
-    if (
-        missing := get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys()
-        - tensors.shapes.keys()
-    ):
+    wrapped = peft.get_peft_model(model, config).eval()
+    expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    if missing := expected.keys() - tensors.shapes.keys():
         raise ValueError(f"its config calls for {min(missing)}, which it lacks.")
-    loaded = set_peft_model_state_dict(wrapped, {name: tensors[name] for name in tensors.shapes})
+    loaded = peft.set_peft_model_state_dict(wrapped, {n: tensors[n] for n in tensors.shapes})
     if loaded.unexpected_keys:
         raise ValueError(f"its config has no place for {loaded.unexpected_keys[0]}.")
 

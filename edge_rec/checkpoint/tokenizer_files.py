@@ -46,10 +46,8 @@ def _as_slow_sentencepiece(tokenizer: CheckpointTokenizer, config: dict[str, Any
     Unless `legacy` was false, each part therefore began with a space. Up to version 4.33, which
     wrote no added_tokens_decoder, the space around an added token was dropped first.
     """
-    backend, prefixed = (
-        tokenizer.inner.backend_tokenizer,
-        config.get("add_prefix_space") is not False,
-    )
+    backend = tokenizer.inner.backend_tokenizer
+    prefixed = config.get("add_prefix_space") is not False
     if config.get("legacy") is False:
         tokenizer.spaces_first_code = prefixed
     elif prefixed:
@@ -61,10 +59,6 @@ def _as_slow_sentencepiece(tokenizer: CheckpointTokenizer, config: dict[str, Any
     added = []
     for token in backend.get_added_tokens_decoder().values():
         strips = "added_tokens_decoder" not in config and token.content not in ends
-        left, right = token.lstrip or strips, token.rstrip or strips
-        added.append(
-            AddedToken(
-                token.content, lstrip=left, rstrip=right, normalized=False, special=token.special
-            )
-        )
+        flags = {"lstrip": token.lstrip or strips, "rstrip": token.rstrip or strips}
+        added.append(AddedToken(token.content, normalized=False, special=token.special, **flags))
     backend.add_tokens(added)

@@ -59,10 +59,8 @@ class Weights:
                 name = key.replace("_orig_mod.", "")  # torch.compile leaves this in each name.
                 self.shapes[name], self._homes[name] = shape, (file, key)
         if tied and HEAD in self.shapes and EMBEDDING not in self.shapes:
-            self.shapes[EMBEDDING], self._homes[EMBEDDING] = (
-                self.shapes.pop(HEAD),
-                self._homes.pop(HEAD),
-            )
+            self.shapes[EMBEDDING] = self.shapes.pop(HEAD)
+            self._homes[EMBEDDING] = self._homes.pop(HEAD)
 
     def stored(self, name: str) -> Tensor:
         """Return a tensor in the type it was saved in.

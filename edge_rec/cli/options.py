@@ -56,9 +56,8 @@ def with_flags(command: Command) -> Command:
     groups: dict[str, tuple[type[Options], tuple[str, ...]]] = {}
     for parameter in signature(command).parameters.values():
         annotation = parameter.annotation
-        kind, only = (
-            get_args(annotation) if get_origin(annotation) is Annotated else (annotation, None)
-        )
+        is_annotated = get_origin(annotation) is Annotated
+        kind, only = get_args(annotation) if is_annotated else (annotation, None)
         if isinstance(kind, type) and issubclass(kind, Options):
             names = only.names if only else tuple(kind.model_fields)
             groups[parameter.name] = kind, names
@@ -71,9 +70,8 @@ def with_flags(command: Command) -> Command:
         options = {}
         for group, (kind, names) in groups.items():
             flags = {name: values.pop(name) for name in names}
-            options[group] = kind.from_flags(
-                {n: v for n, v in flags.items() if _is_given(context, n)}
-            )
+            given = {name: value for name, value in flags.items() if _is_given(context, name)}
+            options[group] = kind.from_flags(given)
         command(**options, **values)
 
     run.__signature__ = Signature([*parameters[1:], parameters[0]])  # type: ignore[attr-defined]

@@ -24,9 +24,7 @@ from edge_rec.conversion.write.vocabulary import write_vocabulary
 from edge_rec.conversion.write.writer import write_gguf
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
-from edge_rec.core.provenance import (
-    having_learned_from,
-)
+from edge_rec.core.provenance import having_learned_from
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.data.dataset import Dataset
 from edge_rec.distill.job import TrainingJob

@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import (
-    GGUFValue,
-    GGUFValueType,
-    LlamaFileType,
-)
+from gguf import GGUFValue, GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 
 from edge_rec.conversion.options import ConvertOptions
@@ -60,9 +56,8 @@ def requantize_key(
     bundle = bundle_for(read_gguf(source), dataset, prompt)
     catalog = [dataset.label, bundle.fingerprint, dict(dataset.titles)]
     inputs = [file_digest(source), source.name, dataset.sequences_digest, catalog]
-    return cache_key(
-        "convert", [options.model_dump(), bundle.prompter.spec.as_stored(), {**answering}], inputs
-    )
+    settings = [options.model_dump(), bundle.prompter.spec.as_stored(), {**answering}]
+    return cache_key("convert", settings, inputs)
 
 
 def requantize(

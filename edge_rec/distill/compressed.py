@@ -49,10 +49,8 @@ def train_student(
     prompter, large = job.prompter, teacher.is_large
     rows, bfloat16 = scored_rows(checkpoint, prompter, job.seed), learns_in_bfloat16(teacher)
     student = FunctionalModel(checkpoint, rows, learner, bfloat16=bfloat16)
-    alike = all(
-        getattr(checkpoint.config, k) == getattr(teacher.config, k)
-        for k in ("num_hidden_layers", "hidden_size")
-    )
+    sizes = "num_hidden_layers", "hidden_size"
+    alike = all(getattr(checkpoint.config, key) == getattr(teacher.config, key) for key in sizes)
     frozen = FunctionalModel(teacher, rows, lambda *_: None, bfloat16=bfloat16)
     state_weight = _STATE_WEIGHT if alike and not large else 0
     objective = Divergence(student, UncompressedTeacher(frozen, job.answers), state_weight)
@@ -67,9 +65,7 @@ def train_student(
         weight_decay=0,
         dropout=0,
     )
+    trainer = Trainer(student, objective, schedule, "Distilling", keep_initial_if_best=True)
     # The teacher gives the answers, so new orders of the same items are new examples.
-    epoch = job.shuffled_epoch
-    end = Trainer(student, objective, schedule, "Distilling", keep_initial_if_best=True).fit(
-        job, epoch, checks
-    )
+    end = trainer.fit(job, job.shuffled_epoch, checks)
     return student, {"epochs": round(end.chosen_epoch, 3), "seconds": round(end.seconds, 1)}

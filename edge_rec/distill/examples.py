@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from edge_rec.prompts.prompter import Prompter
+from edge_rec.prompts.prompter import Prompt, Prompter
 
 IGNORED = -100
 
@@ -22,30 +22,28 @@ class Example:
     """These are the catalogue numbers of the history and of the answer."""
 
 
+def _example(prompter: Prompter, prompt: Prompt, target: int, *, everywhere: bool) -> Example:
+    """Return a prompt with its answer. With `everywhere`, the history's tokens count too."""
+    tokens = prompt.tokens + prompter.catalog.paths[target]
+    skipped = len(prompter.pieces.opening if everywhere else prompt.tokens)
+    return Example(tokens, [IGNORED] * skipped + tokens[skipped:], [*prompt.items, target])
+
+
 def item_example(prompter: Prompter, history: Sequence[int], target: int, limit: int) -> Example:
     """Return an example of up to `limit` tokens. Items that stand as an answer would, count."""
-    path = prompter.catalog.paths[target]
-    prompt = prompter.prompt(history, limit - len(path))
-    everywhere = prompter.spec.answers_everywhere
-    tokens, skipped = (
-        prompt.tokens + path,
-        len(prompter.pieces.opening if everywhere else prompt.tokens),
-    )
-    return Example(tokens, [IGNORED] * skipped + tokens[skipped:], [*prompt.items, target])
+    prompt = prompter.prompt(history, limit - len(prompter.catalog.paths[target]))
+    return _example(prompter, prompt, target, everywhere=prompter.spec.answers_everywhere)
 
 
 def answer_example(prompter: Prompter, history: Sequence[int], target: int) -> Example:
     """Return an example in which only the answer counts."""
-    prompt, path = prompter.prompt(history), prompter.catalog.paths[target]
-    labels = [IGNORED] * len(prompt.tokens) + path
-    return Example(prompt.tokens + path, labels, [*prompt.items, target])
+    return _example(prompter, prompter.prompt(history), target, everywhere=False)
 
 
 def sequence_examples(
     prompter: Prompter, sequences: Iterable[Sequence[int]], rng: random.Random
 ) -> list[Example]:
     """Return one epoch: each sequence cut into examples in which every item counts."""
-    pieces = prompter.pieces
     examples = []
     for items in sequences:
         end = len(items) - 1
@@ -54,10 +52,7 @@ def sequence_examples(
             end = rng.randint(1, end)
         while end > 0:
             prompt = prompter.prompt(items[:end])
-            tokens = prompt.tokens + prompter.catalog.paths[items[end]]
-            opening = len(pieces.opening)
-            labels = [IGNORED] * opening + tokens[opening:]
-            examples.append(Example(tokens, labels, [*prompt.items, items[end]]))
+            examples.append(_example(prompter, prompt, items[end], everywhere=True))
             end -= len(prompt.items)
     return examples
 

@@ -64,11 +64,9 @@ class NewTokens(nn.Module):
 
     def embeddings(self, places: Tensor) -> Tensor:
         rows = self.features[places] @ (_RATE_IN * self.map_in) + self.bias
-        return (
-            rows
-            if self.own is None
-            else rows + _RATE_OWN * functional.embedding(places, self.own[0])
-        )
+        if self.own is None:
+            return rows
+        return rows + _RATE_OWN * functional.embedding(places, self.own[0])
 
     def logits(self, states: Tensor) -> Tensor:
         logits = (states @ (_RATE_OUT * self.map_out).T) @ self.features.T

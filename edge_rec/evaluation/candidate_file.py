@@ -83,9 +83,8 @@ def with_candidates_from(
 def _check_known(counts: Counter[str], dataset: Dataset, path: Path) -> None:
     """Refuse many unknown candidates, since a target that has fewer rivals ranks higher."""
     if unknown := counts.keys() - set(dataset.items):
-        said = (
-            f"{path} names {len(unknown):,} items that the dataset lacks, such as {min(unknown)!r}"
-        )
+        said = f"{path} names {len(unknown):,} items that the dataset lacks"
+        said += f", such as {min(unknown)!r}"
         if sum(counts[item] for item in unknown) > counts.total() / 2:
             raise UserError(f"{said}. Use the dataset's own ids, such as {dataset.items[0]!r}.")
         log.warning("%s.", said)

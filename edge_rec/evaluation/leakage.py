@@ -49,9 +49,8 @@ def refuse_leaked_targets(
         key, _, item = entry.partition(" ")
         learned.setdefault(key, set()).add(item)
     in_common = sum(_key(user, items) in learned for user, items in dataset.sequences.items())
-    if in_common < _LEAST_SHARE_IN_COMMON * min(
-        len(learned), len(dataset.sequences), _SAMPLED_USERS
-    ):
+    sampled = min(len(learned), len(dataset.sequences), _SAMPLED_USERS)
+    if in_common < _LEAST_SHARE_IN_COMMON * sampled:
         return
     for case in held_out(dataset, split):
         # An item that this dataset lacks may have been filtered out of the history.

@@ -74,12 +74,8 @@ def metrics_of(protocol: Mapping[str, object]) -> list[Metric]:
 
 def shown_metrics(protocol: Mapping[str, object]) -> list[Metric]:
     """Return a table's metrics, with MRR only if the protocol asks for it or for cutoffs."""
-    every = metrics_of(protocol)
-    return (
-        every
-        if protocol.get("cutoffs")
-        else [m for m in every if m in (*METRICS, primary_of(protocol))]
-    )
+    usual = (*METRICS, primary_of(protocol))
+    return [metric for metric in metrics_of(protocol) if protocol.get("cutoffs") or metric in usual]
 
 
 def rank_of(target: str, items: Sequence[str | None]) -> Rank:

@@ -10,9 +10,7 @@ from pathlib import Path
 from edge_rec.core.errors import UserError, did_you_mean
 from edge_rec.core.flag import flag_name
 from edge_rec.core.machine import default_threads, memory_bytes
-from edge_rec.core.provenance import (
-    saw_other_sequences,
-)
+from edge_rec.core.provenance import saw_other_sequences
 from edge_rec.core.reading import digest, file_digest
 from edge_rec.core.text import amount_of_bytes
 from edge_rec.data.all_data import target_digest
@@ -31,10 +29,7 @@ from edge_rec.evaluation.options import EvalProtocol, ExecutionOptions
 from edge_rec.evaluation.protocols.models import open_code_ranker, own_prompts_of, reranker
 from edge_rec.evaluation.protocols.prompts import prompt_for_file, prompter_under, reranking_for
 from edge_rec.evaluation.rankers import Ranker, file_ranker
-from edge_rec.evaluation.runs.records import (
-    Line,
-    ModelFacts,
-)
+from edge_rec.evaluation.runs.records import Line, ModelFacts
 from edge_rec.prompts.items import answer_texts, history_texts
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
@@ -259,10 +254,8 @@ def endpoint_model(
     prompt: PromptOptions,
     execution: ExecutionOptions,
 ) -> EvaluatedModel:
-    from edge_rec.evaluation.endpoint.ranker import (  # requests is slow to import.
-        Endpoint,
-        EndpointRanker,
-    )
+    # requests is slow to import.
+    from edge_rec.evaluation.endpoint.ranker import Endpoint, EndpointRanker
 
     if protocol.search != "list":
         raise UserError("An endpoint can only write a list in free text. Leave out --search.")

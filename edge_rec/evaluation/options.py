@@ -47,9 +47,8 @@ def _cutoffs(given: object) -> list[int] | None:
     parts = given if isinstance(given, list | tuple) else str(given).split(",")
     if given is None:
         return None
-    if not parts or not all(
-        str(k).strip().isdecimal() and 0 < int(k) <= LARGEST_CUTOFF for k in parts
-    ):
+    valid = (str(k).strip().isdecimal() and 0 < int(k) <= LARGEST_CUTOFF for k in parts)
+    if not parts or not all(valid):
         raise ValueError(f"cutoffs are whole numbers from 1 to {LARGEST_CUTOFF}, such as 1,5,10,20")
     return sorted({int(k) for k in parts})
 
@@ -215,9 +214,8 @@ class EvalProtocol(Options):
     def as_recorded(self) -> dict[str, object]:
         """Return the protocol as a run states it, with a file of candidates as its hash."""
         file = self.candidates_file
-        return self.as_stored() | (
-            {"candidates": f"sha256:{digest(read_text(file))}"} if file else {}
-        )
+        hashed = {"candidates": f"sha256:{digest(read_text(file))}"} if file else {}
+        return self.as_stored() | hashed
 
     @property
     def named_metric(self) -> str | None:

@@ -6,10 +6,7 @@ from edge_rec.evaluation.cases import cases_for
 from edge_rec.evaluation.models import resolved_file
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.protocols.models import own_prompts_of
-from edge_rec.evaluation.protocols.prompts import (
-    reranking_for,
-    with_example_read,
-)
+from edge_rec.evaluation.protocols.prompts import reranking_for, with_example_read
 from edge_rec.lists.reranking import request_tokens
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompt, Prompter

@@ -197,6 +197,5 @@ def _has_content(words: Words) -> bool:
 
 def _numbers_a_sequel(words: Words) -> bool:
     """Tell whether the words are "2", "Part 2" or "Vol. 3". Episodes often start above 1."""
-    return (
-        numbers_in(words) not in ([], ["1"]) and not _has_content(words) and words[0] != "episode"
-    )
+    is_numbered = numbers_in(words) not in ([], ["1"])
+    return is_numbered and not _has_content(words) and words[0] != "episode"

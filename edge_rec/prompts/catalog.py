@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger]
 
 
-_none = partial(np.empty, 0, np.int64)
+def _none() -> Ints:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +28,8 @@ class TokenLists:
         return cls(np.fromiter(chain.from_iterable(lists), np.int64), starts)
 
     def __add__(self, other: "TokenLists") -> "TokenLists":
-        return TokenLists(
-            np.append(self.tokens, other.tokens),
-            np.append(self.starts, self.starts[-1] + other.starts[1:]),
-        )
+        starts = np.append(self.starts, self.starts[-1] + other.starts[1:])
+        return TokenLists(np.append(self.tokens, other.tokens), starts)
 
     def __len__(self) -> int:
         return len(self.starts) - 1

@@ -77,16 +77,13 @@ def _code_prompter(
         )
     # A tokenizer may drop the space before a code, so each piece is cut with a code after it.
     code = min(tokens)
-    between = continuing(
-        code, [spec.separator + code, spec.closing + code], tokenizer, control=True
-    )
+    after_item = [spec.separator, spec.closing]
+    between = continuing(code, [text + code for text in after_item], tokenizer, control=True)
     [terminator] = continuing(code, [spec.terminator], tokenizer, control=True)
     before = [from_start(spec.opening + code, tokenizer), *between]
     if any(piece[-1] != vocabulary[code] for piece in before):  # Codes match only after a space.
-        before = [
-            from_start(spec.opening, tokenizer),
-            *continuing(code, [spec.separator, spec.closing], tokenizer, control=True),
-        ]
+        between = continuing(code, after_item, tokenizer, control=True)
+        before = [from_start(spec.opening, tokenizer), *between]
     else:
         before = [piece[:-1] for piece in before]
     pieces = Pieces(before[0], before[1], before[2], terminator)
@@ -170,9 +167,8 @@ def _title_prompter(
         if spec.title_tokens:
             rests = [texts[item].removeprefix(title) for item, title in titles.items()]
             more = _tokenized(rests, False, budget, tokenizer)
-            mentions = [
-                name + rest for name, rest in zip(written(spaced, False), more, strict=True)
-            ]
+            names = written(spaced, False)
+            mentions = [name + rest for name, rest in zip(names, more, strict=True)]
         else:
             mentions = _tokenized([*texts.values()], spaced, budget, tokenizer)
         return [_cut(mention, budget, inner) for mention in mentions]

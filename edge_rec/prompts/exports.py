@@ -87,10 +87,8 @@ def _title_conflict(catalog: Catalog, dataset: Dataset, shared: list[str]) -> st
 def _popularity_conflict(catalog: Catalog, dataset: Dataset, shared: list[str]) -> str:
     """Describe how the items' popularity differs, which is the only evidence without titles."""
     counts = training_counts(dataset)
-    new, old = (
-        np.array([counts[item] for item in shared]),
-        catalog.popularity[catalog.numbers(shared)],
-    )
+    new = np.array([counts[item] for item in shared])
+    old = catalog.popularity[catalog.numbers(shared)]
     beyond_chance = all(side.var() > 3 * side.mean() for side in (new, old))
     if len(shared) < _FEWEST_TO_CORRELATE or not beyond_chance:
         # Nothing confirms the ids, and 0, 1, 2 and so on are in any larger catalogue too.

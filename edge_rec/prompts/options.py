@@ -32,13 +32,10 @@ def _optional(annotated: Any) -> Any:
 if TYPE_CHECKING:
     _SpecFields = Options
 else:
-    _SpecFields = create_model(
-        "_SpecFields",
-        __base__=Options,
-        **{
-            f.name: _optional(f.type) for f in fields(PromptSpec) if get_origin(f.type) is Annotated
-        },
-    )
+    _FLAGS = {
+        f.name: _optional(f.type) for f in fields(PromptSpec) if get_origin(f.type) is Annotated
+    }
+    _SpecFields = create_model("_SpecFields", __base__=Options, **_FLAGS)
 
 
 class PromptOptions(_SpecFields):
@@ -51,9 +48,8 @@ class PromptOptions(_SpecFields):
 
     @model_validator(mode="after")
     def _has_one_template(self) -> Self:
-        if self.prompt_example and self.model_dump(
-            include={"template", "separator"}, exclude_none=True
-        ):
+        has_own = self.model_dump(include={"template", "separator"}, exclude_none=True)
+        if self.prompt_example and has_own:
             raise UserError(
                 "--prompt-example gives the template and the separator. Leave them out."
             )

@@ -117,9 +117,9 @@ class Prompter:
     def blank(self) -> list[int]:
         """Return the prompt for an empty history."""
         opening, closing = self.pieces.opening, self.pieces.closing
-        return (
-            opening if opening and self.spec.closing == self.spec.separator else opening + closing
-        )
+        if opening and self.spec.closing == self.spec.separator:
+            return opening
+        return opening + closing
 
     def prompt(self, history: Sequence[int], limit: int | None = None) -> Prompt:
         """Return the prompt for a history of catalogue numbers, oldest first.

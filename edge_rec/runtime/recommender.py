@@ -156,11 +156,9 @@ class Recommender:
         """
         k, unknown = min(_count("k", k), len(self._catalog.ids)), list[str]()
         seen = self._find("history", history, unknown)
-        barred = (
-            np.zeros(len(self._catalog.ids), bool)
-            if allowed is None
-            else ~self._named("allowed", allowed, unknown)
-        )
+        barred = np.zeros(len(self._catalog.ids), bool)
+        if allowed is not None:
+            barred = ~self._named("allowed", allowed, unknown)
         barred |= self._named("excluded", excluded, unknown)
         if exclude_seen is None:
             exclude_seen = self._answerer.serving.exclude_seen

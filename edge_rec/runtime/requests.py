@@ -73,27 +73,17 @@ class RequestHandler:
     def answer(self, request: dict[str, Any]) -> Answer:
         found = self._recommender.recommend(**self._merged(request))
         unknown = [
-            {
-                "name": name[:_LONGEST_NAME],
-                "suggestions": self._suggest(name[:_LONGEST_NAME])
-                if n < _MOST_SUGGESTED_FOR
-                else [],
-            }
-            for n, name in enumerate(found.unknown)
+            {"name": name, "suggestions": self._suggest(name) if n < _MOST_SUGGESTED_FOR else []}
+            for n, name in enumerate(name[:_LONGEST_NAME] for name in found.unknown)
         ]
-        items = [vars(item) for item in found.items]
-        return vars(found) | {
-            "items": items,
-            "unknown": unknown,
-            "synthetic": self._recommender.synthetic,
-        }
+        items, synthetic = [vars(item) for item in found.items], self._recommender.synthetic
+        return vars(found) | {"items": items, "unknown": unknown, "synthetic": synthetic}
 
     def _merged(self, request: dict[str, Any]) -> dict[str, Any]:
         for key in (key[:_LONGEST_NAME] for key in request if key not in _KEYS):
             raise UserError(f"Unknown key {key!r}.{did_you_mean(key, _KEYS)}")
-        merged = self._defaults | {
-            key: value for key, value in request.items() if value is not None
-        }
+        given = {key: value for key, value in request.items() if value is not None}
+        merged = self._defaults | given
         if "history" not in merged:
             raise UserError('The request has no "history".')
         if not isinstance(merged["exclude_seen"], bool | None):

@@ -150,10 +150,9 @@ def new_app(
 
 def serve(handler: RequestHandler, file_bytes: int, host: str, port: int, queue: int) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that are under way."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         raise UserError(
             f"Cannot listen on {host}, port {port}: {error}. Pass another --host or --port."

@@ -39,6 +39,5 @@ class IdleCores:
     def _reading(self) -> tuple[float, float]:
         """Return the time, and the seconds for which other programs have run on these cores."""
         times = (t for n, t in enumerate(psutil.cpu_times(percpu=True)) if n in self._cores)
-        return time.monotonic(), sum(
-            t.user + t.nice + t.system for t in times
-        ) - time.process_time()
+        busy = sum(t.user + t.nice + t.system for t in times)
+        return time.monotonic(), busy - time.process_time()

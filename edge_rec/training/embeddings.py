@@ -76,7 +76,6 @@ def cooccurrence_vectors(dataset: Dataset, seed: int) -> Vectors:
     information = np.log(counts.data * totals.sum() / (totals[counts.row] * totals[counts.col]))
     # Weighted by the evidence, or pairs of rare items that met once would lead.
     counts.data = information.clip(0) * np.sqrt(counts.data)
-    left, sigma, _ = randomized_svd(
-        counts.tocsr(), min(_DIMENSIONS, len(number)), random_state=seed
-    )
+    rank = min(_DIMENSIONS, len(number))
+    left, sigma, _ = randomized_svd(counts.tocsr(), rank, random_state=seed)
     return unit_length((left * np.sqrt(sigma)).astype(np.float32))

@@ -48,9 +48,8 @@ def neighbours_in(dataset: Dataset, old: list[str], new: list[str]) -> Ints:
     from edge_rec.training.embeddings import cooccurrence_vectors
 
     place = {item: number for number, item in enumerate(dataset.items)}
-    return _nearest(
-        cooccurrence_vectors(dataset, 0)[[place[item] for item in old + new]], len(old)
-    ).numbers
+    vectors = cooccurrence_vectors(dataset, 0)[[place[item] for item in old + new]]
+    return _nearest(vectors, len(old)).numbers
 
 
 def _nearest(vectors: Any, old: int) -> Neighbours:

@@ -73,9 +73,8 @@ def plan_training(
             if spec.item_format == "title" and (not recipe or getattr(recipe, "teacher", False)):
                 spec = replace(spec, title_tokens=spec.title_tokens or _TITLE_TOKENS)
             unknown = "<a_0>" not in base.tokenizer.vocabulary
-            spec = replace(
-                spec, own_codes=spec.item_format == "semantic" and not dataset.codes and unknown
-            )
+            lacks_codes = spec.item_format == "semantic" and not dataset.codes
+            spec = replace(spec, own_codes=lacks_codes and unknown)
         is_small = base.provenance["source"] == FROM_SCRATCH and not options.teacher
         tuning = "fine-tune-titles" if spec.item_format == "title" else "fine-tune"
         recipe = recipe or built_in_fine_tuning("catch-up" if is_small else tuning)
@@ -117,9 +116,7 @@ def _with_codes_for_new_items(
     if changed and not spec.own_codes:
         log.warning(
             "%d items have other codes than %s learned, such as %r. They keep the old ones.",
-            len(changed),
-            base.name,
-            changed[0],
+            *(len(changed), base.name, changed[0]),
         )
     elif not spec.own_codes:
         codes |= dataset.codes
@@ -133,9 +130,8 @@ def _with_codes_for_new_items(
         nearest = ([old[n] for n in row] for row in neighbours_in(dataset, old, new))
         made = unused_codes([*codes.values()], ([codes[item] for item in row] for row in nearest))
         codes |= dict(zip(new, made, strict=True))
-    return replace(dataset, codes={item: codes[item] for item in dataset.items}), replace(
-        spec, own_codes=True
-    )
+    dataset = replace(dataset, codes={item: codes[item] for item in dataset.items})
+    return dataset, replace(spec, own_codes=True)
 
 
 def refit_plan(plan: TrainingPlan, chosen: Checkpoint) -> TrainingPlan:

@@ -52,12 +52,9 @@ def tuning_estimate(base: Checkpoint, recipe: FineTuneRecipe) -> Estimate:
     halved = recipe.lora_rank and uses_bfloat16(recipe, base.device.type)
     # A weight that learns also has a gradient, two moments and the copy of its best value.
     each_weight = 2 if halved else 4 if recipe.lora_rank else 20
-    each_token = (
-        4 * config.num_hidden_layers * (10 * config.hidden_size + 4 * config.intermediate_size)
-    )
-    memory = (
-        each_weight * layers + 8 * (base.parameters - layers) + recipe.batch_tokens * each_token
-    )
+    each_block = 4 * (10 * config.hidden_size + 4 * config.intermediate_size)
+    activations = recipe.batch_tokens * config.num_hidden_layers * each_block
+    memory = each_weight * layers + 8 * (base.parameters - layers) + activations
     return Estimate(memory=memory, disk=4 * base.parameters)
 
 
@@ -138,9 +135,8 @@ def tune_from_teacher(
     prompter, bfloat16 = job.prompter, uses_bfloat16(recipe, model.device.type)
     small = SmallModelTeacher(job.prompter, job.fit, teacher, job.dataset, model.device)
     student = AnswerTokens(model, small, new_tokens, bfloat16=bfloat16)
-    student.lower_text(
-        sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))[:_SAMPLE]
-    )
+    first = sequence_examples(prompter, job.sequences[:_SAMPLE], random.Random(0))
+    student.lower_text(first[:_SAMPLE])
 
     def learn(stage: TrainingJob, title: str) -> tuple[Trainer, TrainingState]:
         small.answers.prompter = stage.prompter
@@ -149,10 +145,8 @@ def tune_from_teacher(
         )
         return trainer, trainer.fit(stage, stage.shuffled_epoch)
 
-    job, before = (
-        replace(job, budget=job.budget.share(1 - _FINAL_VALIDATION_SHARE)),
-        TrainingState(),
-    )
+    job = replace(job, budget=job.budget.share(1 - _FINAL_VALIDATION_SHARE))
+    before = TrainingState()
     if prompter.spec.titles and new_tokens:
         allowed, untitled = job.budget.seconds_left, replace(prompter, mentions=None)
         stage = replace(job.first_stage("untitled", _UNTITLED_SHARE), prompter=untitled)

@@ -145,14 +145,10 @@ class _Likelihood:
             optimizer.zero_grad()
             terms = terms_of(self._seen, self._weights())
             factors = log_factors(self._nodes, terms)[self._found]
-            at_forks = (
-                rest.index_add(0, forks, chances * factors.exp()).log().sum()
-                - self._taken @ factors
-            )
-            in_leaves = (
-                log_factors(self._leaves, terms)[self._is_its_leaf].sum()
-                - terms[self._is_target].sum()
-            )
+            totals = rest.index_add(0, forks, chances * factors.exp())
+            at_forks = totals.log().sum() - self._taken @ factors
+            of_leaves = log_factors(self._leaves, terms)
+            in_leaves = of_leaves[self._is_its_leaf].sum() - terms[self._is_target].sum()
             ridge = (self._ridges * latent.square()).sum()
             (mean := (at_forks + in_leaves + ridge) / cases).backward()
             return mean.detach()
@@ -171,9 +167,8 @@ class _Likelihood:
             part.scores[places] += factors[here]
             firsts = part.scores[part.offsets[is_first[part.forks], None] + first_level]
             best = -np.partition(-firsts, min(_CUTOFF, len(first_level)) - 1)
-            here, places = part.find(
-                np.where(is_first[choices.forks], choices.forks, -1), choices.nodes
-            )
+            first_forks = np.where(is_first[choices.forks], choices.forks, -1)
+            here, places = part.find(first_forks, choices.nodes)
             cases = read.rows[choices.forks[here]]
             rivals = best[read.rows[part.forks][is_first[part.forks]].searchsorted(cases), :_CUTOFF]
             ranks = 1 + (rivals > part.scores[places, None]).sum(1)
@@ -202,18 +197,15 @@ class _Likelihood:
             own = logits[np.arange(len(nodes)).repeat(counts), column_of[children]]
             own = answers.scorer.model_scores(children, counts, own)
             scores = self._counts.weighted(children, own, model_weight)
-            starts = counts.cumsum() - counts
-            yield _Scores(
-                forks, log_softmax_by_group(scores, counts), starts, starts - children[starts]
-            )
+            log_p, starts = log_softmax_by_group(scores, counts), counts.cumsum() - counts
+            yield _Scores(forks, log_p, starts, starts - children[starts])
 
 
 def _choices(trie: Trie, read: _Read) -> _Choices:
     chosen = []
     for fork, (row, node) in enumerate(zip(read.rows.tolist(), read.nodes.tolist(), strict=True)):
-        nodes = (
-            [trie.way_to(t)[0] for t in read.targets[row]] if trie.parent[node] == ROOT else [node]
-        )
+        is_first = trie.parent[node] == ROOT
+        nodes = [trie.way_to(target)[0] for target in read.targets[row]] if is_first else [node]
         chosen += [(fork, each, 1 / len(nodes)) for each in nodes]
     return _Choices(*map(np.array, zip(*chosen, strict=True)))
 
@@ -242,9 +234,8 @@ def _read_cases(model: PreTrainedModel, answers: Answers, job: TrainingJob) -> _
             histories += pasts
             targets += wanted
             spent = 1 - job.budget.seconds_left / allowed
-            update(
-                100 * min(max(len(histories) / len(cases), spent), 1), f"{len(histories):,} cases"
-            )
+            done = min(max(len(histories) / len(cases), spent), 1)
+            update(100 * done, f"{len(histories):,} cases")
             is_enough = spent >= 1 or sum(map(len, histories)) > _MOST_HISTORY_ITEMS
             if is_enough and len(histories) >= _FEWEST_CASES:
                 break

@@ -63,9 +63,8 @@ class SASRec(nn.Module):
         length, width = tokens.shape[1], self.table.shape[1]
         x = functional.embedding(tokens, self.table) * width**0.5 + self.positions[:length]
         x = drop(x, self._dropout, rng) if rng else x
-        return self.blocks(
-            x, nn.Transformer.generate_square_subsequent_mask(length), is_causal=True
-        )
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        return self.blocks(x, mask, is_causal=True)
 
     def loss(self, batch: list[Example], rng: Generator, done: float) -> Tensor:
         torch.manual_seed(rng.integers(2**32))  # The blocks' dropout draws from torch.

@@ -41,16 +41,8 @@ from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, fingerprint
 from edge_rec.scoring.fit import ScoringFit
 from edge_rec.training.learning import learn
-from edge_rec.training.plan import (
-    TrainingPlan,
-    plan_small_model,
-    plan_teacher,
-    refit_plan,
-)
-from edge_rec.training.pretrained import (
-    load_for_tuning,
-    tuning_estimate,
-)
+from edge_rec.training.plan import TrainingPlan, plan_small_model, plan_teacher, refit_plan
+from edge_rec.training.pretrained import load_for_tuning, tuning_estimate
 from edge_rec.training.recipe import FineTuneRecipe, Recipe, built_in
 from edge_rec.training.small_model.scratch import new_config, new_tokenizer
 
@@ -60,23 +52,14 @@ _MOST_ITEMS_A_SECOND = 5000
 """With more items a second than this on one thread, no stage could finish an epoch."""
 _FIRST_PASS_SHARE = 0.4
 """This is the most that choosing the epochs may take, for --all-data."""
+_KEYED_BY_EFFECT = {"recipe", "base", "teacher", "lora", "minutes", "epochs_from", "for_lists"}
+"""In place of these options, the cache key has the recipe and the checkpoints that they lead to."""
 
 
 def train_key(plan: TrainingPlan, *, with_minutes: bool = True) -> str:
     """Return the cache key. A run may resume with other minutes, so that key leaves them out."""
     dataset, spec = plan.dataset, plan.spec
-    options = plan.options.model_dump(
-        exclude={
-            "recipe",
-            "base",
-            "teacher",
-            "lora",
-            "minutes",
-            "device",
-            "epochs_from",
-            "for_lists",
-        }
-    )
+    options = plan.options.model_dump(exclude={"device", *_KEYED_BY_EFFECT})
     options["recipe"] = plan.recipe.model_dump(exclude=set() if with_minutes else {"minutes"})
     inputs = [dataset.sequences_digest, fingerprint(dataset, spec), plan.base and plan.base.digest]
     if spec.item_format != "title":  # The ranker builds its rows from codes, in either format.
@@ -102,9 +85,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     """
     budget, device = TimeBudget.of(plan.recipe.minutes, started), torch_device(plan.options.device)
     spec, seed = plan.spec, plan.options.seed
-    if any(
-        given and out.resolve() == given.folder.resolve() for given in (plan.base, plan.teacher)
-    ):
+    if out.resolve() in {given.folder.resolve() for given in (plan.base, plan.teacher) if given}:
         raise UserError(f"--out is the base model or the teacher, which would be lost: {out}.")
     if plan.base and isinstance(plan.recipe, FineTuneRecipe):
         check_fits(tuning_estimate(plan.base, plan.recipe), device, out)
@@ -136,11 +117,9 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     with new_checkpoint(out) as folder:
         share = _affordable_share(plan)
         job = TrainingJob(prompter, dataset, seed, budget, resume, share, fit.for_training())
-        teacher = (
-            _trained_first(plan_teacher(plan), "teacher", resume)
-            if plan.needs_teacher
-            else plan.teacher
-        )
+        teacher = plan.teacher
+        if plan.needs_teacher:
+            teacher = _trained_first(plan_teacher(plan), "teacher", resume)
         # A list in free text has no scores that the repeat term could change.
         fits_repeats = not (repeats or plan.options.for_lists)
         learned = learn(model, new_tokens, teacher, job, recipe, fits_repeats=fits_repeats)
@@ -169,15 +148,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
         if spec.item_format == "semantic" and not codes:
             keep_supplied_codes(dataset.codes, folder)
         catalog = fingerprint(dataset, spec)
-        CheckpointMetadata(
-            spec,
-            catalog,
-            {},
-            provenance,
-            codes,
-            fit,
-            plan.answering,
-        ).write(folder)
+        CheckpointMetadata(spec, catalog, {}, provenance, codes, fit, plan.answering).write(folder)
     resume.clear()
     if kept_base := bool(plan.base and not end.chosen_epoch):
         log.warning(
@@ -222,9 +193,8 @@ def _initial_model(
         tokenizer = new_tokenizer(plan.spec, dataset, recipe.vocabulary)
         return LlamaForCausalLM(new_config(recipe, tokenizer)), CheckpointTokenizer(tokenizer), []
     assert plan.base
-    model, new_tokens = load_for_tuning(
-        plan.base, recipe, code_tokens(dataset, plan.spec.item_format)
-    )
+    codes = code_tokens(dataset, plan.spec.item_format)
+    model, new_tokens = load_for_tuning(plan.base, recipe, codes)
     return model, plan.base.tokenizer, new_tokens
 
 
@@ -232,11 +202,8 @@ def _chosen_on_validation(plan: TrainingPlan, resume: Resume) -> Checkpoint:
     if plan.options.epochs_from:
         return open_checkpoint(plan.options.epochs_from)
     recipe = plan.recipe.model_copy(update={"minutes": _FIRST_PASS_SHARE * plan.recipe.minutes})
-    return _trained_first(
-        replace(plan, recipe=recipe, options=plan.options.replace(all_data=False)),
-        "held-out",
-        resume,
-    )
+    options = plan.options.replace(all_data=False)
+    return _trained_first(replace(plan, recipe=recipe, options=options), "held-out", resume)
 
 
 def _trained_first(plan: TrainingPlan, name: str, resume: Resume) -> Checkpoint:

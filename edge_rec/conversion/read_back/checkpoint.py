@@ -52,11 +52,8 @@ _LLAMA3_SCALINGS = [
 
 def read_back_key(source: Path, dataset: Dataset, prompt: PromptOptions) -> str:
     spec = bundle_for(read_gguf(source), dataset, prompt).prompter.spec
-    return cache_key(
-        "read_back",
-        spec.as_stored(),
-        [file_digest(source), source.name, fingerprint(dataset, spec)],
-    )
+    inputs = [file_digest(source), source.name, fingerprint(dataset, spec)]
+    return cache_key("read_back", spec.as_stored(), inputs)
 
 
 def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) -> None:
@@ -75,8 +72,7 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
     if rounded := quantized_among({tensor.type for tensor in file.tensors.values()}):
         log.warning(
             "%s is quantized (%s). That loss stays in every variant, even in the reference.",
-            source,
-            rounded,
+            *(source, rounded),
         )
     tokenizer, model = read_tokenizer(file), _skeleton(file, layout)
     catalog, spec = bundle.prompter.catalog, bundle.prompter.spec
@@ -87,19 +83,15 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
     }
     provenance = with_origin(bundle.provenance, lambda: file_digest(source)).copy()
     provenance.pop("merged", None)
+    recorded = {key: value for key, value in bundle.answering.items() if key != "engine"}
+    metadata = CheckpointMetadata(
+        spec, bundle.fingerprint, {}, provenance, codes, bundle.fit, recorded
+    )
     with new_checkpoint(out) as folder:
         _write_weights(file, layout, [name for name, _ in model.named_parameters()], folder)
         model.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        CheckpointMetadata(
-            spec,
-            bundle.fingerprint,
-            {},
-            provenance,
-            codes,
-            bundle.fit,
-            {k: v for k, v in bundle.answering.items() if k != "engine"},
-        ).write(folder)
+        metadata.write(folder)
 
 
 def _values(file: GgufFile, name: str) -> torch.Tensor:
@@ -128,11 +120,8 @@ def _own_settings(file: GgufFile, layout: Layout, rope: dict[str, Any]) -> dict[
 
 def _skeleton(file: GgufFile, layout: Layout) -> Any:
     architecture = file.get("general.architecture", str)
-    plain = (
-        {"rope_type": "linear", "factor": 1 / layout.rope_scale}
-        if layout.rope_scale != 1
-        else {"rope_type": "default"}
-    )
+    linear = {"rope_type": "linear", "factor": 1 / layout.rope_scale}
+    plain = {"rope_type": "default"} if layout.rope_scale == 1 else linear
     for scaling in _LLAMA3_SCALINGS if "rope_freqs.weight" in file.tensors else [plain]:
         config = AutoConfig.for_model(
             **_own_settings(file, layout, {**scaling, "rope_theta": layout.rope_base}),

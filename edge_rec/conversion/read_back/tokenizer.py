@@ -33,19 +33,11 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     stored = {key.removeprefix(prefix): _decoded(field.value) for key, field in keys.items()}
     tokens, kinds = stored["tokens"], stored.get("token_type", [])
     ids = {token: number for number, token in enumerate(tokens)}
-    tokenizer = (
-        _sentencepiece(ids, stored)
-        if stored["model"] == "llama"
-        else _byte_level(ids, stored, file)
-    )
-    added = {TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
-    tokenizer.add_tokens(
-        [
-            AddedToken(tokens[n], special=added[kind], normalized=False)
-            for n, kind in enumerate(kinds)
-            if kind in added
-        ]
-    )
+    is_spm = stored["model"] == "llama"
+    tokenizer = _sentencepiece(ids, stored) if is_spm else _byte_level(ids, stored, file)
+    special = {TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
+    added = ((tokens[n], special[kind]) for n, kind in enumerate(kinds) if kind in special)
+    tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in added])
     if bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             [tokens[bos[0]], "$A"], special_tokens=[(tokens[bos[0]], bos[0])]
@@ -88,10 +80,9 @@ def _pre_tokenizer(step: str) -> Any:
         return pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=step == "words")
     if step == "digits":
         return pre_tokenizers.Digits(individual_digits=True)
-    rule = step.removeprefix("matches of ")
-    return pre_tokenizers.Split(
-        Regex(rule), "isolated" if rule == step else "removed", rule != step
-    )
+    if step.startswith("matches of "):
+        return pre_tokenizers.Split(Regex(step.removeprefix("matches of ")), "removed", invert=True)
+    return pre_tokenizers.Split(Regex(step), "isolated")
 
 
 def _sentencepiece(ids: dict[str, int], stored: dict[str, Any]) -> Tokenizer:

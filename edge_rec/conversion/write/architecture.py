@@ -96,10 +96,8 @@ def plan_tensors(checkpoint: Checkpoint, inputs: LayerInputs | None) -> list[Laz
     for name, shape in checkpoint.shapes.items():
         is_head = name == (EMBEDDING if checkpoint.tied else HEAD)
         gram = partial(inputs.gram, name) if inputs and name not in _OUTSIDE_BLOCKS else None
-        load = partial(_load, checkpoint, name)
-        planned.append(
-            LazyTensor(gguf_name(name, checkpoint.family), shape, load, is_head, gram=gram)
-        )
+        stored, load = gguf_name(name, checkpoint.family), partial(_load, checkpoint, name)
+        planned.append(LazyTensor(stored, shape, load, is_head, gram=gram))
     if _rope(checkpoint.config)["rope_type"] == "llama3":
         shape = (_head_size(checkpoint.config) // 2,)
         planned.append(LazyTensor("rope_freqs.weight", shape, partial(_rope_divisors, checkpoint)))

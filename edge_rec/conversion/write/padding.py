@@ -20,15 +20,12 @@ def padded(contents: Contents, options: ConvertOptions) -> Contents:
 
     def grown(tensor: LazyTensor, rows: int, columns: int) -> LazyTensor:
         shape = tensor.shape[0] + rows, tensor.shape[1] + columns
-        return replace(
-            tensor, shape=shape, load=lambda: np.pad(tensor.load(), ((0, rows), (0, columns)))
-        )
+        widths = (0, rows), (0, columns)
+        return replace(tensor, shape=shape, load=lambda: np.pad(tensor.load(), widths))
 
-    for name in ("token_embd.left", "output.right"):
+    for name, added in (("token_embd.left", (0, zeros)), ("output.right", (zeros, 0))):
         identity = LazyTensor(name, (length, length), lambda: np.eye(length, dtype=np.float32))
         factor = tensors.get(name, identity)
-        tensors[name] = (
-            grown(factor, zeros, 0) if name == "output.right" else grown(factor, 0, zeros)
-        )
+        tensors[name] = grown(factor, *added)
     tensors |= {name: grown(tensors[name], 0, zeros) for name in TABLES if name in tensors}
     return replace(contents, tensors=[*tensors.values()])

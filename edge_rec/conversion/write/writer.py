@@ -22,9 +22,7 @@ from edge_rec.conversion.write.merge import merged
 from edge_rec.conversion.write.padding import padded
 from edge_rec.conversion.write.trim import trimmed, without_tokenizer
 from edge_rec.core import progress
-from edge_rec.core.provenance import (
-    Provenance,
-)
+from edge_rec.core.provenance import Provenance
 from edge_rec.core.writing import new_file
 from edge_rec.data.dataset import Dataset
 from edge_rec.runtime.files import checksum
@@ -72,10 +70,9 @@ def write_gguf(
     if options.table_quant:
         provenance["table_quant"] = options.table_quant
     bundle = replace(contents.bundle, provenance=provenance)
+    contents = replace(contents, bundle=bundle)
     with new_file(out) as draft:
-        write_file(
-            replace(contents, bundle=bundle), kinds, stored_type, draft, f"Writing {out.name}"
-        )
+        write_file(contents, kinds, stored_type, draft, f"Writing {out.name}")
         file_bytes = draft.stat().st_size
         if bundle.prompter.spec.item_format != "title" and "training" not in bundle.provenance:
             check_codes(draft, bundle.prompter, dataset)

@@ -69,10 +69,8 @@ class AnswerTokens(nn.Module):
         logits = self._answer_logits(states)
         some = torch.from_numpy(rng.permutation(len(states))[:_FULL_SOFTMAX_POSITIONS])
         outside = self._text_logits(states[some]).logsumexp(1) - logits[some].logsumexp(1)
-        return (
-            functional.cross_entropy(logits, targets.probabilities)
-            + functional.softplus(outside).mean()
-        )
+        among_answers = functional.cross_entropy(logits, targets.probabilities)
+        return among_answers + functional.softplus(outside).mean()
 
     def validation_loss(self, batch: list[Example]) -> Tensor:
         """Return the summed −log p of the validation targets, among the answers' tokens."""
@@ -90,9 +88,8 @@ class AnswerTokens(nn.Module):
         embedded = self.model.get_input_embeddings()(tokens).float()
         if self.new:
             is_new = self._is_new[tokens]
-            embedded[is_new] = self.new.embeddings(
-                torch.searchsorted(self.new.tokens, tokens[is_new])
-            )
+            places = torch.searchsorted(self.new.tokens, tokens[is_new])
+            embedded[is_new] = self.new.embeddings(places)
         with autocast(tokens.device.type, self._bfloat16):
             states = self.model.model(inputs_embeds=embedded, use_cache=False).last_hidden_state
         return states[counted].float()

@@ -60,8 +60,5 @@ class Divergence:
         """Return the summed divergence, and the last states of the student and of the teacher."""
         targets = self._teacher.targets(batch)
         found, logits = self._student(as_tensors(batch)[0], targets.counted)
-        return (
-            KlDivergence.apply(targets.scored(logits), targets.probabilities),
-            found,
-            targets.states,
-        )
+        total = KlDivergence.apply(targets.scored(logits), targets.probabilities)
+        return total, found, targets.states

@@ -73,9 +73,8 @@ class ItemTeacher(ABC):
         draws, made = np.random.default_rng(rng.getrandbits(64)), []
         for start in range(0, len(sequences), _SEQUENCES_AT_ONCE):
             part = sequences[start : start + _SEQUENCES_AT_ONCE]
-            likeliest = self.item_probabilities([s[:-1] for s in part]).topk(
-                min(_CANDIDATES, len(self._order))
-            )
+            chances = self.item_probabilities([items[:-1] for items in part])
+            likeliest = chances.topk(min(_CANDIDATES, len(self._order)))
             luck = draws.exponential(size=likeliest.values.shape)
             chosen = (likeliest.values.cpu().numpy() / luck).argmax(1)
             drawn = iter(likeliest.indices.cpu().numpy()[np.arange(len(chosen)), chosen].tolist())
@@ -91,7 +90,6 @@ class ItemTeacher(ABC):
         children, counts = self.answers.trie.children(nodes)
         at, first = np.arange(len(nodes)).repeat(counts), self._first[children]
         masses, own = np.zeros((len(nodes), len(self.answers.tokens)), np.float32), rows[at]
-        masses[at, self._column[children]] = (
-            sums[own, first + self.answers.trie.below[children]] - sums[own, first]
-        )
+        ends = first + self.answers.trie.below[children]
+        masses[at, self._column[children]] = sums[own, ends] - sums[own, first]
         return torch.from_numpy(masses)

@@ -29,13 +29,8 @@ class SmallModelTeacher(ItemTeacher):
     ) -> None:
         super().__init__(student, fit)
         spec = checkpoint.metadata.spec
-        if (
-            not spec
-            or spec.item_format != "atomic"
-            or spec.separator
-            or spec.closing
-            or spec.titles
-        ):
+        has_text = spec and (spec.separator or spec.closing or spec.titles)
+        if not spec or spec.item_format != "atomic" or has_text:
             raise UserError(
                 f"{checkpoint.name} cannot be a teacher. Make one with `edge-rec train "
                 "--item-format atomic` and no other prompt flag, or leave out --teacher."
@@ -47,9 +42,8 @@ class SmallModelTeacher(ItemTeacher):
         self._scorer = TorchScorer(PlainScorer(prompter, checkpoint.metadata.fit.plain))
         self._model = checkpoint.model().requires_grad_(False).to(device)
         rows = torch.from_numpy(self._item_tokens).to(device)
-        self.table: Tensor = self._model.lm_head(
-            torch.eye(checkpoint.config.hidden_size, device=device)
-        ).T[rows]
+        identity = torch.eye(checkpoint.config.hidden_size, device=device)
+        self.table: Tensor = self._model.lm_head(identity).T[rows]
         """These are the (items, width) rows of its head."""
 
     @torch.no_grad()
@@ -63,7 +57,6 @@ class SmallModelTeacher(ItemTeacher):
         prefixes = [history[:end] for history in own for end in range(1, len(history) + 1)]
         rows = np.arange(len(prefixes))
         choices = Choices(rows, np.full_like(rows, ROOT), prefixes, rows)
-        logits = self._scorer.for_choices(choices, None)(
-            self._model.lm_head(torch.cat(after_items))
-        )
+        scored = self._scorer.for_choices(choices, None)
+        logits = scored(self._model.lm_head(torch.cat(after_items)))
         return logits[:, self._item_tokens].softmax(1)

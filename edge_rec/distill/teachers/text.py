@@ -96,9 +96,8 @@ class TextTeacher(RankerTeacher):
 
     def _related_to(self, tokens: list[int]) -> Ints:
         self._find_neighbours(tokens)
-        return np.concatenate(
-            [related[tokens].indices for related in (self._pairs, *self._similar)]
-        )
+        every = self._pairs, *self._similar
+        return np.concatenate([related[tokens].indices for related in every])
 
     def _find_neighbours(self, tokens: list[int]) -> None:
         if not (items := [self._waiting.pop(token) for token in tokens if token in self._waiting]):
@@ -114,9 +113,8 @@ class TextTeacher(RankerTeacher):
                 values.append(scores[best].astype(np.float32))
             rows = self._item_tokens[items].repeat([*map(len, others)])
             places = rows, self._item_tokens[np.concatenate(others)]
-            self._similar[n] += sparse.csr_array(
-                (np.concatenate(values), places), self._pairs.shape
-            )
+            found = sparse.csr_array((np.concatenate(values), places), self._pairs.shape)
+            self._similar[n] += found
 
 
 def _raised_by_ndcg(weights: list[float], owns: Tensor, rivals: Tensor) -> list[float]:

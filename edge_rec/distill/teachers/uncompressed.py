@@ -25,9 +25,8 @@ class UncompressedTeacher:
             counted = torch.isin(labels, torch.from_numpy(answers.tokens))
         scored = self._scorer.for_batch(batch, counted, rows.numpy())
         states, logits = self._model(tokens, counted)
-        return Targets(
-            counted, rows, scored(logits).softmax(1, dtype=torch.float32), scored, states
-        )
+        probabilities = scored(logits).softmax(1, dtype=torch.float32)
+        return Targets(counted, rows, probabilities, scored, states)
 
 
 def check_teacher(teacher: Checkpoint, student: Checkpoint) -> None:

@@ -92,17 +92,12 @@ class Client:
         with suppress(InvalidHeader):
             is_number = re.fullmatch(r"\d+\.?\d*", asked)
             seconds = max(0.1, float(asked) if is_number else Retry().parse_retry_after(asked))
-        if (
-            state.attempt_number == _TRIES
-            and response is not None
-            and response.status_code in _BUSY
-        ):
+        if state.attempt_number == _TRIES and _is_busy(state):
             log.warning("%s is busy or loading. Waiting for up to %g s.", self.url, self.timeout)
         return min(seconds, self.timeout)
 
     def _has_waited_enough(self, state: RetryCallState) -> bool:
-        response = _response_of(state)
-        if response is not None and response.status_code in _BUSY:
+        if _is_busy(state):
             return state.attempt_number > 1 and (state.seconds_since_start or 0) >= self.timeout
         return state.attempt_number >= _TRIES
 
@@ -126,6 +121,10 @@ class Client:
 
 def _response_of(state: RetryCallState) -> requests.Response | None:
     return state.outcome.result() if state.outcome and not state.outcome.failed else None
+
+
+def _is_busy(state: RetryCallState) -> bool:
+    return (response := _response_of(state)) is not None and response.status_code in _BUSY
 
 
 def _is_transient(state: RetryCallState) -> bool:

@@ -65,9 +65,8 @@ class Endpoint:
         except (RefusedRequest, LookupError, TypeError) as error:
             if not model or getattr(error, "status", 0) == 503:
                 cause = error if isinstance(error, UserError) else f"{client.url} lists no models."
-                raise UserError(
-                    f"{cause} Name the model with --model." if not model else cause
-                ) from error
+                remedy = "" if model else " Name the model with --model."
+                raise UserError(f"{cause}{remedy}") from error
         if not model and len(listed) != 1:
             raise UserError(
                 f"{client.url} has these models: {', '.join([*listed][:10]) or 'none'}. Name one "

@@ -17,7 +17,7 @@ from typing import cast
 
 from edge_rec.core import machine, progress
 from edge_rec.core.errors import UserError
-from edge_rec.core.locking import locked
+from edge_rec.core.locking import reserved
 from edge_rec.core.power import Power, has_power_sensor, mean_power
 from edge_rec.core.writing import replace_json
 from edge_rec.data.dataset import Case, Dataset
@@ -114,12 +114,9 @@ def time_runs(
     protocol = EvalProtocol.of_run(next(iter(served.values()))["protocol"])
     cases = held_out(dataset, protocol.split, requests, protocol.seed)
     cases *= math.ceil(requests / len(cases))
-    with ExitStack() as writing:
-        for folder in served:
-            writing.enter_context(locked(folder))
-        for folder, timing in zip(
-            served, _interleave(models, cases[:requests], rounds), strict=True
-        ):
+    with reserved(*served):
+        timings = _interleave(models, cases[:requests], rounds)
+        for folder, timing in zip(served, timings, strict=True):
             replace_json(folder / TIMING, timing)
 
 
@@ -143,10 +140,8 @@ def _interleave(models: list[_TimedModel], cases: list[Case], rounds: int) -> li
     jobs = [Job(cases[n * each : (n + 1) * each], False, details=False) for n in range(rounds)]
     with ExitStack() as running:
         # Where they cannot all stay loaded, each is loaded and warmed up for every turn.
-        if (
-            len(models) == 1
-            or sum(m.evaluated.memory for m in models) < machine.memory_bytes()[1] / 2
-        ):
+        memory = sum(model.evaluated.memory for model in models)
+        if len(models) == 1 or memory < machine.memory_bytes()[1] / 2:
             for model in models:
                 model.worker = running.enter_context(model.start(jobs[0]))
                 model.worker.freeze(True)
@@ -176,9 +171,8 @@ def _timed_model(
     execution = ExecutionOptions().replace(
         engine=summary["engine"], threads=threads, gpu_layers=summary["gpu_layers"]
     )
-    evaluated = evaluated_model(
-        str(path), dataset, protocol, PromptOptions.model_validate(summary["request"]), execution
-    )
+    prompt = PromptOptions.model_validate(summary["request"])
+    evaluated = evaluated_model(str(path), dataset, protocol, prompt, execution)
     check_fits(evaluated, 1)
     seconds = summary["latency_ms"]["p50"] / 1000 / cast(int, summary["identity"].get("batch", 1))
     return _TimedModel(evaluated, seconds)

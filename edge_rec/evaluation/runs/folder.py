@@ -18,13 +18,7 @@ from edge_rec.core.records import damaged, validated
 from edge_rec.core.writing import new_folder, write_json
 from edge_rec.data.dataset import Case, Dataset
 from edge_rec.data.split import training_counts
-from edge_rec.evaluation.metrics import (
-    PRIMARY,
-    Metric,
-    mean_metrics,
-    metrics_of,
-    primary_of,
-)
+from edge_rec.evaluation.metrics import PRIMARY, Metric, mean_metrics, metrics_of, primary_of
 from edge_rec.evaluation.options import EvalProtocol
 from edge_rec.evaluation.runs.records import (
     KEY_GROUPS,
@@ -155,16 +149,11 @@ def write_run(folder: Path, summary: RunSummary, lines: list[Line]) -> None:
 def checked_summary(stored: Mapping[str, object], path: Path) -> RunSummary:
     check_version(stored.get("format_version"), FORMAT_VERSION, path)
     summary = validated(RunSummary, stored, path)
-    missing = {
-        key for group in KEY_GROUPS if group & stored.keys() for key in group - stored.keys()
-    }
+    groups = (group for group in KEY_GROUPS if group & stored.keys())
+    missing = set[str]().union(*groups) - stored.keys()
+    needed = {f"HR@{PRIMARY.k}", str(PRIMARY), summary["protocol"].get("metric", str(PRIMARY))}
     for key in ("metrics", "shared_path_metrics", "exact_match_metrics"):
-        figures = cast(Mapping[str, float], stored.get(key, summary["metrics"]))
-        missing |= {
-            f"HR@{PRIMARY.k}",
-            str(PRIMARY),
-            summary["protocol"].get("metric", str(PRIMARY)),
-        } - figures.keys()
+        missing |= needed - cast(Mapping[str, float], stored.get(key, summary["metrics"])).keys()
     if missing or summary["users"] < 1:
         raise damaged(path, f"it lacks {min(missing, default='users')}")
     return summary

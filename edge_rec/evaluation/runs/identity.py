@@ -26,17 +26,13 @@ def identity_of(
     evaluated: EvaluatedModel, dataset: Dataset, protocol: EvalProtocol, execution: ExecutionOptions
 ) -> Identity:
     """Return all that a run's lines depend on. A larger sample of users only extends a run."""
-    facts = evaluated.facts
+    facts, stated = evaluated.facts, protocol.model_dump() | protocol.as_recorded()
     return {
         "model": facts.get("model_sha256", evaluated.name),
         **({"weights": evaluated.weights} if evaluated.weights else {}),
         "dataset": digest([dataset.sequences_digest, facts.get("catalog") or dataset.items]),
         "prompt": facts.get("prompt", evaluated.asked),
-        **{
-            key: value
-            for key, value in (protocol.model_dump() | protocol.as_recorded()).items()
-            if key != "users"
-        },
+        **{key: value for key, value in stated.items() if key != "users"},
         **execution.model_dump(exclude={"scheduler", "minutes", "model", "timeout"}),
         "threads": facts["threads"],
         "machine": machine_of(execution),

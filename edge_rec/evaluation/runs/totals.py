@@ -109,14 +109,12 @@ class RunTotals:
     def _parse_figures(self) -> dict[str, float]:
         """Return the figures of how well the lists in free text could be read."""
         total, lengths = self._parsed.total(), self._lengths
+        whole = max(metric.k for metric in self._metrics)
         return {
             "lines": total,
             **{kind: self._parsed[kind] / max(total, 1) for kind in KINDS},
             "seen": self._seen / max(self._parsed["exact"] + self._parsed["fuzzy"], 1),
-            "short_lists": sum(
-                lengths[length] for length in range(max(metric.k for metric in self._metrics))
-            )
-            / self.users,
+            "short_lists": sum(lengths[length] for length in range(whole)) / self.users,
             "empty_lists": lengths[0] / self.users,
             "fuzzy_threshold": FUZZY_THRESHOLD,
         }

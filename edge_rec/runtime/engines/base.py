@@ -48,9 +48,8 @@ class Outputs(NamedTuple):
     """If set, the columns are only these tokens, in rising order."""
 
     def logits_of(self, rows: Ints, tokens: Ints) -> Scores:
-        return self.logits[
-            rows, tokens if self.tokens is None else self.tokens.searchsorted(tokens)
-        ]
+        columns = tokens if self.tokens is None else self.tokens.searchsorted(tokens)
+        return self.logits[rows, columns]
 
     def log_probabilities(self, rows: Ints, tokens: Ints) -> Scores:
         if self.probabilities is not None:
@@ -70,7 +69,7 @@ class Outputs(NamedTuple):
 
 
 class Engine(ABC):
-    """Nodes are numbered in the order they are added, from 0."""
+    """A language model whose KV cache is a tree of tokens. Nodes are numbered in order, from 0."""
 
     name: EngineName
 
@@ -90,9 +89,8 @@ class Engine(ABC):
             return
         self.cells = 0  # If there is no memory for the new cache, the next request tries again.
         self._positions.clear()
-        self._new_cache(
-            cells := min(-(-tokens // _GROWTH_STEP) * _GROWTH_STEP, self.capacity.tokens)
-        )
+        cells = min(-(-tokens // _GROWTH_STEP) * _GROWTH_STEP, self.capacity.tokens)
+        self._new_cache(cells)
         self.cells = cells
 
     @property

@@ -51,10 +51,9 @@ class Graph:
         tokens = self._input("tokens", shape.tokens)
         self._positions = self._input("positions", shape.tokens)
         self._cells = self._input("cells", shape.tokens)
+        mask_type = F16 if cache.flash else F32
         self._masks = {
-            slides: self._input(
-                _MASKS[slides], shape.cells, shape.tokens, F16 if cache.flash else F32
-            )
+            slides: self._input(_MASKS[slides], shape.cells, shape.tokens, mask_type)
             for slides in {*map(layout.slides, range(layout.blocks))}
         }
         if not cache.flash:
@@ -90,9 +89,7 @@ class Graph:
             for name, (tensor, dtype, rows, columns) in self._declared.items()
         }
         shape = self._shape.outputs, self._g.nrows(self._weights["output.weight"])
-        self.logits, *more = (
-            array_at(data(output), np.float32, *shape) for output in self._outputs
-        )
+        self.logits, *more = (array_at(data(each), np.float32, *shape) for each in self._outputs)
         self.probabilities = more[0] if more else None
 
     def fill(

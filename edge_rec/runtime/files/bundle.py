@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.provenance import (
-    Provenance,
-)
+from edge_rec.core.provenance import Provenance
 from edge_rec.core.reading import check_version
 from edge_rec.core.records import validated
 from edge_rec.data.dataset import Dataset
@@ -137,9 +135,8 @@ def read_prompter(file: GgufFile) -> Prompter:
             raise file.damaged("its prompt has tokens that the model lacks")
     except (ValueError, TypeError, AttributeError) as error:
         raise file.damaged(f"its prompt cannot be read ({error})") from error
-    ids, titles = (
-        read_texts(file, f"edge_rec.catalog.{key}", version) for key in ("ids", "titles")
-    )
+    ids = read_texts(file, "edge_rec.catalog.ids", version)
+    titles = read_texts(file, "edge_rec.catalog.titles", version)
     popularity = read_numbers(file, "edge_rec.catalog.popularity", version)
     if not ids or not len(ids) == len(titles) == len(popularity):
         raise file.damaged("its catalogue's lists differ in length")
@@ -175,12 +172,8 @@ def _token_lists(
         starts = np.append(0, read_numbers(file, f"{key}_lengths", version).cumsum())
     lists = TokenLists(tokens, starts)
     whole = len(lists) == count and starts[0] == 0 and starts[-1] == len(tokens)
-    if (
-        not whole
-        or lists.lengths.min() < shortest
-        or tokens.min() < 0
-        or tokens.max() >= vocabulary
-    ):
+    has_tokens = whole and lists.lengths.min() >= shortest
+    if not has_tokens or tokens.min() < 0 or tokens.max() >= vocabulary:
         raise file.damaged("its catalogue's tokens do not fit its items or its model")
     return lists
 

@@ -61,9 +61,9 @@ class PinnedFile:
     def check(self, *, reopening: bool = False) -> None:
         """Raise if the file has changed, since mapped weights change with it or crash on a cut."""
         same = _state(os.fstat(self._file.fileno())) == self._loaded
-        if not same or (
-            reopening and not (self.source.exists() and _state(self.source.stat()) == self._loaded)
-        ):
+        if same and reopening:
+            same = self.source.exists() and _state(self.source.stat()) == self._loaded
+        if not same:
             raise ModelError(
                 f"{self._path} has changed since it was loaded. Load it again. To replace a file "
                 "that is in use, write the new one beside it and rename that."

@@ -1,4 +1,4 @@
-"""The two stages, one after the other."""
+"""Trains the small model in two stages: a ranker, and then a student with that as its teacher."""
 
 import random
 from collections.abc import Iterable
@@ -38,10 +38,8 @@ def train_in_stages(
     if spec.item_format == "semantic":
         coded = replace(job.dataset, titles={})  # An item with only a title is in no list.
         prompter, tokenizer = item_prompter(coded, spec.history)
-        first, config = (
-            replace(first, prompter=prompter),
-            new_config(built_in("ranker-blocks"), tokenizer),
-        )
+        first = replace(first, prompter=prompter)
+        config = new_config(built_in("ranker-blocks"), tokenizer)
     teacher, before = _make_teacher(first, config, ranking, model, job)
 
     # The ranker's time counts, even if it was spent before a stop.
@@ -94,10 +92,8 @@ def _make_teacher(
 def _train_atomic_student(
     model: PreTrainedModel, job: TrainingJob, teacher: RankerTeacher, schedule: Schedule
 ) -> TrainingState:
-    sample = sequence_examples(job.prompter, job.sequences[:_SAMPLE], random.Random(job.seed))[
-        :_SAMPLE
-    ]
-    student = WidenedRanker(model.config, teacher, sample).to(model.device)
+    sample = sequence_examples(job.prompter, job.sequences[:_SAMPLE], random.Random(job.seed))
+    student = WidenedRanker(model.config, teacher, sample[:_SAMPLE]).to(model.device)
     trainer = Trainer(student, student, schedule, _SECOND)
     end = trainer.fit(job, partial(teacher.student_epoch, job))
     model.model.load_state_dict(student.folded())

@@ -64,13 +64,8 @@ class WidenedRanker(ItemModel):
     def _random_vectors(self) -> Tensor:
         """Return (V, m) vectors in random directions. A token that is no item has none."""
         directions = functional.normalize(torch.randn(len(self.ranked), self._m))
-        return (
-            directions
-            * math.sqrt(self._m)
-            * _STORED
-            * _FIRST_SIZE
-            * self.softmax.is_item[:, None].cpu()
-        )
+        vectors = directions * math.sqrt(self._m) * _STORED * _FIRST_SIZE
+        return vectors * self.softmax.is_item[:, None].cpu()
 
     def _copy_ranker(self, ranker: Ranker, dilution: float) -> None:
         """Each weight's top left corner is the ranker's, so the first d entries compute as it does.
@@ -109,10 +104,8 @@ class WidenedRanker(ItemModel):
     def _cross_entropy(self, batch: list[Example], rng: Generator | None) -> Tensor:
         given = self._teacher.batch(batch, rng)
         scored = self.scorer.for_batch(batch, given.counted, given.ids.cpu().numpy())
-        logits = scored(self.logits(given))
-        return functional.cross_entropy(
-            logits, self._teacher.probabilities(given), reduction="none"
-        )
+        logits, taught = scored(self.logits(given)), self._teacher.probabilities(given)
+        return functional.cross_entropy(logits, taught, reduction="none")
 
 
 def _last_size(ranker: Ranker, sample: list[Example]) -> float:
