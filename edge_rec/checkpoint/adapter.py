@@ -13,7 +13,7 @@ from edge_rec.core.reading import read_json_object
 
 CONFIG = "adapter_config.json"
 _PLAIN_STARTS = (True, False, "gaussian")
-"""These are the values of init_lora_weights that leave the base model's weights as they are."""
+"""The values of init_lora_weights that leave the base model's weights as they are."""
 _PLAIN_OPTIONS = frozenset(
     {
         *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),

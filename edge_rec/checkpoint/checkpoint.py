@@ -31,7 +31,7 @@ _LARGE = 2 * 10**7
 """A model with more parameters than this in its blocks counts as an LLM."""
 _CPU = torch.device("cpu")
 TABLES = "tables"
-"""This is the key of the embedding and the head in the metadata's `ranks`."""
+"""The key of the embedding and the head in the metadata's `ranks`."""
 
 
 @dataclass(frozen=True, eq=False)

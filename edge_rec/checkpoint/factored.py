@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 class FactoredLinear(nn.Module):
-    """This computes left · (right · x) + bias, with left (m, r) and right (r, n)."""
+    """Computes left · (right · x) + bias, with left (m, r) and right (r, n)."""
 
     def __init__(self, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class FactoredLinear(nn.Module):
 
 
 class FactoredEmbedding(nn.Module):
-    """This is a table of short rows, weight (vocabulary, r), widened by left (width, r)."""
+    """A table of short rows, weight (vocabulary, r), widened by left (width, r)."""
 
     def __init__(self, weight: Tensor, left: Tensor, scale: float = 1.0) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class FactoredEmbedding(nn.Module):
 
 
 class FactoredHead(nn.Module):
-    """This computes weight · (right · x), with weight (vocabulary, r) and right (r, width)."""
+    """Computes weight · (right · x), with weight (vocabulary, r) and right (r, width)."""
 
     def __init__(self, weight: Tensor, right: Tensor) -> None:
         super().__init__()

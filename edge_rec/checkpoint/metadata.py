@@ -40,12 +40,12 @@ class _Stored(TypedDict):
 class CheckpointMetadata:
     spec: PromptSpec | None = None
     catalog: str | None = None
-    """This is the fingerprint of the catalogue that the model was trained or calibrated on."""
+    """The fingerprint of the catalogue that the model was trained or calibrated on."""
     ranks: dict[str, int] = field(default_factory=dict)
     """The keys are module names. A layer that is not among them is dense."""
     provenance: Provenance = field(default_factory=lambda: Provenance(source=""))
     codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """These are set if the spec has `own_codes`, and kept in an index file of their own."""
+    """The codes of a spec with `own_codes`. They are kept in an index file of their own."""
     fit: ScoringFit = ScoringFit()
     answering: Settings = field(default_factory=dict)
     """The settings that the model was made for. The others have their defaults."""

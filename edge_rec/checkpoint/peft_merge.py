@@ -16,7 +16,7 @@ from edge_rec.core.reading import read_json_object
 _REPEATABLE_STARTS = (True, False, "gaussian", "orthogonal", "eva", "pissa", "olora")
 """The others change the base model in a way that takes data or chance, and is not in the folder."""
 _TOLERANCE = 1e-2
-"""This is in nats. Rounding stays far below it, and a faulty merge far above."""
+"""The largest error allowed, in nats. Rounding stays far below it, and a faulty merge far above."""
 _PROBE_TOKENS = 32
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 
 _LEAST_FREE_BYTES = 5 * 10**9
-"""This is room that is left for the checkpoints and GGUF files, which matter more."""
+"""The room that is left for the checkpoints and GGUF files, which matter more."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ class CheckpointTokenizer:
     def __init__(self, inner: PreTrainedTokenizerBase) -> None:
         self.inner = inner
         self.spaces_first_code = False
-        """This tells whether training put a space before an added token that starts a text."""
+        """Whether training put a space before an added token that starts a text."""
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

@@ -17,7 +17,7 @@ from edge_rec.scoring.torch_twin import Choices, TorchScorer
 
 
 class Positions(NamedTuple):
-    """These are the R positions of a batch after which an answer's token is scored."""
+    """The R positions of a batch after which an answer's token is scored."""
 
     counted: Tensor
     """(examples, length): true at those positions, in the layout of `as_tensors`."""
@@ -36,7 +36,7 @@ class Answers:
         self.forks = scorer.forks if isinstance(scorer, CatalogueScorer) else None
         self.paths, self.trie = self.forks.choices if self.forks else catalog.paths, scorer.trie
         self.tokens = np.unique(self.paths.tokens)
-        """These are the tokens that are scored anywhere."""
+        """The tokens that are scored anywhere."""
         self._nodes = np.zeros(len(catalog.paths.tokens), np.int64)
         """Each token of the catalogue's paths has its node here, or 0 if it is not scored."""
         self._nodes[self.forks.places if self.forks else ...] = self.trie.nodes_along(self.paths)

@@ -22,13 +22,13 @@ from edge_rec.distill.teachers.uncompressed import UncompressedTeacher
 _MOST_EPOCHS = 12
 _CHECKS = 256
 _RATE, _RATE_IF_LARGE = 0.03, 0.01
-"""This is the peak learning rate, as a share of each tensor's size."""
+"""The peak learning rate, as a share of each tensor's size."""
 _DIVERGENCE_FOR_FULL_RATE = 0.1
 """The steps' own noise adds about this much to an LLM's divergence at a position. So a student that
 starts nearer to its teacher gets a rate that is lower in proportion."""
 _LEAST_SHARE, _PROBES = 0.01, 32
 _STATE_WEIGHT = 4.0
-"""This was chosen on a small recommender. An LLM's states are left out of the loss."""
+"""The weight of the last states' error, chosen on a small recommender. An LLM's loss has none."""
 
 
 @torch.no_grad()

@@ -14,12 +14,12 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Example:
-    """This is a prompt with its answer. `labels` has the tokens that count, or IGNORED."""
+    """A prompt with its answer. `labels` has the tokens that count, or IGNORED."""
 
     tokens: list[int]
     labels: list[int]
     items: list[int] = field(default_factory=list)
-    """These are the catalogue numbers of the history and of the answer."""
+    """The catalogue numbers of the history and of the answer."""
 
 
 def _example(prompter: Prompter, prompt: Prompt, target: int, *, everywhere: bool) -> Example:

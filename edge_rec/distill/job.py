@@ -32,7 +32,7 @@ class TrainingJob:
     budget: TimeBudget
     resume: Resume
     share: float = 1.0
-    """It learns from this share of the users, since setting up more would use up its time."""
+    """The share of the users to learn from, if setting up all would use up the time."""
     fit: ScoringFit = ScoringFit()
 
     @cached_property

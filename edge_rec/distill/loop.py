@@ -34,20 +34,20 @@ _MOST_FOR_VALIDATION = 0.05
 
 @dataclass
 class TrainingState:
-    """This is how far training has come. Two runs at the same position carry on alike."""
+    """How far training has come. Two runs in the same state carry on alike."""
 
     epoch: int = 0
     step: int = 0
     epochs: float = 0.0
     done: float = 0.0
-    """This is the share of the schedule."""
+    """The share of the schedule that has passed."""
     seconds: float = 0.0
     checks: int = 0
-    """This tells how many batches of validation there is time for."""
+    """How many batches of validation there is time for."""
     check_seconds: float = 0.0
     chosen_epoch: float = 0.0
     validation_loss: float = math.inf
-    """This is the mean of the objective's validation loss, at the chosen epoch."""
+    """The mean of the objective's validation loss, at the chosen epoch."""
 
 
 def _rate(done: float) -> float:
@@ -95,7 +95,7 @@ class Trainer:
         self._best: dict[str, Tensor] = {}
         self._at = TrainingState()
         self.validation_batches: list[list[Example]] = []
-        """These are the batches that `fit` had time for."""
+        """The batches that `fit` had time for."""
 
     def fit(
         self,

@@ -12,7 +12,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 4
 _MOMENTUM = 0.9
 _ADAMW_STEP_SIZE = 0.2
-"""This is the RMS of a typical AdamW step. Matching it lets both share a learning rate."""
+"""The RMS of a typical AdamW step. Matching it lets both share a learning rate."""
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from edge_rec.prompts.catalog import TokenLists
 
 _RATE_IN, _RATE_OUT, _RATE_OWN = 3.0, 0.3, 3.0
-"""These are the parts' learning rates, as multiples of the recipe's. They scale the parameters."""
+"""The parts' learning rates, as multiples of the recipe's. They scale the parameters."""
 
 
 def token_features(table: Tensor, paths: TokenLists, tokens: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class NewTokens(nn.Module):
         self.map_out = nn.Parameter(torch.zeros(d, width))
         self.own = nn.Parameter(torch.zeros(2, count, width)) if own_rows else None
         self.text_shift = nn.Parameter(torch.zeros(width))
-        """This is taken from every old row of the head, to lower all text against the new tokens.
+        """Subtracted from every old row of the head, to lower all text against the new tokens.
 
         Adding it to the new rows would give the same model, but spend their bits when quantized.
         """

@@ -53,12 +53,12 @@ ModelCheck = Callable[[Sequence[tuple[Case, Line]]], bool]
 class EvaluatedModel:
     name: str
     make: Callable[..., Ranker]
-    """It takes the path of the model's file, if any, on the machine that serves it."""
+    """Starts the ranker, from the path of the model's file, if any, on the serving machine."""
     facts: ModelFacts
-    """These are its keys in the run's summary."""
+    """The model's keys in the run's summary."""
     path: Path | None = None
     memory: int = 0
-    """This is the least that one process needs to serve it."""
+    """The least memory that one process needs to serve the model."""
     server_bytes: int = 0
     """What `serve` needs beyond the process that is measured."""
     asked: str | None = None
@@ -66,7 +66,7 @@ class EvaluatedModel:
     answering: Answering | None = None
     """How a file answers, once the flags, its record and the defaults are resolved."""
     known: Container[str] | None = None
-    """These are a file's items, if the dataset has others."""
+    """A file's items, if the dataset has others."""
     answers: Mapping[str, int] | None = None
     """If a shared code or title is a hit, items that share one have the same number here."""
 

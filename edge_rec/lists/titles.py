@@ -16,7 +16,7 @@ BRACKETED_YEAR = re.compile(
     rf"[(\[](?:[^()\[\]]{{0,40}}[,;] ?|released (?:in )?)?({YEAR})年?"
     rf"(?: ?[-–] ?\d{{0,4}}|[,;] ?[^()\[\]]{{0,60}}| (?:film|movie|remake|version))?[)\]]"
 )
-"""It matches (1994), [1994], (2006–2007), (1994 film) and (Drama, 1994)."""
+"""Matches (1994), [1994], (2006–2007), (1994 film) and (Drama, 1994)."""
 ARTICLES = frozenset({"the", "a", "an"})
 MARKS = " \t*_`\"'“”„‘’«»《》〈〉「」『』"
 """Quotation marks and emphasis, which may stand around a title and are no part of it."""

@@ -17,7 +17,7 @@ def _none() -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class TokenLists:
-    """This holds many lists of token ids end to end: list i is tokens[starts[i]:starts[i+1]]."""
+    """Many lists of token ids end to end: list i is tokens[starts[i]:starts[i+1]]."""
 
     tokens: Ints
     starts: Ints
@@ -57,15 +57,15 @@ class Catalog:
     titles: Sequence[str]
     """A title is empty where the dataset has none."""
     paths: TokenLists
-    """This is what the model must write to answer with each item, terminator included."""
+    """What the model must write to answer with each item, terminator included."""
     popularity: Ints
-    """This is how often each item occurs in the training part."""
+    """How often each item occurs in the training part."""
     withdrawn: Ints = field(default_factory=_none)
-    """These items may stand in a history, but are never recommended."""
+    """The items that may stand in a history, but are never recommended."""
     added: Ints = field(default_factory=_none)
-    """These are the numbers of those that `update` added, which the model never saw."""
+    """The numbers of the items that `update` added, which the model never saw."""
     floors: Ints = field(default_factory=_none)
-    """This holds the least probability of each added code's last token, in thousandths."""
+    """The least probability of each added code's last token, in thousandths."""
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:

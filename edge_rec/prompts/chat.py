@@ -20,7 +20,7 @@ _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 @dataclass(frozen=True)
 class ChatFormat:
     source: str
-    """This is the template, in Jinja."""
+    """The template, in Jinja."""
     bos: str
     eos: str
 

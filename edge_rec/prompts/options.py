@@ -39,7 +39,7 @@ else:
 
 
 class PromptOptions(_SpecFields):
-    """This holds the fields of `PromptSpec`, each None unless it was asked for."""
+    """The fields of `PromptSpec`, each None unless it was asked for."""
 
     prompt_example: Annotated[
         str | None,

@@ -28,12 +28,12 @@ def prompt_text(messages: Messages, chat: ChatFormat | None) -> str:
 
 @dataclass(frozen=True)
 class OwnPrompts:
-    """This joins prompts from pieces that were tokenized once, so serving needs no tokenizer."""
+    """Joins prompts from pieces that were tokenized once, so serving needs no tokenizer."""
 
     chat: ChatFormat | None
     openings: dict[str, list[int]]
     pieces: dict[str, list[int]]
-    """These are the code tokens, and the texts between and after them."""
+    """The code tokens, and the texts between and after them."""
     longest: int
 
     @classmethod

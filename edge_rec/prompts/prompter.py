@@ -21,7 +21,7 @@ _LEAST_ROOM = 8
 
 @dataclass(frozen=True)
 class Pieces:
-    """This holds the token ids of a spec's fixed texts. `opening` includes any BOS token."""
+    """The token ids of a spec's fixed texts. `opening` includes any BOS token."""
 
     opening: list[int]
     separator: list[int]
@@ -33,9 +33,9 @@ class Pieces:
 class Prompt:
     tokens: list[int]
     items: list[int]
-    """These are the catalogue numbers of the items that it holds."""
+    """The catalogue numbers of the prompt's items."""
     dropped: int
-    """This is how many of the spec's `history` items did not fit."""
+    """How many of the spec's `history` items did not fit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +44,11 @@ class Prompter:
     pieces: Pieces
     catalog: Catalog
     context: int
-    """This is the most tokens that a prompt and its answer may take together."""
+    """The most tokens that a prompt and its answer may take together."""
     mentions: TokenLists | None = None
-    """These are the items in a history, if not simply their paths without the terminator."""
+    """The items in a history, if not simply their paths without the terminator."""
     first_mentions: TokenLists | None = None
-    """These are the items at the start of a history, if a leading space changes them."""
+    """The items at the start of a history, if a leading space changes them."""
 
     def __post_init__(self) -> None:
         if self._room >= min(_LEAST_ROOM, self._longest_mention):

@@ -38,7 +38,7 @@ class PromptSpec:
         int | None, Ge(1), _flag("Drop the oldest items until a prompt has at most this many.")
     ] = None
     own_codes: bool = False
-    """This is set if `train` made the codes. They then travel with the model, not the dataset."""
+    """Whether `train` made the codes. They then travel with the model, not the dataset."""
     titles: Annotated[
         bool, _flag("Show each history item's title after its atomic or semantic tokens.")
     ] = False

@@ -19,7 +19,7 @@ class Trie:
         listed[[] if withdrawn is None else withdrawn] = False
         span = int(paths.tokens.max()) + 1
         self.leaf = np.zeros(len(paths), np.int64)
-        """This is the node at which each item's path ends."""
+        """The node at which each item's path ends."""
         root = np.array([[-1], [-1], [listed.sum()]], np.int32)
         levels, walking, size = [root], np.arange(len(paths)), 1
         for depth in range(int(paths.lengths.max())):
@@ -33,7 +33,7 @@ class Trie:
         self.parent, self.token, self.below = np.concatenate(levels, axis=1)
         """`below` is how many items' paths pass through or end at each node."""
         self.ending = np.bincount(self.leaf[listed], minlength=size).astype(np.int32)
-        """This tells how many end there. Items with the same code or title share a node."""
+        """How many paths end at each node. Items with the same code or title share a node."""
         children = np.bincount(self.parent[1:], minlength=size).astype(np.int32)
         self._first_child = np.concatenate([[1], children]).cumsum(dtype=np.int32)
         self._by_leaf = listed.nonzero()[0][np.argsort(self.leaf[listed], kind="stable")]
@@ -46,7 +46,7 @@ class Trie:
         self._level_ends = np.cumsum([level.shape[1] for level in levels])
         by_depth = np.split(children > 0, self._level_ends[:-1])
         self.prefixes_by_depth = [int(level.sum()) for level in by_depth[1:]]
-        """This tells how many unfinished prefixes there are of each length, from 1."""
+        """How many unfinished prefixes there are of each length, from 1."""
 
     def depths(self, nodes: Ints) -> Ints:
         return self._level_ends.searchsorted(nodes, "right")
@@ -94,7 +94,7 @@ class Trie:
 
 
 class Allowed:
-    """This holds a trie's item counts, less the items that one request excludes."""
+    """A trie's item counts, less the items that one request excludes."""
 
     def __init__(self, trie: Trie, excluded: Sequence[int] = ()) -> None:
         self._trie = trie

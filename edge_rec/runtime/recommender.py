@@ -37,13 +37,13 @@ class Recommendations:
     """One answer. Iterating over it gives its items."""
 
     items: list[Recommendation]
-    """They come best first, and are fewer than `k` only if no more are allowed."""
+    """Best first. There are fewer than `k` only if no more are allowed."""
     unknown: list[str]
-    """These are the names, in the history or in either list, that are not in the catalogue."""
+    """The names, in the history or in either list, that are not in the catalogue."""
     fallback: bool
-    """This is set if no known item was in the history, so that these are the most popular."""
+    """Whether no known item was in the history, so that the items are the most popular."""
     dropped: int
-    """This tells how many of the history's recent items did not fit the prompt."""
+    """How many of the history's recent items did not fit the prompt."""
 
     def __iter__(self) -> Iterator[Recommendation]:
         return iter(self.items)
@@ -57,11 +57,11 @@ class Recommendations:
 
 @dataclass(frozen=True)
 class CachedNames:
-    """This holds names that come with every request, so that they are looked up only once."""
+    """Names that come with every request, so that they are looked up only once."""
 
     names: list[str]
     more: Names = ()
-    """These are a request's own names."""
+    """A request's own names."""
     resolved: list[tuple[NDArray[np.bool_], list[str]]] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[str | int]:

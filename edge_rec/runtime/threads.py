@@ -23,7 +23,7 @@ def worthwhile_threads(products: float) -> int:
 
 
 class IdleCores:
-    """This counts the process's cores that other programs have lately left alone."""
+    """Counts the process's cores that other programs have lately left alone."""
 
     def __init__(self) -> None:
         self._cores = usable_cores()

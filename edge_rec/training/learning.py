@@ -20,7 +20,7 @@ from edge_rec.training.repeat_fit import fit_repeat_term
 from edge_rec.training.small_model.stages import train_in_stages
 
 _REPEATS_SHARE = 0.05
-"""This share of the time is left for fitting the repeat term."""
+"""The share of the time that is left for fitting the repeat term."""
 _READING_SHARE = 0.5
 """The model reads validation cases for at most this share of that."""
 

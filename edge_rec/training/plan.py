@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _TITLE_TOKENS = 9
 _TEACHER_SHARE = 0.3
-"""This is the most of the time that a teacher may take, if it has to be trained first."""
+"""The largest share of the time that a teacher may take, if it has to be trained first."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class TrainingPlan:
     dataset: Dataset
     spec: PromptSpec
     recipe: Recipe | FineTuneRecipe
-    """It includes what the options say of its minutes and of LoRA."""
+    """The recipe, with the options' minutes and LoRA rank applied."""
     options: TrainOptions
     base: Checkpoint | None = None
     teacher: Checkpoint | None = None

@@ -28,7 +28,7 @@ from edge_rec.scoring.fit import ScoringFit
 from edge_rec.training.recipe import FineTuneRecipe, Recipe
 
 _FINAL_VALIDATION_SHARE = 0.02
-"""This share of the time is for the last validation, over the whole vocabulary."""
+"""The share of the time for the last validation, over the whole vocabulary."""
 _UNTITLED_SHARE = 0.45
 """With titles, an item takes several times the tokens. So the model first learns without them."""
 _SAMPLE = 8

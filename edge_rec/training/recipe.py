@@ -12,11 +12,11 @@ from edge_rec.training.options import TrainOptions
 
 BUILT_IN = Path(__file__).with_name("recipes")
 LEAST_VOCABULARY = 260
-"""This is the bytes, the special tokens, and room for a merge."""
+"""Room for the bytes, the special tokens and one merge."""
 
 
 class RankerRecipe(Schedule):
-    """This is the first stage, which makes a teacher."""
+    """A recipe for the first stage, which makes a teacher."""
 
     width: int = Field(default=96, ge=2)
     batch_tokens: int = Field(default=2048, ge=1)
@@ -26,10 +26,10 @@ class RankerRecipe(Schedule):
 
 
 class Recipe(Schedule):
-    """This is a Llama to train from scratch."""
+    """A recipe for a Llama that is trained from scratch."""
 
     item_format: ItemFormat | None = None
-    """This is the format to use unless another is asked for."""
+    """The format to use unless another is asked for."""
     minutes: float = Field(default=24, gt=0)
     layers: int = Field(default=2, ge=1)
     width: int = Field(default=256, ge=2)
@@ -67,7 +67,7 @@ class Recipe(Schedule):
 
 
 class FineTuneRecipe(Schedule):
-    """This is the fine-tuning of a pretrained model."""
+    """A recipe for fine-tuning a pretrained model."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     epochs: int = Field(default=3, ge=1)
@@ -80,7 +80,7 @@ class FineTuneRecipe(Schedule):
     lora_share: float = Field(default=1, gt=0, le=1)
     """LoRA is on this share of the blocks, the last ones. The backward pass stops at the first."""
     precision: Literal["float32", "bfloat16", "auto"] = "float32"
-    """It applies to the blocks' matmuls, and to the weights that LoRA leaves frozen."""
+    """The precision of the blocks' matmuls, and of the weights that LoRA leaves frozen."""
     teacher: bool = False
     """If set, it learns from the small model. Otherwise the target is the log's next token."""
     base_weight: float = Field(default=0, ge=0, lt=1)

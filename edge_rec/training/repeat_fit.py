@@ -31,7 +31,7 @@ from edge_rec.scoring.torch_twin import log_factors, terms_of
 
 _MOST_CASES, _MOST_HISTORY_ITEMS, _MOST_LOGITS = 4096, 500_000, 7 * 10**7
 _FEWEST_CASES = 32
-"""This many are read whatever the time, and fewer cannot lower the model's weight."""
+"""The cases that are read whatever the time. Fewer cannot lower the model's weight."""
 _CASES_AT_ONCE, _LOGITS_AT_ONCE = 64, 10**6
 _TOKENS_AT_ONCE = 1024
 _MODEL_WEIGHTS = (1.0, 0.6, 0.35, 0.2)
@@ -45,7 +45,7 @@ _ENOUGH_REPEATS = 2 * REPEAT_FEATURES
 
 
 class _Read(NamedTuple):
-    """These are the cases that were read, with the R forks on their first targets' paths."""
+    """The cases that were read, with the R forks on their first targets' paths."""
 
     histories: list[list[int]]
     targets: list[list[int]]
@@ -66,7 +66,7 @@ class _Choices(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """These are the log-probabilities of all the children of some forks, end to end."""
+    """The log-probabilities of all the children of some forks, end to end."""
 
     forks: slice
     scores: Floats

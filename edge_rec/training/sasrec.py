@@ -37,7 +37,7 @@ FAIR_LISTS = "sasrec-fair.jsonl"
 
 
 class SASRec(nn.Module):
-    """It has learned positions, causal attention, ReLU layers, and a tied head."""
+    """A transformer with learned positions, causal attention, ReLU layers, and a tied head."""
 
     def __init__(self, tokens: int, length: int, recipe: Recipe) -> None:
         super().__init__()

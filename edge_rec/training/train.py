@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 _MOST_ITEMS_A_SECOND = 5000
 """With more items a second than this on one thread, no stage could finish an epoch."""
 _FIRST_PASS_SHARE = 0.4
-"""This is the most that choosing the epochs may take, for --all-data."""
+"""The largest share of the time that choosing the epochs may take, for --all-data."""
 _KEYED_BY_EFFECT = {"recipe", "base", "teacher", "lora", "minutes", "epochs_from", "for_lists"}
 """In place of these options, the cache key has the recipe and the checkpoints that they lead to."""
 
@@ -207,7 +207,7 @@ def _chosen_on_validation(plan: TrainingPlan, resume: Resume) -> Checkpoint:
 
 
 def _trained_first(plan: TrainingPlan, name: str, resume: Resume) -> Checkpoint:
-    """It is kept with the unfinished work, so that a run that resumes has the same one."""
+    """Train a model into the unfinished work's folder, so that a resumed run has the same one."""
     folder = resume.place_for(f"{name}-{train_key(plan, with_minutes=False)[:12]}")
     if not folder.exists():
         train(plan, folder)

@@ -47,7 +47,7 @@ _LLAMA3_SCALINGS = [
     }
     for factor in (8.0, 32.0)
 ]
-"""These are Llama 3.1's and 3.2's. A file has only the frequencies that they lead to."""
+"""The RoPE scalings of Llama 3.1 and 3.2. A file has only the resulting frequencies."""
 
 
 def read_back_key(source: Path, dataset: Dataset, prompt: PromptOptions) -> str:

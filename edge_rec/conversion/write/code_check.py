@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _FEWEST_USERS, _MOST_USERS = 16, 128
 _STANDARD_ERRORS = 3.5
-"""This is high, because the lead is looked at again after every user."""
+"""The threshold is high, because the test is repeated after every user."""
 
 
 def check_codes(path: Path, prompter: Prompter, dataset: Dataset) -> None:

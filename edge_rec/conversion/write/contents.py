@@ -13,7 +13,7 @@ from edge_rec.runtime.files.bundle import Bundle
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """This is a tensor of the file, to be read only when its turn comes."""
+    """A tensor of the file, to be read only when its turn comes."""
 
     name: str
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class LazyTensor:
     as_is: int | None = None
     """If set, `load` gives rows of this type's bytes, to be copied. Otherwise it gives float32."""
     gram: Callable[[], Gram] | None = None
-    """This is set if its rounding is to be calibrated."""
+    """Returns the Gram matrix of the layer's inputs, if its rounding is calibrated."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _STATES_UNTIL = 0.4
 
 
 class KlDivergence(torch.autograd.Function):
-    """This computes KL(teacher ‖ student), whose gradient is the probabilities' difference.
+    """Computes KL(teacher ‖ student), whose gradient is the probabilities' difference.
 
     The logits are most of a step, so they are taken in parts that stay in the CPU's cache.
     """

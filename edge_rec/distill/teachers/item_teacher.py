@@ -22,7 +22,7 @@ from edge_rec.prompts.trie import ROOT
 from edge_rec.scoring.fit import ScoringFit
 
 _LEAST = 1e-10
-"""This is added to every item's probability, so that every prefix has a target."""
+"""Added to every item's probability, so that every prefix has a target."""
 _REPLACED_SHARE, _CANDIDATES, _SEQUENCES_AT_ONCE = 0.5, 16, 64
 _FOCUS = 0.3
 """A position counts by this power of its prefix's probability, since lists hold likely prefixes."""

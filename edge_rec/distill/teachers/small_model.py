@@ -44,7 +44,7 @@ class SmallModelTeacher(ItemTeacher):
         rows = torch.from_numpy(self._item_tokens).to(device)
         identity = torch.eye(checkpoint.config.hidden_size, device=device)
         self.table: Tensor = self._model.lm_head(identity).T[rows]
-        """These are the (items, width) rows of its head."""
+        """The (items, width) rows of the teacher's head."""
 
     @torch.no_grad()
     def item_probabilities(self, histories: Sequence[Sequence[int]]) -> Tensor:

@@ -9,7 +9,7 @@ from edge_rec.distill.examples import Example
 
 
 class Targets(NamedTuple):
-    """This is a distribution over S tokens at each of R positions of a batch."""
+    """A distribution over S tokens at each of R positions of a batch."""
 
     counted: Tensor
     """(examples, length): true at the R positions, laid out as `as_tensors` lays out the batch."""
@@ -18,7 +18,7 @@ class Targets(NamedTuple):
     probabilities: Tensor
     """(R, S): each row sums to its position's weight in the loss."""
     scored: Callable[[Tensor], Tensor] = lambda logits: logits
-    """This turns a student's (R, S) logits into those whose softmax should match the targets."""
+    """Turns a student's (R, S) logits into those whose softmax should match the targets."""
     states: Tensor | None = None
     """(R, width): the last hidden states, if the teacher is a language model."""
 

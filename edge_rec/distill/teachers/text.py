@@ -26,7 +26,7 @@ from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.prompter import Prompter
 
 USUAL_WEIGHTS = (1.0, 0.3, 0.01, 0.002, 0.1, 0.01)
-"""These weigh the terms in the order in which the text above names them."""
+"""The weights of the terms, in the order of the module's docstring."""
 _NEIGHBOURS = 12
 _RECENCY_FADING = 0.3
 _FITTING_SHARE, _RIVALS = 0.1, 100

@@ -32,7 +32,7 @@ class Completion(NamedTuple):
     """Whether the token limit ended it."""
     has_thoughts: bool
     prompt_tokens: int
-    """This is 0 if the server does not count them."""
+    """0 if the server does not count tokens."""
     served_by: str
 
 

@@ -17,7 +17,7 @@ class Preset:
     """A preset holds what a project's evaluation code does. The defaults are edge-rec's own."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
-    """These are defaults for the fields of `EvalProtocol`."""
+    """Defaults for the fields of `EvalProtocol`."""
     history: int | None = None
     hit: Literal["item", "answer"] = "item"
     """With `answer`, a code or a title takes one rank, and is a hit for every item that has it."""
@@ -26,9 +26,9 @@ class Preset:
     reranks: bool = False
     """If set, the prompt shows the candidates, and the model writes them in its order."""
     prompt_end: str | None = None
-    """These are the line breaks that end the prompt, which an example's file may have changed."""
+    """The line breaks that end the prompt, which an example's file may have changed."""
     terminator: str | None = None
-    """This is scored after a code. {eos} stands for the model's end-of-sequence token."""
+    """The text that is scored after a code. {eos} stands for the model's end-of-sequence token."""
 
 
 _TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))

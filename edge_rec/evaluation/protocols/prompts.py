@@ -23,7 +23,7 @@ from edge_rec.runtime.files.tokenizer import FileTokenizer
 log = logging.getLogger(__name__)
 
 _AROUND_A_TITLE, _AROUND_A_REQUEST = 12, 256
-"""These bound the tokens of a title's number and quotes, and those of a chat template."""
+"""Upper bounds on the tokens of a title's number and quotes, and on those of a chat template."""
 
 
 def with_example_read(

@@ -16,11 +16,11 @@ Logits = NDArray[np.float32]
 Scores = NDArray[np.floating]
 
 START = -1
-"""This is the parent of a sequence's first token."""
+"""The parent of a sequence's first token."""
 PREVIOUS = -2
 """As a parent, this means the token before, in the same call."""
 BATCH = 512
-"""This is the most tokens that go through the model at once."""
+"""The most tokens that go through the model at once."""
 _GROWTH_STEP = 256
 """llama.cpp rounds its cache up to a multiple of this."""
 _SMALLEST_PROBABILITY = 1e-30
@@ -40,7 +40,7 @@ class CacheFull(RuntimeError):
 
 
 class Outputs(NamedTuple):
-    """This holds what the model says after some tokens, each as (tokens, vocabulary)."""
+    """What the model says after some tokens, each as (tokens, vocabulary)."""
 
     logits: Logits
     probabilities: Logits | None = None
@@ -80,7 +80,7 @@ class Engine(ABC):
         """
         self.capacity, self._among = capacity, among
         self.cells = min(capacity.first_tokens or capacity.tokens, capacity.tokens)
-        """This is how many tokens the cache holds now."""
+        """How many tokens the cache holds now."""
         self._positions: list[int] = []
 
     def grow(self, tokens: int) -> None:

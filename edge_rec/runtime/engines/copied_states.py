@@ -20,7 +20,7 @@ SPARE_STATES = 3
 class _State(NamedTuple):
     sequence: int
     rereads: frozenset[tuple[int, int]]
-    """These are the number and the length of each reread run whose cells it holds."""
+    """The number and the length of each reread run whose cells the state holds."""
 
 
 class CopiedStates:
@@ -31,9 +31,9 @@ class CopiedStates:
         self._tokens, self._parents = list[int](), list[int]()
         self._states: dict[int, _State] = {}
         self._queued = set[int]()
-        """These nodes' states will exist once the queue is decoded."""
+        """The nodes whose states will exist once the queue is decoded."""
         self._awaited = Counter[int]()
-        """This counts the runs of the current call that are still to start from each node."""
+        """Counts the runs of the current call that are still to start from each node."""
         self._rereads = 0
 
     def forward(

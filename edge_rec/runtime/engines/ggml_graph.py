@@ -23,7 +23,7 @@ _DTYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
 class GraphShape(NamedTuple):
     tokens: int
     cells: int
-    """This is how many of the cache's first cells are attended over."""
+    """How many of the cache's first cells are attended over."""
     outputs: int
 
 
@@ -46,7 +46,7 @@ class Graph:
         self.graph = g.new_graph_custom(c, nodes, False)
         self._declared: dict[str, tuple[Pointer, type, int, int]] = {}
         self._products: dict[str, Pointer] = {}
-        """This holds the product of each stack of factors with its input."""
+        """The product of each stack of factors with its input."""
 
         tokens = self._input("tokens", shape.tokens)
         self._positions = self._input("positions", shape.tokens)

@@ -26,7 +26,7 @@ def _lend(memory: mmap.mmap, owned: ExitStack) -> tuple[Pointer, Pointer]:
 
 
 class GgmlWeights:
-    """This holds a file's tensors: repacked where this CPU has a faster kernel, else mapped.
+    """A file's tensors: repacked where this CPU has a faster kernel, else mapped.
 
     Right factors that share an input are stacked into one tensor, under the first one's name.
     """
@@ -48,7 +48,7 @@ class GgmlWeights:
         self.tensors: dict[str, Pointer] = {}
         self.repacked: list[str] = []
         self.stacked: dict[str, tuple[str, int, int]] = {}
-        """This maps each stacked factor to its stack's name, and its first row and rows in it."""
+        """Maps each stacked factor to its stack's name, and its first row and rows in it."""
         for name, parts in self._stack(stored).items():
             multiplied = name != "token_embd.weight" and parts[0].type != F32
             rows = head_tokens if name == "output.weight" else None
@@ -115,7 +115,7 @@ class GgmlWeights:
 
 
 class KvCache:
-    """This holds keys and values, each as (cells, kv_width) for every block.
+    """Keys and values, each as (cells, kv_width) for every block.
 
     Unless attention is `flash`, the values are stored transposed, as a matmul wants them.
     """
@@ -126,7 +126,7 @@ class KvCache:
         g = ggml()
         self.cells, self.flash = cells, flash
         self.row_starts = np.arange(layout.kv_width, dtype=np.int32) * cells
-        """This is where each channel of the transposed values starts."""
+        """Where each channel of the transposed values starts."""
         self.element_bytes = 4 if kind == F32 else 2
         context = new_context(2 * layout.blocks)
         owned.callback(g.free, context)

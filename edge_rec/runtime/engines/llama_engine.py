@@ -65,7 +65,7 @@ class LlamaEngine(Engine):
             owned.callback(lib.llama_model_free, self.model)
             self._check_decoder(file)
             self._states = 0
-            """This is how many states a recurrent or hybrid model holds. Any other has none."""
+            """How many states a recurrent or hybrid model holds. Any other has none."""
             if lib.llama_model_is_recurrent(self.model) or lib.llama_model_is_hybrid(self.model):
                 self._states = min(min(beams, capacity.branches) + SPARE_STATES, MOST_BRANCHES)
                 self.cells = capacity.tokens

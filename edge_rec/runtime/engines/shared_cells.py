@@ -12,7 +12,7 @@ class SharedCells:
     def __init__(self, sequences: Sequences, positions: list[int]) -> None:
         self._sequences, self._positions = sequences, positions
         self._paths: dict[int, list[int]] = {}
-        """These are the nodes of each sequence in use, from the first token to its tip."""
+        """The nodes of each sequence in use, from the first token to its tip."""
 
     def _holder(self, node: int, paths: dict[int, list[int]]) -> int | None:
         """Return a sequence among `paths` that passes through `node`."""

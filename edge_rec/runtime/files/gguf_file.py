@@ -26,7 +26,7 @@ _NUMBERS |= {10: "u8", 11: "i8", 12: "f8"}
 class StoredTensor:
     type: int
     shape: tuple[int, ...]
-    """This is (rows, columns), as in torch. A vector is one row."""
+    """(rows, columns), as in torch. A vector is one row."""
     offset: int
     size: int
 
@@ -35,10 +35,10 @@ class StoredTensor:
 class GgufFile:
     path: Path
     metadata: dict[str, Any]
-    """It leaves out the tokenizer's tables, which are large, and which only llama.cpp reads."""
+    """All keys but the tokenizer's tables, which are large, and which only llama.cpp reads."""
     tensors: dict[str, StoredTensor]
     source: Path
-    """This is where its bytes are read: `path`, or a `PinnedFile`'s place."""
+    """Where the file's bytes are read: `path`, or a `PinnedFile`'s place."""
 
     def damaged(self, cause: str) -> UserError:
         return UserError(f"{self.path} is damaged: {cause}. Copy or convert it again.")
@@ -146,7 +146,7 @@ def is_gguf(path: Path) -> bool:
 
 
 class StoredKey(NamedTuple):
-    """This is a key as the gguf writer takes it. Strings are bytes: a token may be no UTF-8."""
+    """A key as the gguf writer takes it. Strings are bytes: a token may be no UTF-8."""
 
     value: Any
     type: int

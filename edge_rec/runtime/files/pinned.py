@@ -55,7 +55,7 @@ class PinnedFile:
                 copy.flush()
                 self._file, self.is_copy, name = copy, True, Path(str(copy.name))
         self.source = _DESCRIPTORS / str(self._file.fileno()) if by_descriptor else name
-        """This path opens the pinned file, on Linux even once that is renamed or removed."""
+        """The path that opens the pinned file, on Linux even once that is renamed or removed."""
         self._loaded = _state(os.fstat(self._file.fileno()))
 
     def check(self, *, reopening: bool = False) -> None:

@@ -24,7 +24,7 @@ from edge_rec.training.small_model.widened import WidenedRanker
 
 _MOST_REPEATED = 0.01
 _FIRST_SHARE = 0.4
-"""This is the most of the time that the ranker may take."""
+"""The largest share of the time that the ranker may take."""
 _SAMPLE = 64
 _SECOND = "Learning from the teacher"
 

@@ -37,7 +37,7 @@ _HISTORY_WEIGHT = 4.0
 _GAIN = 2.0
 _FIRST_SIZE = 0.5
 _STORED = 0.02
-"""This is the size at which a pair vector's entries are stored, which sets how fast they learn."""
+"""The size at which a pair vector's entries are stored, which sets how fast they learn."""
 _FIRST_TERM, _FIRST_TERM_WITHOUT_REPEATS = -0.5, -20.0
 
 

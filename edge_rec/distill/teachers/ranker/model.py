@@ -23,15 +23,15 @@ from edge_rec.distill.teachers.ranker.sampled_softmax import Batch, SampledSoftm
 from edge_rec.evaluation.baselines.similar import SparseMatrix
 
 _MASKED = -60.0
-"""This is the logit of an item that is out of the question."""
+"""The logit of an item that is masked out."""
 _LEVELS = 3
 _WORDS, _WORD_WEIGHT = 24, 2.0
 _INPUT_DROPOUT, _OUTPUT_DROPOUT = 2.0, 1.5
-"""These are multiples of the blocks' dropout. Nearly all the parameters are in the table."""
+"""Multiples of the blocks' dropout. Nearly all the parameters are in the table."""
 _AHEAD = (1.0, 0.5, 0.3, 0.18)
-"""These are the weights, as answers, of the next item and of those after it."""
+"""The weights, as answers, of the next item and of those after it."""
 _REVERSED = 0.4
-"""This is the share of sequences that is read backwards."""
+"""The share of sequences that is read backwards."""
 
 
 class Ranker(ItemModel):

@@ -10,12 +10,12 @@ import numpy as np
 from scipy import sparse
 
 _BY_GAP = (1.0, 0.5)
-"""These are the weights of the next item and of the one after it."""
+"""The weights of the next item and of the one after it."""
 _BACKWARDS = 0.7
 _BY_CHANCE = 1.0
-"""This is taken off every count, since one occurrence says nothing."""
+"""Subtracted from every count, since one occurrence says nothing."""
 _UNSEEN_COUNT = 5.0
-"""This is added to an item's total, so that the shares of a rare one are small."""
+"""Added to an item's total, so that the shares of a rare one are small."""
 
 
 def pair_shares(sequences: Sequence[Sequence[int]], size: int) -> sparse.csr_array:

@@ -22,7 +22,7 @@ _NEGATIVES = 1536
 
 @dataclass(frozen=True)
 class Batch:
-    """This holds B examples of length T, with R positions to learn from, scored on S tokens.
+    """Holds B examples of length T, with R positions to learn from, scored on S tokens.
 
     `tokens`, `labels` and `seen` hold places in `ids`.
     """
@@ -33,7 +33,7 @@ class Batch:
     """(S,): −log Q, to add to the logits."""
     tokens: Tensor
     labels: Tensor
-    """Both (B, T)."""
+    """`tokens` and `labels` are (B, T)."""
     counted: Tensor
     """(B, T): true at the R positions, which have a label and an item at or before them."""
     item_labels: Tensor
@@ -43,7 +43,7 @@ class Batch:
 
 
 class SampledSoftmax(nn.Module):
-    """This draws each step's tokens. It is a module, so that it follows its model to a device."""
+    """Draws each step's tokens. It is a module, so that it follows its model to a device."""
 
     item_tokens: Tensor
     is_item: Tensor

@@ -18,7 +18,7 @@ from edge_rec.prompts.catalog import Ints
 from edge_rec.prompts.prompter import Prompter
 
 _PAIRS = 1.2
-"""This is the weight of the last item's pairs, where the ranker has 1."""
+"""The weight of the last item's pairs, where the ranker has 1."""
 _FADING = 0.7
 """That weight is multiplied by this with each step back in the history."""
 
