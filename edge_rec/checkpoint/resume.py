@@ -68,12 +68,10 @@ class Resume:
         (self.folder / _MARKER).touch()
         return self.folder / name
 
-    def keep_file(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
-        with new_file(self.place_for(name)) as draft:
-            save_tensors(tensors, draft, **metadata)
-
     def save(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        self.keep_file(self._state.name, tensors, key=self._key, facts=json.dumps(facts))
+        replace_tensors(
+            tensors, self.place_for(self._state.name), key=self._key, facts=json.dumps(facts)
+        )
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -82,3 +80,8 @@ class Resume:
 def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
     flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     save_file(flat, path, metadata or None)
+
+
+def replace_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    with new_file(path) as draft:
+        save_tensors(tensors, draft, **metadata)

@@ -9,9 +9,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.checkpoint.resume import replace_tensors
 from edge_rec.core.reading import digest
-from edge_rec.core.writing import new_file
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +41,7 @@ class TensorCache:
         tensors = {name: tensor.contiguous() for name, tensor in compute().items()}
         size = sum(tensor.nbytes for tensor in tensors.values())
         if shutil.disk_usage(self.folder).free > min(100 * size, size + _LEAST_FREE_BYTES):
-            with new_file(path) as draft:
-                save_tensors(tensors, draft)
+            replace_tensors(tensors, path)
         else:
             log.warning("The disk is nearly full, so variants repeat work that they could share.")
         return tensors

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from edge_rec.checkpoint.device import as_float64
-from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.checkpoint.resume import replace_tensors
 from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.compression.blocks import block_outputs
 from edge_rec.compression.calibration import Activations
@@ -22,7 +22,6 @@ from edge_rec.compression.kfac import LayerStatistics
 from edge_rec.compression.plan import CompressionJob
 from edge_rec.core import progress
 from edge_rec.core.families import LINEAR_GROUPS, LINEARS
-from edge_rec.core.writing import new_file
 from edge_rec.distill.answers import BatchScorer
 from edge_rec.distill.examples import IGNORED, as_tensors
 from edge_rec.distill.forward import autocast, learns_in_bfloat16
@@ -47,11 +46,6 @@ def measures_file(job: CompressionJob, index: int) -> Path:
     return job.work_file(f"measures {index}")
 
 
-def _write(tensors: Tensors, path: Path) -> None:
-    with new_file(path) as draft:
-        save_tensors(tensors, draft)
-
-
 def measure_blocks(job: CompressionJob) -> None:
     """Save each block's outputs and its measures, skipping the blocks that are already saved."""
     checkpoint, blocks = job.checkpoint, job.checkpoint.config.num_hidden_layers
@@ -70,7 +64,7 @@ def measure_blocks(job: CompressionJob) -> None:
     with progress.task("Forward pass", blocks - done, "blocks", each_pass=1) as update:
         for index in range(done, blocks):
             stream.advance(checkpoint.block(index))
-            _write(stream.stored("dense"), outputs_file(job, index))
+            replace_tensors(stream.stored("dense"), outputs_file(job, index))
             update(index + 1 - done, "")
 
     left = next((n for n in range(blocks) if measures_file(job, n).exists()), blocks)
@@ -84,8 +78,8 @@ def measure_blocks(job: CompressionJob) -> None:
             after(index - 1)
             measures = _output_weights(stream, gradients.hidden)
             measures |= _pass_back(checkpoint.block(index), stream, gradients.hidden, bfloat16)
-            _write(gradients.stored("gradient"), job.work_file(f"gradients {index}"))
-            _write(measures, measures_file(job, index))
+            replace_tensors(gradients.stored("gradient"), job.work_file(f"gradients {index}"))
+            replace_tensors(measures, measures_file(job, index))
             job.work_file(f"gradients {index + 1}").unlink(missing_ok=True)
             update(left - index, "")
 

@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from edge_rec.checkpoint.checkpoint import TABLES
-from edge_rec.checkpoint.resume import save_tensors
+from edge_rec.checkpoint.resume import replace_tensors, save_tensors
 from edge_rec.compression.calibration import Activations
 from edge_rec.compression.plan import (
     BlockJob,
@@ -94,7 +93,7 @@ class Reduction:
             for index in range(done, count):
                 share = self._job.budget.share(1 / (count - index))
                 tensors = self._reduce(index, share).state_dict(prefix=f"model.layers.{index}.")
-                resume.keep_file(files[index].name, tensors, format="pt")
+                replace_tensors(tensors, resume.place_for(files[index].name), format="pt")
                 del tensors
                 hidden = {
                     k: h for n, stream in streams.items() for k, h in stream.stored(n).items()
@@ -117,9 +116,7 @@ class Reduction:
             index=index,
             budget=budget,
             block=checkpoint.block(index),
-            load_original=partial(checkpoint.block, index),
             ranks={name: rank for name, rank in ranks.items() if rank},
-            old_config=checkpoint.config,
             new_config=self.plan.config,
             dense=self._streams.get("dense"),
             compressed=self._streams.get("compressed"),

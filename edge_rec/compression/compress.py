@@ -79,6 +79,7 @@ def compress_key(
     )
 
 
+@computing()
 def compress(
     checkpoint: Checkpoint,
     dataset: Dataset,
@@ -94,27 +95,6 @@ def compress(
     budget, teacher = TimeBudget.of(options.training_minutes, started), teacher or checkpoint
     _check(checkpoint, out, options)
     check_teacher(teacher, checkpoint)
-    with computing():
-        return _compress(checkpoint, dataset, out, prompt, options, teacher, budget, tensor_cache)
-
-
-def samples_for(options: CompressOptions, prompter: Prompter, dataset: Dataset) -> list[Example]:
-    if not options.calibrates:
-        return []
-    least = _TOKENS_A_SAMPLE * options.calibration * options.traits.refines
-    return calibration_samples(prompter, dataset, options.calibration, options.seed, least)
-
-
-def _compress(
-    checkpoint: Checkpoint,
-    dataset: Dataset,
-    out: Path,
-    prompt: PromptOptions,
-    options: CompressOptions,
-    teacher: Checkpoint,
-    budget: TimeBudget,
-    tensor_cache: TensorCache,
-) -> dict[str, Any]:
     prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
     if samples := samples_for(options, prompter, dataset):
         _warn_if_few(samples, max(n for _, n in shapes.values()))
@@ -192,6 +172,13 @@ def _compress(
         metadata.write(folder)
     resume.clear()
     return {"checkpoint": str(out), "dataset": dataset.label, **record}
+
+
+def samples_for(options: CompressOptions, prompter: Prompter, dataset: Dataset) -> list[Example]:
+    if not options.calibrates:
+        return []
+    least = _TOKENS_A_SAMPLE * options.calibration * options.traits.refines
+    return calibration_samples(prompter, dataset, options.calibration, options.seed, least)
 
 
 def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:

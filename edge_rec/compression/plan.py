@@ -55,10 +55,10 @@ class BlockJob:
     index: int
     block: nn.Module
     """A step changes it in place, and one that calibrates moves `dense` past the original."""
-    load_original: Callable[[], nn.Module]
+
     ranks: dict[str, int]
     """The keys are the layers' names inside the block."""
-    old_config: Any
+
     new_config: Any
     dense: Activations | None
     compressed: Activations | None
@@ -69,6 +69,9 @@ class BlockJob:
     """This is the block's share of the time."""
     shared: Tensors = field(default_factory=dict)
     """A step may leave tensors here for a later one, such as Gram matrices."""
+
+    def load_original(self) -> nn.Module:
+        return self.whole.checkpoint.block(self.index)
 
 
 def linear_shapes(checkpoint: Checkpoint) -> Shapes:

@@ -6,13 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gguf import GGUFValue, GGUFValueType, LlamaFileType
-from numpy.typing import NDArray
 
 from edge_rec.conversion.options import ConvertOptions
 from edge_rec.conversion.quantize.ggml_types import quantized_among
-from edge_rec.conversion.quantize.rounding import dequantize
+from edge_rec.conversion.quantize.rounding import read_values
 from edge_rec.conversion.write.contents import Contents, LazyTensor
 from edge_rec.conversion.write.writer import write_file, write_gguf
 from edge_rec.core.cache_key import cache_key
@@ -105,16 +103,18 @@ def requantize(
             *(source, rounded),
         )
 
-    stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
-    return write_gguf(contents, dataset, out, options, stated if options.quant == "same" else None)
+    kept_type = _stated_type(file) if options.quant == "same" else None
+    return write_gguf(contents, dataset, out, options, kept_type)
 
 
-def rewrite(file: GgufFile, bundle: Bundle, out: Path) -> None:
-    """Write the file's tensors as they are, with another bundle."""
+def write_as_is(file: GgufFile, contents: Contents, out: Path, title: str) -> None:
+    """Write contents that came from `file`, with every tensor in the type that it has there."""
     kinds = {name: tensor.type for name, tensor in file.tensors.items()}
-    stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
-    contents = contents_of_file(file, bundle, as_is=True)
-    write_file(contents, kinds, stated, out, "Recording the row's settings")
+    write_file(contents, kinds, _stated_type(file), out, title)
+
+
+def _stated_type(file: GgufFile) -> int:
+    return file.get("general.file_type", int, LlamaFileType.GUESSED)
 
 
 def contents_of_file(file: GgufFile, bundle: Bundle, *, as_is: bool) -> Contents:
@@ -131,15 +131,8 @@ def contents_of_file(file: GgufFile, bundle: Bundle, *, as_is: bool) -> Contents
 
 def _plan(file: GgufFile, name: str, *, is_head: bool, as_is: bool) -> LazyTensor:
     stored = file.tensors[name]
-    kind = stored.type
     shape = stored.shape[1:] if stored.shape[0] == 1 else stored.shape
-
-    def raw() -> NDArray[np.uint8]:
-        return file.read(stored).reshape(*shape[:-1], -1)
-
-    def values() -> NDArray[np.float32]:
-        return dequantize(f"{file.path}: {name}", raw(), kind)
-
-    if as_is or not _MATRIX.fullmatch(name):
-        return LazyTensor(name, shape, raw, is_head, as_is=kind)
-    return LazyTensor(name, shape, values, is_head)
+    if not as_is and _MATRIX.fullmatch(name):
+        return LazyTensor(name, shape, lambda: read_values(file, name).reshape(shape), is_head)
+    rows = *shape[:-1], -1
+    return LazyTensor(name, shape, lambda: file.read(stored).reshape(rows), is_head, stored.type)

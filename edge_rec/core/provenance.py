@@ -98,10 +98,6 @@ def seen_sequences(provenance: Provenance) -> list[str]:
     return provenance.get("seen_sequences", trained)
 
 
-def having_seen(provenance: Provenance, sequences: str) -> Provenance:
-    return {**provenance, "seen_sequences": sorted({*seen_sequences(provenance), sequences})}
-
-
 def saw_other_sequences(provenance: Provenance, evaluated: str) -> bool:
     """Tell whether the model learned from another split, which may hold this one's targets."""
     return any(sequences != evaluated for sequences in seen_sequences(provenance))
@@ -109,9 +105,10 @@ def saw_other_sequences(provenance: Provenance, evaluated: str) -> bool:
 
 def having_learned_from(provenance: Provenance, teacher: Provenance) -> Provenance:
     """Add to a student's provenance all the data that its teacher has seen."""
-    for sequences in seen_sequences(teacher):
-        provenance = having_seen(provenance, sequences)
-    if latest := {*provenance.get("latest_items", ()), *teacher.get("latest_items", ())}:
-        provenance = {**provenance, "latest_items": sorted(latest)}
-    targets = {*provenance.get("trained_targets", ()), *teacher.get("trained_targets", ())}
-    return {**provenance, "trained_targets": sorted(targets)} if targets else provenance
+    merged = provenance.copy()
+    if seen := seen_sequences(teacher):
+        merged["seen_sequences"] = sorted({*seen_sequences(provenance), *seen})
+    for key in ("latest_items", "trained_targets"):
+        if both := {*provenance.get(key, ()), *teacher.get(key, ())}:
+            merged[key] = sorted(both)
+    return merged

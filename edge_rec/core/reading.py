@@ -127,8 +127,3 @@ def system_text(path: Path | str) -> str:
         return Path(path).read_text(errors="surrogateescape").strip()
     except OSError:
         return ""
-
-
-def read_names(path: Path) -> list[str]:
-    """Return the file's non-empty lines, stripped."""
-    return [name for line in read_text(path).split("\n") if (name := line.strip())]

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NotRequired
@@ -84,12 +84,10 @@ def is_dataset_file(name: str) -> bool:
     return name.lower().endswith(endings) and name[:2] != "._"
 
 
-@contextmanager
-def new_dataset(path: Path) -> Iterator[Path]:
-    """Yield a folder for `write_folder`, which takes the name `path` once it is complete."""
+def new_dataset(path: Path) -> AbstractContextManager[Path]:
+    """Open a folder for `write_folder`, which takes the name `path` once it is complete."""
     ours = (_ACCOUNT, _SEQUENCES, _CASES, ".item.json")
-    with new_folder(path, _ACCOUNT, lambda name: name.endswith(ours)) as folder:
-        yield folder
+    return new_folder(path, _ACCOUNT, lambda name: name.endswith(ours))
 
 
 def write_folder(dataset: Dataset, folder: Path, account: dict[str, Any]) -> None:

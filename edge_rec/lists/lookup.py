@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from edge_rec.core.errors import UserError
-from edge_rec.core.reading import read_names
+from edge_rec.core.reading import read_text
 from edge_rec.data.raw.ids import plain_id
 from edge_rec.data.text import clean
 from edge_rec.prompts.catalog import Catalog
@@ -67,7 +67,8 @@ class Lookup:
                     return numbers
             return []
 
-        found = {line: find_line(line) for line in read_names(path) if line.strip(",;\t\0\x1a ")}
+        lines = map(str.strip, read_text(path).split("\n"))
+        found = {line: find_line(line) for line in lines if line.strip(",;\t\0\x1a ")}
         unknown = [line for line, numbers in found.items() if not numbers]
         if unknown and len(unknown) == len(found):
             raise UserError(

@@ -8,9 +8,8 @@ from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from edge_rec.core.reading import digest, file_digest
-from edge_rec.core.writing import new_folder
 from edge_rec.evaluation.latency.timing import REQUESTS_FOR_A_P95
-from edge_rec.evaluation.runs.folder import SUMMARY, TIMING, USERS, read_summary
+from edge_rec.evaluation.runs.folder import SUMMARY, TIMING, USERS, new_run, read_summary
 from edge_rec.remote.device import Device
 from edge_rec.remote.ssh import DeviceError
 from edge_rec.report.compare import Comparison
@@ -50,7 +49,7 @@ def measure(
         for step in finished:
             if read_summary(runs / step.row)["model_sha256"] != digests[Path(step.model).name]:
                 raise DeviceError(f"Another study has replaced the runs on {device.host}.")
-            with new_folder(folder / step.output, SUMMARY, _RUN_FILES.__contains__) as draft:
+            with new_run(folder / step.output) as draft:
                 for file in filter(Path.exists, (runs / step.row / n for n in _RUN_FILES)):
                     shutil.copyfile(file, draft / file.name)
     return DeviceRuns(device.host, {step.row: folder / step.output for step in finished}, failed)

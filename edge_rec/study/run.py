@@ -37,7 +37,8 @@ def run_study(study: Study, out: Path, watch: Watcher) -> Comparison:
             executor.run()
         if others:
             add_spread(first.comparison, [other.comparison for other in others])
-        _deliver(first.comparison, out, out / "gguf", devices, first.recipe)
+        publish(first.comparison, out, out / "gguf", first.recipe)
+        ship(devices, first.comparison, out / "gguf", out)
         return first.comparison
 
 
@@ -121,16 +122,6 @@ def run_pack(
         measured = measure_rows(devices, evaluation, tracker, rebuild)
         failed = unbuilt | tracker.failed_rows
         comparison = compare(runs, budgets, failed, dataset=evaluation.dataset, devices=measured)
-        _deliver(comparison, out, pack, devices)
+        publish(comparison, out, pack)
+        ship(devices, comparison, pack, out)
         return comparison
-
-
-def _deliver(
-    comparison: Comparison,
-    out: Path,
-    models: Path,
-    devices: Sequence[Device],
-    recipe: str | None = None,
-) -> None:
-    publish(comparison, out, models, recipe)
-    ship(devices, comparison, models, out)

@@ -24,13 +24,13 @@ def copy_as_measured(source: Path, row: Row, out: Path) -> None:
     asked = {**EvalProtocol.of_run(row["protocol"]).to_record, "engine": row["engine"]}
     measured = bundle.answering_with(asked).settings
     spec = replace(bundle.prompter.spec, history=cast(int, row["prompt"]["history"]))
-    if spec == bundle.prompter.spec and measured == own.settings | {
-        "engine": engine_for(file, own)
-    }:
+    recorded = own.settings | {"engine": engine_for(file, own)}
+    if spec == bundle.prompter.spec and measured == recorded:
         shutil.copyfile(source, out)
         return
-    from edge_rec.conversion.requantize import rewrite  # It is slow to import.
+    # It is slow to import.
+    from edge_rec.conversion.requantize import contents_of_file, write_as_is
 
-    rewrite(
-        file, replace(bundle, prompter=replace(bundle.prompter, spec=spec), answering=measured), out
-    )
+    bundle = replace(bundle, prompter=replace(bundle.prompter, spec=spec), answering=measured)
+    contents = contents_of_file(file, bundle, as_is=True)
+    write_as_is(file, contents, out, "Recording the row's settings")

@@ -23,8 +23,7 @@ from edge_rec.checkpoint.resume import save_tensors
 from edge_rec.checkpoint.tensor_cache import Tensors
 from edge_rec.checkpoint.weights import HEAD
 from edge_rec.compression.calibration import DOWN, Activations
-from edge_rec.compression.plan import CompressionJob, CompressionPlan, linear_shapes
-from edge_rec.compression.ranks import parameters
+from edge_rec.compression.plan import CompressionJob, CompressionPlan, factored_plan
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
 
@@ -72,8 +71,7 @@ def ridge(inputs: Tensor, wanted: Tensor) -> Tensor:
 def plan(job: CompressionJob, _: CompressionPlan) -> CompressionPlan:
     count = kept_blocks(job.checkpoint.config.num_hidden_layers, job.options.keep)
     config = shallow_config(job.checkpoint, count)
-    shapes = linear_shapes(replace(job.checkpoint, config=config))
-    return CompressionPlan(config, {}, parameters(shapes, {}))
+    return factored_plan(replace(job.checkpoint, config=config), {})
 
 
 def reduce_model(job: CompressionJob, plan: CompressionPlan, folder: Path) -> CompressionPlan:

@@ -18,9 +18,8 @@ from edge_rec.compression.plan import (
     BlockJob,
     CompressionJob,
     CompressionPlan,
-    linear_shapes,
+    factored_plan,
 )
-from edge_rec.compression.ranks import parameters
 from edge_rec.compression.steps.refit_and_truncate import refits
 from edge_rec.core.errors import UserError
 
@@ -68,13 +67,13 @@ def narrowed_config(checkpoint: Checkpoint, keep: float, multiple: int) -> Any:
 
 def plan(job: CompressionJob, _: CompressionPlan) -> CompressionPlan:
     config = narrowed_config(job.checkpoint, job.options.keep, job.options.rank_multiple)
-    shapes = linear_shapes(replace(job.checkpoint, config=config))
-    return CompressionPlan(config, {}, parameters(shapes, {}))
+    return factored_plan(replace(job.checkpoint, config=config), {})
 
 
 def reduce_block(job: BlockJob) -> None:
     assert job.dense and job.compressed
-    original, block, before, after = job.load_original(), job.block, job.old_config, job.new_config
+    original, block = job.load_original(), job.block
+    before, after = job.whole.checkpoint.config, job.new_config
     counts = {
         "self_attn.o_proj": (before.num_key_value_heads, after.num_key_value_heads),
         "mlp.down_proj": (before.intermediate_size, after.intermediate_size),

@@ -16,6 +16,7 @@ from edge_rec.conversion.quantize.levels import (
 )
 from edge_rec.core.errors import UserError
 from edge_rec.runtime.bindings.ggml import ggml
+from edge_rec.runtime.files.gguf_file import GgufFile
 
 Matrix = NDArray[np.float32]
 Gram = NDArray[np.float64]
@@ -53,6 +54,13 @@ def dequantize(name: str, stored: NDArray[np.uint8], kind: int) -> Matrix:
         return quants.dequantize(stored, GGMLQuantizationType(kind))
     except (NotImplementedError, ValueError) as error:
         raise UserError(f"{name} is {type_name(kind)}, which cannot be read.") from error
+
+
+def read_values(file: GgufFile, name: str) -> Matrix:
+    """Return a file's tensor at float32. A vector is one row."""
+    tensor = file.tensors[name]
+    raw = file.read(tensor).reshape(*tensor.shape[:-1], -1)
+    return dequantize(f"{file.path}: {name}", raw, tensor.type)
 
 
 def gptq(name: str, values: Matrix, gram: Gram) -> NDArray[np.uint8]:

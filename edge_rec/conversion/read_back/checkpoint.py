@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from edge_rec.checkpoint.gemma import FULL, SLIDING
 from edge_rec.checkpoint.metadata import CheckpointMetadata, new_checkpoint
 from edge_rec.conversion.quantize.ggml_types import quantized_among
-from edge_rec.conversion.quantize.rounding import dequantize
+from edge_rec.conversion.quantize.rounding import read_values
 from edge_rec.conversion.read_back.layout import (
     compressible_layout,
     granite_multipliers,
@@ -95,10 +95,7 @@ def read_back(source: Path, dataset: Dataset, prompt: PromptOptions, out: Path) 
 
 
 def _values(file: GgufFile, name: str) -> torch.Tensor:
-    stored = file.tensors[name]
-    raw = file.read(stored)
-    values = dequantize(f"{file.path}: {name}", raw.reshape(stored.shape[0], -1), stored.type)
-    return torch.from_numpy(values).squeeze(0)
+    return torch.from_numpy(read_values(file, name)).squeeze(0)
 
 
 def _own_settings(file: GgufFile, layout: Layout, rope: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_rec.conversion.quantize.rounding import Matrix, dequantize
+from edge_rec.conversion.quantize.rounding import Matrix, read_values
 from edge_rec.runtime.files.gguf_file import GgufFile
 
 _MOST_STRETCH = 0.35
@@ -16,14 +16,16 @@ def head_rows(file: GgufFile, old: Matrix, means: Matrix, exposure: float) -> Ma
     good the item is, so all new rows get one length.
     """
     factored = "output.right" in file.tensors
-    basis = _values(file, "output.right") if factored else np.eye(old.shape[1], dtype=np.float32)
+    basis = (
+        read_values(file, "output.right") if factored else np.eye(old.shape[1], dtype=np.float32)
+    )
     middle = old.mean(0)
     spread, made = (old - middle) @ basis, (means - middle) @ basis
 
     # The small model of release 0.1 lowers seen items by their marks, which are the entries whose
     # sign its last norm flips. With its neighbours' marks, an item would be lowered for just the
     # users who have those. So it gets a random one, as they did.
-    marks = (_values(file, "output_norm.weight").ravel() < 0) & (
+    marks = (read_values(file, "output_norm.weight").ravel() < 0) & (
         "output.weight" not in file.tensors
     )
     made[:, marks] = 0
@@ -32,8 +34,3 @@ def head_rows(file: GgufFile, old: Matrix, means: Matrix, exposure: float) -> Ma
     own = np.random.default_rng(len(old)).normal(size=(len(made), marks.sum()))
     made[:, marks] = spread[:, marks].std(0) * own
     return middle + made @ np.linalg.pinv(basis)
-
-
-def _values(file: GgufFile, name: str) -> Matrix:
-    tensor = file.tensors[name]
-    return dequantize(name, file.read(tensor).reshape(*tensor.shape[:-1], -1), tensor.type)

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import LlamaFileType
 
-from edge_rec.conversion.requantize import contents_of_file
+from edge_rec.conversion.requantize import contents_of_file, write_as_is
 from edge_rec.conversion.update.exposure import choose_exposure
 from edge_rec.conversion.update.new_items import item_adder
 from edge_rec.conversion.update.options import UpdateOptions
 from edge_rec.conversion.write.contents import Contents
-from edge_rec.conversion.write.writer import write_file
 from edge_rec.core.errors import UserError
 from edge_rec.core.inputs import check_not_an_input, protect
 from edge_rec.core.provenance import with_origin
@@ -55,12 +53,11 @@ def update(
     withdrawn, unknown = _withdrawn(before, earlier, titles, new_titles, options)
     added = Dataset(str(options.items), {}, new_titles, descriptions)
     add = item_adder(contents, file, added, options.embedder)
-    kinds = {name: tensor.type for name, tensor in file.tensors.items()}
-    stated = file.get("general.file_type", int, LlamaFileType.GUESSED)
+
     with new_file(out) as draft:
 
         def write(changed: Contents) -> Path:
-            write_file(changed, kinds, stated, draft, f"Writing {out.name}")
+            write_as_is(file, changed, draft, f"Writing {out.name}")
             return draft
 
         exposure = options.exposure if new and bundle.prompter.spec.item_format != "title" else 0
