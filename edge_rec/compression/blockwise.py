@@ -10,12 +10,7 @@ from torch import nn
 from edge_rec.checkpoint.checkpoint import TABLES
 from edge_rec.checkpoint.resume import replace_tensors, save_tensors
 from edge_rec.compression.calibration import Activations
-from edge_rec.compression.plan import (
-    BlockJob,
-    CompressionJob,
-    CompressionPlan,
-    factored_plan,
-)
+from edge_rec.compression.plan import BlockJob, CompressionJob, CompressionPlan, factored_plan
 from edge_rec.compression.tables import factor_tables, table_rank
 from edge_rec.core import progress
 from edge_rec.core.families import LINEARS
@@ -66,9 +61,8 @@ class Reduction:
         self.plan.config.save_pretrained(folder)
         if not self.plan.ranks:
             homes = {n: files[-1 if n in rest else int(n.split(".")[2])] for n in checkpoint.shapes}
-            write_json(
-                folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes}
-            )
+            index = {"metadata": {}, "weight_map": homes}
+            write_json(folder / "model.safetensors.index.json", index)
         for block, name in zip(blocks, files, strict=False):
             deliver(block, folder / name)
 
@@ -76,20 +70,15 @@ class Reduction:
         """Compress each block that is not done yet, and return the files of all."""
         resume, streams, options = self._resume, self._streams, self._job.options
         if self._job.samples:
-            streams["dense"] = Activations(
-                self._job.samples, self._checkpoint, whole=not self._method.refines
-            )
+            whole = not self._method.refines
+            streams["dense"] = Activations(self._job.samples, self._checkpoint, whole=whole)
         if self._method.corrects_drift:
             streams["compressed"] = streams["dense"].fork()
         count = self._checkpoint.config.num_hidden_layers
         files = [resume.folder / f"block-{index:03}.safetensors" for index in range(count)]
         done = self._restore(files)
-        with progress.task(
-            f"Compressing by {options.method}",
-            count - done,
-            "blocks",
-            each_pass=self._share_of_a_pass,
-        ) as update:
+        title, each_pass = f"Compressing by {options.method}", self._share_of_a_pass
+        with progress.task(title, count - done, "blocks", each_pass=each_pass) as update:
             for index in range(done, count):
                 share = self._job.budget.share(1 / (count - index))
                 tensors = self._reduce(index, share).state_dict(prefix=f"model.layers.{index}.")
@@ -145,7 +134,6 @@ def weight_names(blocks: int, *, factored: bool) -> list[str]:
     Factors have names of their own: transformers would load them, with random dense layers.
     """
     if factored:
-        return [
-            f"factored-{part}.safetensors" for part in (*map("{:03}".format, range(blocks)), "rest")
-        ]
+        parts = [*(f"{block:03}" for block in range(blocks)), "rest"]
+        return [f"factored-{part}.safetensors" for part in parts]
     return [f"model-{n:05}-of-{blocks + 1:05}.safetensors" for n in range(1, blocks + 2)]

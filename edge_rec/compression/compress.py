@@ -26,19 +26,11 @@ from edge_rec.compression.blockwise import Reduction
 from edge_rec.compression.calibration import calibration_samples, labelled_for
 from edge_rec.compression.estimate import compression_estimate
 from edge_rec.compression.options import CompressOptions
-from edge_rec.compression.plan import (
-    CompressionJob,
-    CompressionPlan,
-    linear_shapes,
-)
+from edge_rec.compression.plan import CompressionJob, CompressionPlan, linear_shapes
 from edge_rec.compression.ranks import parameters
 from edge_rec.core.cache_key import cache_key
 from edge_rec.core.errors import UserError
-from edge_rec.core.provenance import (
-    CompressionRecord,
-    Provenance,
-    having_learned_from,
-)
+from edge_rec.core.provenance import CompressionRecord, Provenance, having_learned_from
 from edge_rec.core.time_budget import TimeBudget
 from edge_rec.data.dataset import Dataset
 from edge_rec.distill.answers import Answers
@@ -67,16 +59,9 @@ def compress_key(
     spec = spec_for(checkpoint, dataset, prompt)
     resolved = options.model_dump() | {"minutes": options.training_minutes}
     sequences = options.calibrates and dataset.sequences_digest
-    return cache_key(
-        "compress",
-        [resolved, spec.as_stored()],
-        [
-            checkpoint.digest,
-            fingerprint(dataset, spec),
-            sequences,
-            options.distills and (teacher or checkpoint).digest,
-        ],
-    )
+    imitated = options.distills and (teacher or checkpoint).digest
+    inputs = [checkpoint.digest, fingerprint(dataset, spec), sequences, imitated]
+    return cache_key("compress", [resolved, spec.as_stored()], inputs)
 
 
 @computing()
@@ -99,9 +84,8 @@ def compress(
     if samples := samples_for(options, prompter, dataset):
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     fitting = fitting_operations(checkpoint, prompter, dataset)
-    announce(
-        compression_estimate(checkpoint, samples, options).after(fitting), checkpoint.device, out
-    )
+    estimate = compression_estimate(checkpoint, samples, options).after(fitting)
+    announce(estimate, checkpoint.device, out)
     fit = scoring_fit(checkpoint, prompter, dataset)
     titles = prompter.spec.item_format == "title"
     answering = for_new_model({}, options.scoring, checkpoint.metadata.answering, titles=titles)
@@ -115,45 +99,27 @@ def compress(
         tensor_cache = TensorCache()
 
     with new_checkpoint(out) as folder:
-        job = CompressionJob(
-            checkpoint,
-            options,
-            samples,
-            answers,
-            tensor_cache,
-            resume,
-            budget.less_saving(checkpoint.parameters),
-        )
+        reducing = budget.less_saving(checkpoint.parameters)
+        job = CompressionJob(checkpoint, options, samples, answers, tensor_cache, resume, reducing)
         with torch.no_grad():
             reduction = Reduction(job)
             (closed_form := folder.parent / "closed-form").mkdir()
-            reduction.write(
-                closed_form, prompter, shutil.copyfile if options.distills else shutil.move
-            )
+            deliver = shutil.copyfile if options.distills else shutil.move
+            reduction.write(closed_form, prompter, deliver)
         plan, record = reduction.plan, _record(job, reduction.plan)
         provenance: Provenance = {**checkpoint.provenance, "compression": record}
         if samples:
             provenance = having_read(provenance, dataset)
         if options.distills:
             provenance = having_learned_from(provenance, teacher.provenance)
-        catalog = fingerprint(dataset, prompter.spec)
+        catalog, own_codes = fingerprint(dataset, prompter.spec), checkpoint.metadata.codes
         metadata = CheckpointMetadata(
-            prompter.spec,
-            catalog,
-            plan.ranks,
-            provenance,
-            checkpoint.metadata.codes,
-            fit,
-            answering.settings,
+            prompter.spec, catalog, plan.ranks, provenance, own_codes, fit, answering.settings
         )
         checkpoint.tokenizer.inner.save_pretrained(folder)
 
-        student = replace(
-            checkpoint,
-            config=plan.config,
-            weights=Weights(weight_files(closed_form)),
-            metadata=metadata,
-        )
+        weights = Weights(weight_files(closed_form))
+        student = replace(checkpoint, config=plan.config, weights=weights, metadata=metadata)
         budget = budget.less_saving(student.parameters)
         training = TrainingJob(
             prompter, dataset, options.seed, budget, resume.part("training"), fit=answers.scorer.fit
@@ -183,11 +149,8 @@ def samples_for(options: CompressOptions, prompter: Prompter, dataset: Dataset) 
 
 def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:
     earlier = job.checkpoint.provenance.get("compression")
-    before = (
-        earlier["dense_layer_parameters"]
-        if earlier
-        else parameters(linear_shapes(job.checkpoint), {})
-    )
+    given = parameters(linear_shapes(job.checkpoint), {})
+    before = earlier["dense_layer_parameters"] if earlier else given
     resolved = job.options.model_dump() | {"minutes": job.options.training_minutes}
     resolved["scoring"] = "catalogue" if job.answers.forks else "plain"
     record: CompressionRecord = {

@@ -86,9 +86,8 @@ def choose_ranks(shapes: Shapes, keep: float, multiple: int) -> dict[str, int]:
         return ranks[name] / ideal[name]
 
     while parameters(shapes, ranks) > budget:
-        ranks[max((name for name in ranks if ranks[name] > multiple), key=share_of_ideal)] -= (
-            multiple
-        )
+        lowered = max((name for name in ranks if ranks[name] > multiple), key=share_of_ideal)
+        ranks[lowered] -= multiple
     if multiple > 1:
         for name in sorted(ranks, key=share_of_ideal):
             raised = ranks | {name: ranks[name] + multiple}

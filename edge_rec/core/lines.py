@@ -48,9 +48,8 @@ def read_lines(path: Path, encoding: str | None, flag: str) -> Iterator[str]:
     try:
         with gzip.open(path) if zipped else path.open("rb") as stream:
             marked = json.detect_encoding(stream.read(4))
-        yield from _read_bounded(
-            path, encoding if encoding and marked == "utf-8" else marked, zipped
-        )
+        chosen = encoding if encoding and marked == "utf-8" else marked
+        yield from _read_bounded(path, chosen, zipped)
     except UnicodeDecodeError as error:
         remedy = f"save it as UTF-8, or name its encoding, such as cp1252, with {flag}"
         raise EncodingError(path, error, remedy) from error

@@ -56,8 +56,7 @@ def _firmware() -> int | None:
 
 
 def _voltage_alarm() -> bool | None:
-    monitors = (
-        m for m in SYSFS.glob("class/hwmon/hwmon*") if system_text(m / "name") == "rpi_volt"
-    )
+    every = SYSFS.glob("class/hwmon/hwmon*")
+    monitors = (monitor for monitor in every if system_text(monitor / "name") == "rpi_volt")
     alarms = (system_text(monitor / "in0_lcrit_alarm") for monitor in monitors)
     return next((alarm == "1" for alarm in alarms if alarm in ("0", "1")), None)

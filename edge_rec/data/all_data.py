@@ -23,9 +23,8 @@ def with_everything(dataset: Dataset) -> Dataset:
             *(dataset.held_out.by, dataset.label),
         )
     sequences = dict(dataset.sequences)
-    cases = (
-        chain(*(held_out(dataset, split) for split in _SAMPLED_TARGETS)) if dataset.held_out else ()
-    )
+    splits = _SAMPLED_TARGETS if dataset.held_out else ()
+    cases = chain(*(held_out(dataset, split) for split in splits))
     for (user, history), group in groupby(cases, lambda case: (case.user, case.history)):
         items = chain(history, *(case.targets for case in group))
         whole = tuple(item for item in items if item in dataset.occurring)
@@ -36,11 +35,8 @@ def with_everything(dataset: Dataset) -> Dataset:
             sequences[user] = whole
         elif own[: len(whole)] != whole:  # A given split's case need not go on from the sequence.
             sequences[f"{user}#{len(sequences)}"] = whole
-    cases_kept: dict[Split, tuple[Case, ...]] = {
-        "valid": tuple(held_out(dataset, "valid")),
-        "test": (),
-    }
-    return replace(dataset, sequences=sequences, held_out=HeldOut(ALL, cases_kept))
+    kept = HeldOut(ALL, {"valid": tuple(held_out(dataset, "valid")), "test": ()})
+    return replace(dataset, sequences=sequences, held_out=kept)
 
 
 def target_digest(case: Case) -> str:

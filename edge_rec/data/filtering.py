@@ -80,11 +80,8 @@ def select_rows(
 
     usable = len(rows) and np.bincount(log.users[rows]).max() >= MIN_ITEMS
     if not usable:
-        what = (
-            f"No user has the {MIN_ITEMS} items that a split needs"
-            if len(rows)
-            else "Nothing is left"
-        )
+        too_short = f"No user has the {MIN_ITEMS} items that a split needs"
+        what = too_short if len(rows) else "Nothing is left"
         raise UserError("\n".join([f"{what}, of {len(log.users):,} rows.", *advice]))
     if len(rows) + len(later) < _FEW_ROWS_SHARE * len(log.users):
         logger.warning("Only %s rows are left. %s", f"{len(rows):,}", " ".join(advice))
@@ -96,9 +93,8 @@ def _k_core(users: Ints, items: Ints, least_of_user: int, least_of_item: int) ->
     rows, kept = np.arange(len(users)), np.zeros(len(users), bool)
     while len(rows):
         who, what = users[rows], items[rows]
-        enough = (np.bincount(who)[who] >= least_of_user) & (
-            np.bincount(what)[what] >= least_of_item
-        )
+        enough = np.bincount(who)[who] >= least_of_user
+        enough &= np.bincount(what)[what] >= least_of_item
         if enough.all():
             break
         rows = rows[enough]
@@ -134,12 +130,8 @@ def as_dataset(name: str, log: Log, rows: Ints, later: Ints, hold_out: str) -> D
     starts = np.flatnonzero(np.diff(users, prepend=-1))
     ends = np.append(starts[1:], len(rows))
     ids = np.array(log.item_ids, object)[items].tolist()
-    sequences = {
-        log.user_ids[user]: tuple(ids[start:end])
-        for user, start, end in zip(
-            users[starts].tolist(), starts.tolist(), ends.tolist(), strict=True
-        )
-    }
+    spans = zip(users[starts].tolist(), starts.tolist(), ends.tolist(), strict=True)
+    sequences = {log.user_ids[user]: tuple(ids[start:end]) for user, start, end in spans}
     tied = None
     if log.times:
         last = ends[ends - starts >= MIN_ITEMS] - 1

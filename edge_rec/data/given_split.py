@@ -54,10 +54,8 @@ class GivenSplit:
                 validation.append((user, items, [target]))
         if not validation:
             raise UserError(f"No sequence of {train} has {MIN_ITEMS} items. Pass --valid.")
-        cases = HeldOut(
-            "random" if is_random else "given",
-            {"valid": numbered(validation), "test": numbered(testing)},
-        )
+        by = "random" if is_random else "given"
+        cases = HeldOut(by, {"valid": numbered(validation), "test": numbered(testing)})
         trained = {user: tuple(items) for user, items in sequences.items()}
         return Dataset(name, trained, codes=self.read.codes, held_out=cases)
 

@@ -22,15 +22,10 @@ def _count_sharing(values: Iterable[object]) -> int:
 
 def inspect(dataset: Dataset) -> dict[str, Any]:
     lengths = sorted(map(len, dataset.sequences.values()))
-    tested = (
-        [(case.history, case.targets) for case in dataset.held_out.cases["test"]]
-        if dataset.held_out
-        else [
-            (items[:-1], items[-1:])
-            for items in dataset.sequences.values()
-            if len(items) >= MIN_ITEMS
-        ]
-    )
+    if dataset.held_out:
+        tested = [(case.history, case.targets) for case in dataset.held_out.cases["test"]]
+    else:
+        tested = [(s[:-1], s[-1:]) for s in dataset.sequences.values() if len(s) >= MIN_ITEMS]
     targets = [target for _, own in tested for target in own]
     counts = training_counts(dataset)
     return {

@@ -189,10 +189,8 @@ def _read_cases(path: Path) -> HeldOut:
 
     if not all(stored[split] for split in _SPLITS):
         raise damaged(path, "a split is empty")
-    return HeldOut(
-        stored["by"],
-        {s: tuple(map(with_messages, numbered(cases(s)), stored[s])) for s in _SPLITS},
-    )
+    by_split = {s: tuple(map(with_messages, numbered(cases(s)), stored[s])) for s in _SPLITS}
+    return HeldOut(stored["by"], by_split)
 
 
 def _read_items(

@@ -29,11 +29,8 @@ class LogTitles:
         titles: dict[str, str] = {}
         agreeing = 0
         for (item, title), count in [] if self._given_up else self._counts.most_common():
-            if (
-                places[item] >= 0
-                and ids[places[item]] not in titles
-                and (text := field_text(title))
-            ):
+            is_untitled = places[item] >= 0 and ids[places[item]] not in titles
+            if is_untitled and (text := field_text(title)):
                 titles[ids[places[item]]], agreeing = text, agreeing + count - 1
         repeats = self._counts.total() - len(titles)
         return titles if self._named or agreeing > _AGREEMENT * repeats else {}

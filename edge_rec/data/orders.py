@@ -68,21 +68,18 @@ def by_last_order(log: Log, rows: Ints) -> tuple[Sequences, HeldOut]:
         for cases, back in ((test, 1), (valid, 2)):
             if len(orders) > back:
                 cases.append((user, _flatten(orders[:-back]), orders[-back]))
-    return sequences, _held_out(
-        "order", valid, test, "no user has three orders. Pass --hold-out item"
-    )
+    lacking = "no user has three orders. Pass --hold-out item"
+    return sequences, _held_out("order", valid, test, lacking)
 
 
 def by_date(log: Log, before: Ints, after: Ints, date: str) -> tuple[Sequences, HeldOut]:
     cut = cutoff_time(log, date)
     assert log.times and cut is not None
     times = log.times[0][before]
-    is_early = times < cut - _VALIDATION_SHARE * (
-        cut - np.quantile(times, _OUTLIER_SHARE, method="lower")
-    )
-    early, late, later = (
-        _orders_by_user(log, r) for r in (before[is_early], before[~is_early], after)
-    )
+    span = cut - np.quantile(times, _OUTLIER_SHARE, method="lower")
+    is_early = times < cut - _VALIDATION_SHARE * span
+    periods = before[is_early], before[~is_early], after
+    early, late, later = (_orders_by_user(log, rows) for rows in periods)
 
     def cases(
         targets: dict[str, _Orders], *past: dict[str, _Orders]

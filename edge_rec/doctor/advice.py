@@ -68,7 +68,6 @@ def _board_findings(firmware: int | None) -> list[Finding]:
         problem = "The supply's voltage has been too low since the boot, which slows the CPU."
         found.append(Finding(problem, "Use the board's own power supply, and a short cable."))
     elif bits & THROTTLED:
-        found.append(
-            Finding("The CPU has been throttled since the boot.", "Fit a fan or heatsink.")
-        )
+        problem = "The CPU has been throttled since the boot."
+        found.append(Finding(problem, "Fit a fan or heatsink."))
     return found

@@ -35,11 +35,8 @@ def examine() -> dict[str, Any]:
         "extras": [extra for extra, module in _EXTRAS.items() if importlib.util.find_spec(module)],
         **_build(),
     }
-    found = findings(facts)
-    return facts | {
-        "findings": [finding._asdict() for finding in found],
-        "ok": not any(finding.fatal for finding in found),
-    }
+    found = [finding._asdict() for finding in findings(facts)]
+    return facts | {"findings": found, "ok": not any(finding["fatal"] for finding in found)}
 
 
 def _build() -> dict[str, Any]:

@@ -39,10 +39,8 @@ def self_test(engine: EngineName) -> dict[str, Any]:
         return {"errors": {}, "fault": " ".join(done.stderr.split()[-40:])}
     errors = json.loads(done.stdout)
     wrong = [quant for quant, error in errors.items() if not error <= TOLERANCES[quant]]
-    return {
-        "errors": errors,
-        "fault": f"its scores are wrong at {', '.join(wrong)}" if wrong else None,
-    }
+    fault = f"its scores are wrong at {', '.join(wrong)}" if wrong else None
+    return {"errors": errors, "fault": fault}
 
 
 def largest_error(name: EngineName, quant: str, folder: Path) -> float:
@@ -52,16 +50,11 @@ def largest_error(name: EngineName, quant: str, folder: Path) -> float:
     expected += [log_probabilities(weights, [*_PROMPT, token])[-1] for token in _BRANCHES]
     steps = (_PROMPT, chain(len(_PROMPT), START)), (_BRANCHES, [len(_PROMPT) - 1] * len(_BRANCHES))
     serving = ServingOptions(engine=name)
+    found = []
     with closing(open_engine(read_gguf(path), Capacity(64, 8), serving)) as engine:
-        found = [
-            engine.extend(
-                tokens,
-                parents,
-                np.full(len(tokens), VOCABULARY),
-                np.tile(np.arange(VOCABULARY), len(tokens)),
-            )
-            for tokens, parents in steps
-        ]
+        for tokens, parents in steps:
+            every = np.tile(np.arange(VOCABULARY), len(tokens))
+            found.append(engine.extend(tokens, parents, np.full(len(tokens), VOCABULARY), every))
     return float(np.abs(np.concatenate(found) - np.concatenate(expected)).max())
 
 

@@ -69,9 +69,8 @@ class Device:
 
     def run(self, *arguments: str) -> dict[str, Any]:
         """Run a command of edge-rec's, show its progress, and return its JSON."""
-        return self._parsed(
-            self.connection.run(_COMMAND, self._code, *arguments, on_line=self._show)
-        )
+        output = self.connection.run(_COMMAND, self._code, *arguments, on_line=self._show)
+        return self._parsed(output)
 
     def send(self, files: Mapping[str, Path]) -> None:
         """Send those of the files, given by their SHA-256, that the device lacks."""

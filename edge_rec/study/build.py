@@ -88,9 +88,8 @@ class Builder:
                 named: dict[str, Any] = {"prompt": self.prompt, "options": step.options}
                 named["answering"] = self._answering(step)
                 key = requantize_key(source, self.dataset, **named)
-                self._cache.make(
-                    step.output, key, partial(requantize, source, self.dataset, **named)
-                )
+                action = partial(requantize, source, self.dataset, **named)
+                self._cache.make(step.output, key, action)
             case steps.Compress() | steps.Convert():
                 self._compress_or_convert(step)
 

@@ -33,9 +33,8 @@ def claimed(out: Path, study: Study | None) -> Iterator[None]:
     with locked(out):
         published = _published(out, study)
         for name in [SHIP, *[RECIPE] * bool(study and study.searches)]:
-            if (path := out / name).exists() and (
-                path.is_dir() or file_digest(path) != published.get(name)
-            ):
+            path = out / name
+            if path.is_dir() or (path.exists() and file_digest(path) != published.get(name)):
                 raise _in_the_way(path)
         _record(out, published, _data_of(study) if study else {})
         if (ship := out / SHIP).is_symlink():  # An earlier release linked to a file in gguf/.
@@ -94,13 +93,8 @@ def _published(out: Path, study: Study | None) -> dict[str, str]:
     if "steps" in _stored(out / "steps.json") or (not study and "verdict" in comparison):
         ours = {SHIP: (out / SHIP).is_symlink(), RECIPE: "search" in comparison}
         return {n: file_digest(out / n) for n in ours if ours[n] and (out / n).is_file()}
-    patterns = [
-        _RECORD,
-        _REPORT,
-        COMPARISON,
-        "devices/*/runs",
-        *(_BUILT + _BUILT_INSIDE if study else ()),
-    ]
+    patterns = [_RECORD, _REPORT, COMPARISON, "devices/*/runs"]
+    patterns += _BUILT + _BUILT_INSIDE if study else ()
     taken = [path for pattern in patterns for path in out.glob(pattern) if path.suffix != ".resume"]
     taken += [out / "data" / stem_of(name) for name in study.settings.logs[:1]] if study else []
     for path in filter(Path.exists, taken):

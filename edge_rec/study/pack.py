@@ -77,9 +77,8 @@ def write_pack(
 ) -> dict[str, Any]:
     """Write the steps that have not failed, with the files that they read, as a pack."""
     steps = [step for step in steps if step.row not in failed]
-    earlier = (
-        read_json_object(path / MANIFEST).get("sha256", {}) if (path / MANIFEST).is_file() else {}
-    )
+    manifest = path / MANIFEST
+    earlier = read_json_object(manifest).get("sha256", {}) if manifest.is_file() else {}
     with new_folder(path, MANIFEST, lambda name: name == MANIFEST or name in earlier) as folder:
         for file in more_files:
             shutil.copyfile(file, folder / file.name)
@@ -124,8 +123,5 @@ def read_pack(folder: Path) -> tuple[Evaluation, list[Evaluate], dict[str, str]]
     protocol = manifest.protocol if version >= 3 else manifest.protocol.replace(scoring="plain")
     if protocol.candidates_file:
         protocol = protocol.replace(candidates=folder / _CANDIDATES)
-    return (
-        Evaluation(folder, read_folder(folder), protocol, manifest.rounds),
-        steps,
-        manifest.failed,
-    )
+    evaluation = Evaluation(folder, read_folder(folder), protocol, manifest.rounds)
+    return evaluation, steps, manifest.failed

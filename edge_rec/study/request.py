@@ -97,10 +97,8 @@ def _source_of(request: Request) -> Path:
 
 def _is_model_or_dataset(folder: Path) -> bool:
     """Tell whether a folder is a checkpoint or a dataset, and no pack that lost its manifest."""
-    return folder.is_dir() and (
-        any(folder.glob("*config.json"))
-        or (bool(sequence_files(folder)) and not any(folder.glob("*.gguf")))
-    )
+    is_dataset = bool(sequence_files(folder)) and not any(folder.glob("*.gguf"))
+    return is_dataset or any(folder.glob("*config.json"))
 
 
 def _pack_finished(folder: Path, request: Request) -> dict[str, Any]:

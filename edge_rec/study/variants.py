@@ -73,10 +73,8 @@ def as_toml(variant: Variant) -> str:
     def pairs(*steps: Options | None) -> list[str]:
         keys: dict[str, object] = {}
         for options in filter(None, steps):
-            always = {"method", "keep", "quant"}
-            keys |= options.model_dump(include=always) | options.model_dump(
-                exclude={"seed"}, exclude_defaults=True
-            )
+            keys |= options.model_dump(include={"method", "keep", "quant"})
+            keys |= options.model_dump(exclude={"seed"}, exclude_defaults=True)
         return [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
 
     first = [f"first = {{ {', '.join(pairs(variant.first))} }}"] if variant.first else []
@@ -163,9 +161,8 @@ class VariantTable(_SweptOptions):
         for rounding in lists["rounding"]:
             if not any(applies(rounding, quant) for quant in lists["quant"]):
                 raise ValueError(f"the rounding {rounding!r} applies to none of these quants")
-        used = set[str]().union(
-            *(keys for c in self._combinations() for keys in _keys_in_effect(c))
-        )
+        in_effect = (keys for each in self._combinations() for keys in _keys_in_effect(each))
+        used = set[str]().union(*in_effect)
         unused = self.model_fields_set - used - {"method", "rounding", "first"}
         if unused and lists["method"] == ["dense"]:
             raise ValueError(f"{min(unused)} has no effect without a method, such as 'fisher'")
@@ -177,15 +174,10 @@ class VariantTable(_SweptOptions):
         """Yield each combination, with the settings that do not affect it at their defaults."""
         for values in self._combinations():
             values["seed"] = seed
-            compressing, converting = (
-                {k: values[k] for k in keys} for keys in _keys_in_effect(values)
-            )
+            compressing, converting = ({k: values[k] for k in ks} for ks in _keys_in_effect(values))
             compression = CompressOptions(**compressing) if compressing else None
-            yield Variant(
-                compression,
-                ConvertOptions(**converting),
-                self.first and self.first.replace(seed=seed),
-            )
+            first = self.first and self.first.replace(seed=seed)
+            yield Variant(compression, ConvertOptions(**converting), first)
 
 
 class VariantRecipe(Settings):

@@ -79,17 +79,13 @@ def reduce_model(job: CompressionJob, plan: CompressionPlan, folder: Path) -> Co
     shared = job.scored_cache.of(checkpoint.digest, [s.tokens for s in samples], "whole")
     start = Activations(samples, checkpoint)
     whole = shared.get(partial(_whole_pass, checkpoint, start.fork()))
-    options, choices = (
-        _choices(checkpoint, whole["effects"], plan.config.num_hidden_layers),
-        list[_Choice](),
-    )
+    options = _choices(checkpoint, whole["effects"], plan.config.num_hidden_layers)
+    states, each_pass, choices = whole["states"].to(checkpoint.device), 1 / len(options[0]), []
     with progress.task(
-        "Choosing the blocks", len(options), "choices", each_pass=1 / len(options[0])
+        "Choosing the blocks", len(options), "choices", each_pass=each_pass
     ) as update:
         for blocks in options:
-            choices.append(
-                _refit_blocks(job, start.fork(), blocks, whole["states"].to(checkpoint.device))
-            )
+            choices.append(_refit_blocks(job, start.fork(), blocks, states))
             update(len(choices), "")
     _, blocks, refitted = min(choices, key=lambda choice: choice.divergence)
     log.info("Kept the blocks %s.", ", ".join(map(str, blocks)))
@@ -100,9 +96,8 @@ def reduce_model(job: CompressionJob, plan: CompressionPlan, folder: Path) -> Co
             if int(parts[2]) not in blocks:
                 continue
             parts[2] = str(blocks.index(int(parts[2])))
-        tensors[".".join(parts)] = (
-            refitted[name] if name in refitted else checkpoint.weights.stored(name)
-        )
+        tensor = refitted[name] if name in refitted else checkpoint.weights.stored(name)
+        tensors[".".join(parts)] = tensor
     save_tensors(tensors, folder / "model.safetensors", format="pt")
     if checkpoint.family.is_gemma:  # A block keeps its window, whatever its new place.
         plan.config.layer_types = [checkpoint.config.layer_types[block] for block in blocks]
@@ -156,9 +151,8 @@ def _refit_blocks(
         own = norm(states)
         change = ridge(own[fitted], (norm(whole) - own)[fitted])
         found = own[held] + own[held] @ change.T
-        refitted = {
-            HEAD: head.get_parameter("weight") @ (torch.eye(len(change)).to(change) + change)
-        }
+        mapping = torch.eye(len(change)).to(change) + change
+        refitted = {HEAD: head.get_parameter("weight") @ mapping}
     elif checkpoint.family.is_gemma:  # A norm follows its last layer, so no linear fit applies.
         found, refitted = norm(states[held]), {}
     else:  # The last norm takes the size away, so each wanted state has that of the actual one.
@@ -168,8 +162,7 @@ def _refit_blocks(
         found = norm(states[held] + channels[held] @ change.T)
         name = f"model.layers.{blocks[-1]}.{DOWN}.weight"
         refitted = {name: checkpoint.weights[name] + change.cpu()}
-    own, wanted = (
-        stream.log_probabilities(head(x), job.answers, held) for x in (found, norm(whole[held]))
-    )
+    own = stream.log_probabilities(head(found), job.answers, held)
+    wanted = stream.log_probabilities(head(norm(whole[held])), job.answers, held)
     divergence = functional.kl_div(own, wanted, reduction="sum", log_target=True)
     return _Choice(divergence.item(), blocks, refitted)

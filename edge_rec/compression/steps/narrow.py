@@ -14,12 +14,7 @@ from torch import Tensor, nn
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.compression.blocks import set_weight
-from edge_rec.compression.plan import (
-    BlockJob,
-    CompressionJob,
-    CompressionPlan,
-    factored_plan,
-)
+from edge_rec.compression.plan import BlockJob, CompressionJob, CompressionPlan, factored_plan
 from edge_rec.compression.steps.refit_and_truncate import refits
 from edge_rec.core.errors import UserError
 
@@ -34,11 +29,8 @@ _FEEDERS = {
 def narrowed_config(checkpoint: Checkpoint, keep: float, multiple: int) -> Any:
     """Return the config with the most heads that leaves the feed-forward part 3/4 of its share."""
     config = copy.deepcopy(checkpoint.config)
-    width, channels, groups = (
-        config.hidden_size,
-        config.intermediate_size,
-        config.num_key_value_heads,
-    )
+    width, channels = config.hidden_size, config.intermediate_size
+    groups = config.num_key_value_heads
     queries = config.num_attention_heads // groups
     size = checkpoint.shapes["model.layers.0.self_attn.k_proj.weight"][0] // groups
     each_group, each_channel = 2 * (queries + 1) * size * width, 3 * width

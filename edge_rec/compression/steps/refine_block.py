@@ -103,11 +103,8 @@ def _error(
 @torch.enable_grad()
 def _train(block: nn.Module, steps: list[_Case], metric: Tensor, budget: TimeBudget) -> None:
     """The learning rate falls to 0 with the steps, or with the time if that runs out first."""
-    matrices = [
-        weight.requires_grad_()
-        for weight in block.requires_grad_(False).parameters()
-        if weight.ndim > 1
-    ]
+    weights = block.requires_grad_(False).parameters()
+    matrices = [weight.requires_grad_() for weight in weights if weight.ndim > 1]
     groups = [{"params": [weight], "size": weight.detach().std().item()} for weight in matrices]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
     generator = torch.Generator().manual_seed(0)

@@ -52,9 +52,8 @@ def reduce_block(job: BlockJob) -> None:
     original = job.load_original()
     for name, weight, gram in refits(original, job.block, job.dense, job.compressed):
         if name in job.ranks:
-            set_factors(
-                job.block, name, *truncate(weight, decompose(weight, gram), job.ranks[name])
-            )
+            factors = truncate(weight, decompose(weight, gram), job.ranks[name])
+            set_factors(job.block, name, *factors)
         else:
             set_weight(job.block, name, weight)
     job.dense.advance(original)

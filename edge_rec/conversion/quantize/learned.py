@@ -57,11 +57,8 @@ class StoredWeight(Weight):
     def __init__(self, values: Tensor, kind: GgmlType, shape: tuple[int, ...]) -> None:
         super().__init__(values)
         self._kind = kind
-        self._zeros = [
-            n
-            for size, own in zip(shape[::-1], values.shape[::-1], strict=True)
-            for n in (0, size - own)
-        ]
+        sizes = zip(shape[::-1], values.shape[::-1], strict=True)
+        self._zeros = [count for size, own in sizes for count in (0, size - own)]
 
     def forward(self) -> Tensor:
         values = super().forward()
@@ -70,18 +67,16 @@ class StoredWeight(Weight):
     @torch.no_grad()
     def stored(self) -> NDArray[Any]:
         values = functional.pad(self(), self._zeros)
-        return (
-            (values if self._kind == GgmlType.F32 else values.half()).cpu().numpy().view(np.uint8)
-        )
+        values = values if self._kind == GgmlType.F32 else values.half()
+        return values.cpu().numpy().view(np.uint8)
 
 
 class RoundedWeight(StoredWeight):
     def __init__(self, values: Tensor, kind: GgmlType, shape: tuple[int, ...]) -> None:
         super().__init__(values, kind, shape)
         self._shape = shape
-        self._first = torch.from_numpy(best_scales(kind, self._blocks(values).cpu().numpy())).to(
-            values.device
-        )
+        scales = best_scales(kind, self._blocks(values).cpu().numpy())
+        self._first = torch.from_numpy(scales).to(values.device)
         self._steps = (self.unit / self._first).where(self._first != 0, 0)
         self.gain = nn.Parameter(torch.zeros_like(self._first))
 
@@ -105,10 +100,8 @@ class RoundedWeight(StoredWeight):
 
     @torch.no_grad()
     def stored(self) -> NDArray[Any]:
-        scales, levels = self._scales(), self._levels()
-        return pack(self._kind, scales.cpu().numpy(), levels.cpu().numpy()).reshape(
-            self._shape[0], -1
-        )
+        scales, levels = self._scales().cpu().numpy(), self._levels().cpu().numpy()
+        return pack(self._kind, scales, levels).reshape(self._shape[0], -1)
 
 
 def with_learned_rounding(

@@ -10,9 +10,8 @@ from edge_rec.conversion.quantize.ggml_types import GgmlType, block_length
 from edge_rec.conversion.write.contents import LazyTensor
 
 TABLES = ("token_embd.weight", "output.weight")
-_FILE_TYPES = {kind.name.lower().partition("_")[2]: int(kind) for kind in LlamaFileType} | {
-    "q2_0": 41
-}
+_FILE_TYPES = {kind.name.lower().partition("_")[2]: int(kind) for kind in LlamaFileType}
+_FILE_TYPES["q2_0"] = 41
 
 _FALLBACKS = {
     GgmlType.Q2_0: GgmlType.Q4_0,

@@ -42,9 +42,8 @@ def choose_exposure(file: GgufFile, prompter: Prompter, write: Callable[[float],
 
     `write` writes the updated file at an exposure.
     """
-    if len(np.union1d(prompter.catalog.added, prompter.catalog.withdrawn)) == len(
-        prompter.catalog.ids
-    ):
+    catalog = prompter.catalog
+    if len(np.union1d(catalog.added, catalog.withdrawn)) == len(catalog.ids):
         return _HIGHEST
     samples = _sample_histories(file, prompter)
 
@@ -55,7 +54,7 @@ def choose_exposure(file: GgufFile, prompter: Prompter, write: Callable[[float],
                 for history, old in samples
             )
 
-    earlier = loss_of(file.path) if len(prompter.catalog.added) else 0
+    earlier = loss_of(file.path) if len(catalog.added) else 0
     allowed = max(_MOST_LOSS, earlier + _LEAST_FURTHER_LOSS)
     least = LEAST_EXPOSURE if prompter.spec.item_format == "atomic" else 0
     # Semantic exposures scale a probability, so their steps are geometric.

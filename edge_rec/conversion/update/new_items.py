@@ -92,9 +92,8 @@ def _with_coded_items(
     mentions = None
     if spec.titles:
         with FileTokenizer(file) as tokenizer:
-            mentions = TokenLists.of(
-                coded_mentions(spec, new, dict(zip(new.items, codes, strict=True)), tokenizer)
-            )
+            coded = dict(zip(new.items, codes, strict=True))
+            mentions = TokenLists.of(coded_mentions(spec, new, coded, tokenizer))
     titles, never = [new.titles[item] for item in new.items], np.zeros(len(codes), np.int64)
     catalog = Catalog(new.items, titles, TokenLists.of([code + end for code in codes]), never)
     return _joined(contents, replace(old, catalog=catalog, mentions=mentions), floor)
@@ -108,9 +107,8 @@ def _neighbours(catalog: Catalog, new: Dataset, file: GgufFile, embedder: str | 
         raise UserError(
             f"{file.path} holds no titles, so no item is like a new one. Use `train --base`."
         )
-    found = by_text(
-        [catalog.titles[n] for n in titled], [new.titles[item] for item in new.items], embedder
-    )
+    old = [catalog.titles[number] for number in titled]
+    found = by_text(old, [new.titles[item] for item in new.items], embedder)
     return found._replace(numbers=np.array(titled)[found.numbers])
 
 

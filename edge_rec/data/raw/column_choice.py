@@ -163,9 +163,8 @@ def _has_better_times(rival: LogFiles, files: LogFiles) -> bool:
         return False
     old, new = [key[here] for key in files.log.times], [key[there] for key in rival.log.times]
     lag = new[0] - old[0] if (old[0] % 86400 == 0).all() else old[0] - new[0]
-    same_day = (lag >= _DAY_IN_ANY_ZONE[0]) & (lag < _DAY_IN_ANY_ZONE[1]) | (
-        not files.log.are_dates
-    )
+    same_day = (lag >= _DAY_IN_ANY_ZONE[0]) & (lag < _DAY_IN_ANY_ZONE[1])
+    same_day |= not files.log.are_dates
     same_order = old[0][np.lexsort((old[0], new[0]))] == np.sort(old[0])
     added = files.missing["time"] - rival.missing["time"]
     is_better = added > 0 or (added == 0 and _distinct(*new) > _distinct(*old))

@@ -35,23 +35,17 @@ def midnight(day: str, language: str, order: str) -> int | None:
         order = "ymd" if len(numbers[0]) == 4 else "dmy"
     if not re.search(r"[^\W\d]", day):
         year = "%Y" if any(len(number) == 4 for number in numbers) else "%y"
-        found = by_format(
-            " ".join(numbers), " ".join(f"%{part}" for part in order).replace("%y", year)
-        )
+        pattern = " ".join(f"%{part}" for part in order).replace("%y", year)
+        found = by_format(" ".join(numbers), pattern)
         return int(found.timestamp()) if found else None
     # The hour shows whether the text hides a word for the afternoon.
-    if (
-        not (found := _parser(language, order).get_date_data(f"{day} 1:00").date_obj)
-        or found.hour != 1
-    ):
+    found = _parser(language, order).get_date_data(f"{day} 1:00").date_obj
+    if not found or found.hour != 1:
         return None
     parts = {"d": found.day, "m": found.month, "y": found.year % 100}
     expected = [parts[part] for part in order if len(numbers) == 3 or part != "m"]
-    return (
-        int(in_utc(found).timestamp()) - 3600
-        if expected == [int(n) % 100 for n in numbers]
-        else None
-    )
+    is_in_order = expected == [int(n) % 100 for n in numbers]
+    return int(in_utc(found).timestamp()) - 3600 if is_in_order else None
 
 
 def hour_in_utc(hour: str, rest: str) -> int | None:

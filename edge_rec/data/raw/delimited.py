@@ -142,10 +142,8 @@ def _records(path: Path, lines: Iterator[str], layout: _Layout) -> Iterator[tupl
                         "it. Close it, or remove the quotation mark."
                     ) from error
                 # Text goes on after a closing quote.
-                yield (
-                    number,
-                    [*map(unquoted, cells)] if len(cells) == width else _cells(line, delimiter),
-                )
+                is_whole = len(cells) == width
+                yield number, [*map(unquoted, cells)] if is_whole else _cells(line, delimiter)
 
 
 def _rows(path: Path, lines: Iterator[str], layout: _Layout, drops: DroppedRows) -> Rows:

@@ -63,9 +63,8 @@ def read_item_file(
     if own + is_named > max(others, default=0) or not max(counts.values()):
         return first
     best, *close = (name for name in found if 2 * counts[name] > max(counts.values()))
-    if all(found[n].texts == found[best].texts for n in close) and (
-        log_column or found[best] is first
-    ):
+    agree = all(found[name].texts == found[best].texts for name in close)
+    if agree and (log_column or found[best] is first):
         return found[best]
     shares = ", ".join(f"{name!r} holds {count:,}" for name, count in counts.items())
     raise UserError(

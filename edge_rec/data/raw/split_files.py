@@ -45,9 +45,8 @@ class SplitRows:
         roles = [*log_roles(options)[:3], Role("history", HISTORY_NAMES)]
         roles += [Role(name, (name,)) for name in _BESIDE_IDS]
         is_by_id = options.item_column or _has_columns(paths[-1], roles[:2], encoding)
-        if has_titles_alone := not is_by_id and _has_columns(
-            paths[-1], TITLE_CASE_ROLES[:2], encoding
-        ):
+        has_titles_alone = not is_by_id and _has_columns(paths[-1], TITLE_CASE_ROLES[:2], encoding)
+        if has_titles_alone:
             roles = TITLE_CASE_ROLES
         tables = {p: read_table(p, roles, encoding, "--encoding", guess_columns) for p in paths}
         self.drops, names = {p: t.drops for p, t in tables.items()}, tables[paths[-1]].columns

@@ -100,9 +100,8 @@ class TimeColumn:
     def finish(self) -> tuple[Ints, Ints]:
         """Return two sort keys for each row, the coarser first. A bad time gives UNREADABLE."""
         self._zones.check_unambiguous()
-        whole, nanos, kinds = (
-            np.array(a, np.int64) for a in (self._whole, self._nanos, self._kinds)
-        )
+        columns = self._whole, self._nanos, self._kinds
+        whole, nanos, kinds = (np.array(column, np.int64) for column in columns)
         if self._days:
             whole = self._with_days(whole, kinds)
         numeric = (kinds == _NUMBER_ROW) & (whole != UNREADABLE)
@@ -125,10 +124,8 @@ class TimeColumn:
     def _with_days(self, whole: Ints, kinds: Ints) -> Ints:
         """Add each row's day to its time, in the language and order that fit the most rows."""
         days, rows = list(self._days), (kinds >= 0).nonzero()[0]
-        counts, orders = (
-            np.bincount(kinds[rows]),
-            [self._order] if self._order else ["dmy", "mdy", "ymd"],
-        )
+        counts = np.bincount(kinds[rows])
+        orders = [self._order] if self._order else ["dmy", "mdy", "ymd"]
         readings = []
         for language, order in [] if self._format else product(dates.languages_of(days), orders):
             midnights = (dates.midnight(day, language, order) for day in days)
@@ -155,10 +152,8 @@ class TimeColumn:
 
         chosen = times(best)
         for rival in (rival for rival in rivals if (rival != best).any()):
-            if (
-                self._cut_by_date
-                or (times(rival).argsort(kind="stable") != chosen.argsort(kind="stable")).any()
-            ):
+            reorders = times(rival).argsort(kind="stable") != chosen.argsort(kind="stable")
+            if self._cut_by_date or reorders.any():
                 day = days[(rival != best).argmax()]
                 raise self._refusal(day, "can be read in two ways", ordering=True)
         return chosen

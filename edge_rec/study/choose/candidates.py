@@ -101,9 +101,8 @@ def candidate_space(
         trim_vocab=trim_vocab, drop_tokenizer=not prompter.spec.shows_text, seed=seed
     )
     provenance = having_read(dense.provenance, dataset)  # It takes room in every file.
-    contents = contents_of(
-        dense, Bundle(prompter, "", provenance, scoring_fit(dense, prompter, dataset))
-    )
+    fit = scoring_fit(dense, prompter, dataset)
+    contents = contents_of(dense, Bundle(prompter, "", provenance, fit))
     stored = as_stored(contents, common)
     rows = next(t.shape[0] for t in stored.tensors if t.name == TABLES[0])
     # One token an item makes short samples, so the refit needs more of them.
@@ -214,12 +213,7 @@ class CandidateSpace:
             for t in tensors
         }
         in_blocks = sum(time for name, time in times.items() if name.startswith("blk."))
-        return Candidate(
-            variant,
-            self._metadata_bytes
-            + _BYTES_OF_RECORDS
-            + sum(stored_bytes(kinds[t.name], t.shape) + _BYTES_PER_TENSOR for t in tensors),
-            sum(math.prod(tensor.shape) for tensor in tensors),
-            Work(in_blocks, times[gguf_name(head, self._dense.family)] + rows * _EACH_LOGIT),
-            losses,
-        )
+        work = Work(in_blocks, times[gguf_name(head, self._dense.family)] + rows * _EACH_LOGIT)
+        stored = sum(stored_bytes(kinds[t.name], t.shape) + _BYTES_PER_TENSOR for t in tensors)
+        size = self._metadata_bytes + _BYTES_OF_RECORDS + stored
+        return Candidate(variant, size, sum(math.prod(t.shape) for t in tensors), work, losses)

@@ -108,9 +108,8 @@ class Screening:
 
     def slowdown_of(self, device_runs: Path, files: Path) -> float:
         """Return a device's p95 over this machine's, for the fastest of `files` that it ran."""
-        rows = [
-            row_of(read_run(path.parent, brief=True)) for path in sorted(device_runs.rglob(SUMMARY))
-        ]
+        summaries = sorted(device_runs.rglob(SUMMARY))
+        rows = [row_of(read_run(path.parent, brief=True)) for path in summaries]
         timed = [row for row in rows if row.get("engine") == "ggml" and row["single_request"]]
         for row in sorted(timed, key=lambda row: row["latency_ms"]["p95"]):
             path = files / Path(row["model"]).name
