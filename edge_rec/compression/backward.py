@@ -28,7 +28,7 @@ from edge_rec.distill.forward import autocast, learns_in_bfloat16
 from edge_rec.distill.student import scored_rows
 
 ROWS_AT_ONCE = 128
-"""This many positions have their logits in memory together."""
+"""The positions whose logits are in memory together."""
 _SKIPPED_SHARE = 0.15
 """The smallest gradients pass a block by its residual stream alone. For titles, they are nearly
 half of the rows, and have 3% of the squared norm."""

@@ -22,20 +22,20 @@ _TIME_IN_BFLOAT16 = 0.5
 
 
 class ModelSize(NamedTuple):
-    """These are counts of numbers, for a checkpoint and its calibration samples."""
+    """Counts of numbers, for a checkpoint and its calibration samples."""
 
     layers: int
     block: float
     tables: int
     grams: int
-    """These are the entries that are summed in the Gram matrices of all blocks' inputs."""
+    """The entries that are summed in the Gram matrices of all blocks' inputs."""
     widest_gram: int
     tokens: int
     """The tokens that are computed. A batch reads its samples' shared opening once."""
     states: int
-    """These are the hidden states of all the samples, at one block."""
+    """The hidden states of all the samples, at one block."""
     activations: int
-    """These are what one batch keeps in one block."""
+    """The numbers that one batch keeps in one block."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, samples: list[Example]) -> "ModelSize":

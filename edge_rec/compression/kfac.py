@@ -22,19 +22,19 @@ from edge_rec.compression.lowrank import balance
 INPUT_SHRINKAGE, GRADIENT_SHRINKAGE = 0.01, 0.1
 """Each Gram matrix is moved towards its mean diagonal by this share."""
 _SAMPLED_ROWS = 160
-"""This many of a batch's rows are summed."""
+"""How many of a batch's rows are summed."""
 _TINY = 1e-30
 
 
 class Factors(NamedTuple):
-    """These are the leading components of a layer, with the most important first."""
+    """The leading components of a layer, with the most important first."""
 
     left: Tensor
     right: Tensor
     sigma: Tensor
-    """This is the RMS of each component's output. The columns of `left` have unit length."""
+    """The RMS of each component's output. The columns of `left` have unit length."""
     energy: Tensor
-    """These are all the σ² of RWS."""
+    """All the σ² of RWS."""
 
     def truncated(self, rank: int) -> tuple[Tensor, Tensor]:
         return balance(self.left[:, :rank], self.right[:rank], self.sigma[:rank])
@@ -47,7 +47,7 @@ def shrunk(gram: Tensor, share: float) -> Tensor:
 
 
 class LayerStatistics:
-    """This sums what `factors` needs of one layer, over the calibration tokens.
+    """Sums what `factors` needs of one layer, over the calibration tokens.
 
     A token's input counts by ‖g‖/‖x‖. So the tokens that no item's score depends on count little,
     and so does the first token, whose activations are huge.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 DAMPING = 1e-6
-"""This is λ as a share of the Gram matrix's mean diagonal. XXᵀ is often singular without it."""
+"""λ as a share of the Gram matrix's mean diagonal. XXᵀ is often singular without it."""
 _ROUNDING = 1e-13
-"""This share of its trace keeps WᵀW positive definite, whatever W's rank."""
+"""The share of WᵀW's trace that keeps it positive definite, whatever W's rank."""
 
 
 def damped(gram: Tensor) -> Tensor:

@@ -19,16 +19,16 @@ class Step:
     module: str
     calibrates: bool = False
     corrects_drift: bool = False
-    """It needs each block's inputs in the compressed model too."""
+    """Whether the step needs each block's inputs in the compressed model too."""
     makes_factors: bool = False
     distills: bool = False
     refines: bool = False
-    """It trains each block in turn, within --minutes if they are given."""
+    """Whether the step trains each block in turn, within --minutes if they are given."""
     default_minutes: float | None = None
     passes: float = 0
     gram_sets: int = 0
     decompositions: float = 0
-    """These give its cost: for each calibration token its passes through the dense layers and its
+    """The step's cost: for each calibration token its passes through the dense layers and its
     sets of input Gram matrices, and its float64 operations for each weight and unit of width."""
 
 

@@ -46,7 +46,7 @@ class CompressionPlan:
     ranks: dict[str, int]
     layer_parameters: int
     blocks: tuple[int, ...] = ()
-    """These blocks are kept. It is empty if none is dropped."""
+    """The blocks that are kept, or nothing if none is dropped."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ class BlockJob:
     new_config: Any
     dense: Activations | None
     compressed: Activations | None
-    """These are the block's inputs in each model, if the method needs them. The step that corrects
+    """The block's inputs in each model, if the method needs them. The step that corrects
     drift moves `compressed` past the changed block."""
     tensor_cache: TensorCache
     budget: TimeBudget
-    """This is the block's share of the time."""
+    """The block's share of the time."""
     shared: Tensors = field(default_factory=dict)
     """A step may leave tensors here for a later one, such as Gram matrices."""
 

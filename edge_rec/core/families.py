@@ -6,13 +6,13 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    """This is llama.cpp's name for it, which prefixes its GGUF keys."""
+    """llama.cpp's name for the family, which prefixes its GGUF keys."""
     rotates_pairs: bool
     """If set, RoPE turns neighbouring channels in the GGUF, where transformers turns halves."""
     normalises_heads: bool = False
-    """This tells whether each query and key head passes through an RMS norm."""
+    """Whether each query and key head passes through an RMS norm."""
     may_drop_heads: bool = True
-    """This tells whether llama.cpp loads it with heads that do not add up to the width."""
+    """Whether llama.cpp loads a model with heads that do not add up to the width."""
     unrotated_every: int | None = None
     """Each block of this many has no RoPE. No GGUF key says so: llama.cpp fixes it."""
     is_gemma: bool = False
@@ -43,7 +43,7 @@ LINEAR_GROUPS = (
     {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up"},
     {"mlp.down_proj": "ffn_down"},
 )
-"""These map a block's linear layers to GGUF names, in running order, grouped by input."""
+"""Maps a block's linear layers to GGUF names, in running order, grouped by input."""
 
 LINEARS = {name: gguf for group in LINEAR_GROUPS for name, gguf in group.items()}
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 Update = Callable[[float, str], None]
-"""It takes how much is done so far, and a short note such as the running metric."""
+"""Takes how much is done so far, and a short note such as the running metric."""
 
 Display = Callable[[str, float, str], AbstractContextManager[Update]]
 

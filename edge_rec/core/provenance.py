@@ -63,7 +63,7 @@ class Provenance(TypedDict, total=False):
     trained_targets: list[str]
     """With --all-data: a sample of the held-out targets that it learned, each as a short hash."""
     latest_items: list[str]
-    """How far it learned a sample of users' sequences. See evaluate/leakage.py."""
+    """How far it learned a sample of users' sequences. See evaluation/leakage.py."""
     training: TrainingRecord
     compression: CompressionRecord
     quant: str

@@ -1,1 +1,1 @@
-"""This package reads, writes and splits datasets."""
+"""Reads, writes and splits datasets."""

@@ -20,7 +20,7 @@ Split = Literal["test", "valid"]
 Messages = tuple[tuple[str, str], ...]
 """Each chat message is a role and a text."""
 UNREACHABLE = "video id "
-"""This begins a target that no code stands for. It counts as a miss, and is in no catalogue."""
+"""The prefix of a target that no code stands for. It counts as a miss, and is in no catalogue."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Case:
     candidates: tuple[str, ...] | None = None
     """When this is set, only these items may be recommended."""
     messages: Messages = ()
-    """These are the case's own prompt, if its test file gave it one."""
+    """The case's own prompt, if its test file gave it one."""
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -49,7 +49,7 @@ class Case:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """These cases are stored explicitly, instead of being cut from the end of each sequence."""
+    """Cases that are stored explicitly, instead of being cut from the end of each sequence."""
 
     by: str
     """The split was made by `order` or by a date, or it was `given`, perhaps as a `random` one."""
@@ -111,13 +111,13 @@ class Dataset:
     codes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     synthetic: bool = False
     tied_targets: int | None = None
-    """This many test targets have the time of the item before. Only `prepare` sees times."""
+    """How many test targets have the time of the item before. Only `prepare` sees times."""
     fetch_texts: Callable[[], "Dataset"] | None = None
-    """This is set while the titles are still to be downloaded."""
+    """Fetches the titles while they are still to be downloaded."""
     held_out: HeldOut | None = None
     """When this is set, `sequences` hold the training part alone."""
     index_given: bool = False
-    """This is set if the user named the file of `codes`, and so expects a model to use them."""
+    """Whether the user named the file of `codes`, and so expects a model to use them."""
 
     def with_texts(self, *, needed: bool = True) -> "Dataset":
         """Return the dataset with its titles and descriptions, downloading them if necessary."""

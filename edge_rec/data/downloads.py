@@ -33,7 +33,7 @@ BLOB_IDS = {
         "item": "1c214be3483fdd119f145a1f2f0d9e249d918f51",
     },
 }
-"""These are the files' hashes, as `git hash-object` gives them."""
+"""The files' hashes, as `git hash-object` gives them."""
 
 PAUSES = (1.0, 3.0)
 """A download waits this many seconds before each retry."""

@@ -11,7 +11,7 @@ MAX_LEAKED_SHARE = 0.05
 """Up to this share of the test rows are taken out of the earlier files. More is refused."""
 _NO_REPEATS = 0.01
 _MIN_CONTEXT = 3
-"""This many items before a target must match its history, if the history has that many."""
+"""How many items before a target must match its history, if the history has that many."""
 _DAY = 86400
 
 
@@ -24,11 +24,11 @@ class Row(NamedTuple):
 
 class Copies(NamedTuple):
     places: set[int]
-    """These rows of the earlier file are copies of held-out rows."""
+    """The rows of the earlier file that are copies of held-out rows."""
     copied: int
-    """This many held-out rows have a copy."""
+    """How many held-out rows have a copy."""
     usual_share: float = 0.0
-    """This share of the earlier file's rows are copies of each other."""
+    """The share of the earlier file's rows that are copies of each other."""
 
 
 class RepeatRates(NamedTuple):

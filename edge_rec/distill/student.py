@@ -31,7 +31,7 @@ def scored_rows(checkpoint: Checkpoint, prompter: Prompter, seed: int) -> Tensor
 
 
 class Weight(nn.Module):
-    """It is held in units of its own size, so that one learning rate suits every tensor."""
+    """A tensor that learns. It is held in units of its own size, so one rate suits all."""
 
     def __init__(self, values: Tensor) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class _Outputs(nn.Module):
 
 
 class FunctionalModel(nn.Module):
-    """This runs a checkpoint on some `rows` of its tables.
+    """Runs a checkpoint on some `rows` of its tables.
 
     `learner` returns the module that computes a tensor, or None if the tensor is frozen.
     """

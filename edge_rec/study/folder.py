@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 4
 COMPARISON, RECIPE, SHIP = "comparison.json", "recipe.toml", "ship.gguf"
 _REPORT, _RECORD = "report.html", "outputs.json"
-"""It marks the folder as one that `run` writes, and holds the hashes of what was published."""
+"""`_RECORD` marks the folder as `run`'s, and holds the hashes of what was published."""
 _BUILT = ("steps.json", "search.json", ".shared", "search", "all-data", "seed-[0-9]*")
 _BUILT_INSIDE = ("checkpoints/*", "gguf/*", "runs/*", "lists/sasrec*")
 

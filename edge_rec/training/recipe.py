@@ -22,7 +22,7 @@ class RankerRecipe(Schedule):
     batch_tokens: int = Field(default=2048, ge=1)
     dropout: float = Field(default=0.2, ge=0, lt=1)
     weights: list[Annotated[float, Field(gt=0)]] | None = Field(None, min_length=6, max_length=6)
-    """These weigh the terms of a teacher that reads titles. By default validation chooses them."""
+    """The weights of a text teacher's terms. By default validation chooses them."""
 
 
 class Recipe(Schedule):

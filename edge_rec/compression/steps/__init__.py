@@ -1,1 +1,1 @@
-"""The steps that compression methods are made of. `compress/methods.py` describes them."""
+"""The steps that compression methods are made of. `compression/methods.py` describes them."""

@@ -1,4 +1,4 @@
-"""This step is OD-LLM's progressive alignment.
+"""OD-LLM's progressive alignment.
 
 It refits each left factor to the inputs X′ that the layers compressed before it give. The right
 factors stay, so D = right · X′ serves both for the fit and for the layer's outputs after it.

@@ -1,4 +1,4 @@
-"""This step trains the compressed model to predict what its teacher does, within --minutes."""
+"""Trains the compressed model to predict what its teacher does, within --minutes."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This step drops whole blocks, and refits what is left to the whole model's last state.
+"""Drops whole blocks, and refits what is left to the whole model's last state.
 
 A few ways to choose the blocks are tried. Each is refitted on most of the calibration samples,
 and the one nearest to the whole model on the rest is kept.
@@ -30,9 +30,9 @@ from edge_rec.core.errors import UserError
 log = logging.getLogger(__name__)
 
 _RIDGE = 0.02
-"""This is a share of the Gram matrix's diagonal."""
+"""The ridge as a share of the Gram matrix's diagonal."""
 _HELD_OUT = 512
-"""This is the most positions on which the choices are compared."""
+"""The most positions on which the choices are compared."""
 
 
 class _Choice(NamedTuple):

@@ -1,4 +1,4 @@
-"""This step makes factors that are weighted by inputs and by gradients. See `kfac.py`.
+"""Makes factors that are weighted by inputs and by gradients. See `kfac.py`.
 
 The dropped energies of all layers estimate one loss, so ranks go where a parameter saves the most
 of it. That is one threshold on σ²/(m + n). A layer that factors would not shrink stays dense.

@@ -1,4 +1,4 @@
-"""This step gathers the Gram matrix of each layer's inputs in the dense model, for whitening."""
+"""Gathers the Gram matrix of each layer's inputs in the dense model, for whitening."""
 
 from edge_rec.compression.calibration import WHITENING_GRAMS
 from edge_rec.compression.plan import BlockJob

@@ -1,4 +1,4 @@
-"""This step drops feed-forward channels, and if need be attention heads. The model stays dense.
+"""Drops feed-forward channels, and if need be attention heads. The model stays dense.
 
 llama.cpp wants every block of one shape, so all are narrowed alike.
 """

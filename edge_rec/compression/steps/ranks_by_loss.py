@@ -1,4 +1,4 @@
-"""This step gives ranks to the layers where a parameter saves the most loss on the items' tokens.
+"""Gives ranks to the layers where a parameter saves the most loss on the items' tokens.
 
 Each layer alone is truncated once, and the change is followed to the model's output. The loss at
 other ranks is taken to be in proportion to the energy dropped. No gradient is needed, and one

@@ -1,4 +1,4 @@
-"""This step trains one block to give the dense model's outputs, from the compressed model's inputs.
+"""Trains one block to give the dense model's outputs, from the compressed model's inputs.
 
 So a block also makes up for the errors of those before it. A token's error e costs w · eᵀGe, where
 G is the Gram matrix of the gradients at the block's output. w is the norm of the token's own
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _EPOCHS, _MOST_EPOCHS = 3, 6
 """Without --minutes a block has the first. With them it has as many as fit, up to the second."""
 _RATE = 0.025
-"""This is the peak learning rate, as a share of each matrix's size."""
+"""The peak learning rate, as a share of each matrix's size."""
 _WARM_UP = 0.05
 _PASSES = 3
 """The progress display counts a block's training as this many passes."""

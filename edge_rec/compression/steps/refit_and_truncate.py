@@ -1,4 +1,4 @@
-"""This step fits each layer to the dense model's outputs, from the compressed model's inputs.
+"""Fits each layer to the dense model's outputs, from the compressed model's inputs.
 
 With X a layer's inputs in the dense model and X′ those in the compressed one,
 ‖WX − W′X′‖² = ‖(W̃ − W′)X′‖² + a constant, where W̃ is the least-squares fit of any rank. So the
@@ -19,7 +19,7 @@ from edge_rec.compression.plan import BlockJob
 from edge_rec.core.families import LINEAR_GROUPS
 
 RIDGE = 0.2
-"""This share of its own diagonal is added to X′X′ᵀ, so that noise is not fitted."""
+"""The share of X′X′ᵀ's diagonal that is added to it, so that noise is not fitted."""
 
 
 def refits(

@@ -1,4 +1,4 @@
-"""This step replaces each linear layer by the factors of its truncated SVD.
+"""Replaces each linear layer by the factors of its truncated SVD.
 
 With Gram matrices from an earlier step, it whitens the inputs first.
 """

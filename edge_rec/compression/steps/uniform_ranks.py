@@ -1,4 +1,4 @@
-"""This step lets every layer keep the same share of its parameters, as the paper does."""
+"""Lets every layer keep the same share of its parameters, as the paper does."""
 
 from edge_rec.compression.plan import CompressionJob, CompressionPlan, factored_plan, linear_shapes
 from edge_rec.compression.ranks import choose_ranks

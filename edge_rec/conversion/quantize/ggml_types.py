@@ -7,7 +7,7 @@ from edge_rec.runtime.bindings.ggml import ggml
 
 
 class GgmlType(IntEnum):
-    """These are those that edge-rec rounds to. A tensor that is copied may have any other."""
+    """The types that edge-rec rounds to. A tensor that is copied may have any other."""
 
     F32 = 0
     F16 = 1

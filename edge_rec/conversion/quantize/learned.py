@@ -28,12 +28,12 @@ from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.student import Weight
 
 _RATE = 0.5
-"""This share of the usual rate is used, since a step can move a weight by a whole level."""
+"""The share of the usual rate. It is low, since a step can move a weight by a whole level."""
 _SCALE_RATE = 0.3
 
 
 class _StraightThrough(torch.autograd.Function):
-    """This returns the rounded values, and passes their gradient to the latent ones too.
+    """Returns the rounded values, and passes their gradient to the latent ones too.
 
     Adam takes no notice of a gradient's size, so their units need not agree.
     """
@@ -52,7 +52,7 @@ def _as_f16(values: Tensor) -> Tensor:
 
 
 class StoredWeight(Weight):
-    """This is a weight of a floating-point type. `shape` is the file's, which may be padded."""
+    """A weight of a floating-point type. `shape` is the file's, which may be padded."""
 
     def __init__(self, values: Tensor, kind: GgmlType, shape: tuple[int, ...]) -> None:
         super().__init__(values)

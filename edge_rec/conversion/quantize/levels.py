@@ -10,7 +10,7 @@ from edge_rec.conversion.quantize.ggml_types import GgmlType
 Floats = NDArray[np.float32]
 
 _PEAK_FACTORS = (1.1, 1.0, 0.9, 0.8, 0.65, 0.5, -1.0, -0.8, -0.65, -0.5)
-"""These scales are tried, relative to the one that gives the largest weight the widest level."""
+"""The scales that are tried, relative to the one that gives the largest weight the widest level."""
 _BLOCKS_AT_ONCE = 4096
 _SHIFTS = np.array([0, 2, 4, 6], np.uint8)
 

@@ -20,10 +20,10 @@ from edge_rec.runtime.files.gguf_file import GgufFile
 
 Matrix = NDArray[np.float32]
 Gram = NDArray[np.float64]
-"""This is XXᵀ/tokens of a matrix's inputs."""
+"""XXᵀ/tokens of a matrix's inputs."""
 
 _DAMPING = 0.01
-"""This is a share of the mean diagonal, as in GPTQ."""
+"""The damping as a share of the mean diagonal, as in GPTQ."""
 _COLUMNS_AT_ONCE = 128
 _BLOCK, _BLOCK_BYTES = 32, 18
 

@@ -1,1 +1,1 @@
-"""This package reads logs and item files in the forms in which people have them."""
+"""Reads logs and item files in the forms in which people have them."""

@@ -24,7 +24,7 @@ _A_DATE = re.compile(
     r"(19|20)\d\d[01]\d[0-3]\d(T?\d{4,6})?\s*$|([89]|1\d)\d{8}(\d{3}){0,3}(\.\d+)?\s*$|"
     r"(?![\d.,]+$)(?=.{,60}$)(?=.*(?<!\d)(19|20)\d\d(?!\d)).*(?<!\d)\d\d?(?!\d))"
 )
-"""This matches 31.1.24, 5 May 24, 20240131, epoch times, and a short text with a year and a day."""
+"""Matches 31.1.24, 5 May 24, 20240131, epoch times, and a short text with a year and a day."""
 _A_NUMBER = re.compile(r"\s*\d+(\.0)?\s*$")
 _A_YEAR_OR_SERIAL_DAY = re.compile(r"\s*((199|20[0-3])\d(\.0)?|4\d{4}(\.\d+)?)\s*$")
 _YEAR_NAME = re.compile(r"year|yyyy|yr|jahr|ann[eé]e|año|^y$")

@@ -9,7 +9,7 @@ from operator import eq
 from edge_rec.core.errors import UserError, did_you_mean
 
 ID_NAME = re.compile(r"^id(?!l)|(id|no|nr|number|code|key|sku|asin|isbn\d*|ean|upc|phone)$")
-"""This finds the normalized names of columns of ids."""
+"""Finds the normalized names of columns of ids."""
 
 
 class MissingColumnError(UserError):
@@ -22,7 +22,7 @@ class Role:
 
     name: str
     usual: tuple[str, ...]
-    """These are its usual names, as `normalize_name` writes them. An earlier one wins."""
+    """The column's usual names, as `normalize_name` writes them. An earlier one wins."""
     chosen: str | int | None = None
     required: bool = False
 

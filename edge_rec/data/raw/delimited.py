@@ -31,7 +31,7 @@ class _Layout:
     delimiter: str
     quoted: bool
     skipped: int
-    """This many lines come before the first row of data."""
+    """How many lines come before the first row of data."""
     header: list[str]
     places: list[int | None]
 

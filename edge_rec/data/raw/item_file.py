@@ -22,12 +22,12 @@ _DESCRIPTIONS = ("description", "productdescription", "itemdescription", "genres
 class ItemFile:
     columns: dict[str, str | None]
     texts: dict[str, tuple[str, str]]
-    """It holds the title and the description of each item that was asked for and found."""
+    """The title and the description of each item that was asked for and found."""
     drops: DroppedRows
     example: str | None
-    """This is one of the file's ids, for error messages."""
+    """One of the file's ids, for error messages."""
     rivals: list[str]
-    """These other columns have the names of ids too."""
+    """The other columns that have the names of ids."""
 
 
 def _guess(delimiter: str, rows: list[list[str]]) -> list[int | None] | None:

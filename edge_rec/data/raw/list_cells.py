@@ -14,7 +14,7 @@ from edge_rec.data.text import parse_literal
 
 _SAMPLE_ROWS = 2000
 _BRACKETS = "[]"
-"""This stands for the separator of a column of printed lists, such as [3, 4] or {3,4}."""
+"""Stands for the separator of a column of printed lists, such as [3, 4] or {3,4}."""
 _PRINTED = re.compile(r"\s*(\[.*\]|\{.*\}|\(.*\))\s*", re.DOTALL)
 _LIST_NAME = re.compile(r"(s|list|seq|sequence|basket)$|^hist")
 _GROUPED_NUMBER = re.compile(r"\d{1,3}([, ]\d{3}){1,2}")

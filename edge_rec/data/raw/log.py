@@ -75,7 +75,7 @@ class LogFiles:
             for role in log_roles(options)[:3]
             if role.chosen is None
         }
-        """These other columns have names that would also suit a guessed role."""
+        """The other columns whose names would also suit a guessed role."""
         self.log = self._finish(timed=timed)
         self.columns |= {roles[n].name: taken[n] for n in (4, 7, 8, 9) if taken[n]}
         self.columns |= {"title": taken[5]} if self.log.titles else {}

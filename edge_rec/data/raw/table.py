@@ -20,7 +20,7 @@ class DroppedRows:
 
     counts: Counter[str] = field(default_factory=Counter)
     lines: dict[str, list[int]] = field(default_factory=dict)
-    """It holds the first line numbers of each kind of faulty row."""
+    """The first line numbers of each kind of faulty row."""
 
     values: dict[str, str] = field(default_factory=dict)
     """For some reasons, it holds a sentence on a faulty value and what to do if it is sound."""
@@ -49,12 +49,12 @@ class DroppedRows:
 class RawTable:
     format: str
     columns: list[str | None]
-    """These are the names of the columns that were taken for the roles."""
+    """The names of the columns that were taken for the roles."""
     rows: Rows
     drops: DroppedRows
     header: Sequence[str] = ()
     first_rows: Sequence[Sequence[Any]] = ()
-    """These have a value for every column of the header."""
+    """Rows with a value for every column of the header."""
     has_lists: bool = False
 
     def sample(self) -> dict[str, list[str]]:

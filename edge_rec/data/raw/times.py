@@ -39,7 +39,7 @@ class TimeColumn:
         self._cut_by_date = options.hold_out not in (None, "item", "order")
         self._zones = ZoneNames(source, options.time_zones)
         self._days: dict[str, int] = {}
-        """It maps each distinct text of a day to the number that stands for it in `_kinds`."""
+        """Maps each distinct text of a day to the number that stands for it in `_kinds`."""
         self._clock, self._hour = lru_cache(2**17)(self._time_of_day), cache(dates.hour_in_utc)
         self.are_dates = True
         """If this is false, the times are numbers such as counters, which sort as they are."""

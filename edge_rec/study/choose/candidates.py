@@ -77,7 +77,7 @@ class Work(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Candidate:
     variant: Variant
-    """It is built in closed form, and rounded to the nearest."""
+    """The variant as built in closed form, and rounded to the nearest."""
     file_bytes: int
     parameters: int
     work: Work
@@ -117,7 +117,7 @@ class CandidateSpace:
     _contents: Contents
     _compression: CompressOptions
     _conversion: ConvertOptions
-    """These two hold the options that all candidates share."""
+    """The options of both steps that all candidates share."""
     _rows: int
     """The number of tokens that a candidate keeps."""
     _metadata_bytes: int
