@@ -108,7 +108,8 @@ def having_learned_from(provenance: Provenance, teacher: Provenance) -> Provenan
     merged = provenance.copy()
     if seen := seen_sequences(teacher):
         merged["seen_sequences"] = sorted({*seen_sequences(provenance), *seen})
-    for key in ("latest_items", "trained_targets"):
-        if both := {*provenance.get(key, ()), *teacher.get(key, ())}:
-            merged[key] = sorted(both)
+    if latest := {*provenance.get("latest_items", ()), *teacher.get("latest_items", ())}:
+        merged["latest_items"] = sorted(latest)
+    if targets := {*provenance.get("trained_targets", ()), *teacher.get("trained_targets", ())}:
+        merged["trained_targets"] = sorted(targets)
     return merged
