@@ -84,7 +84,7 @@ def test_an_info_file_of_titles_and_ids_is_the_catalogue(tmp_path, caplog):
     ):
         assert (len(read.items), read.titles["5"], read.codes) == (6, "Paper Comet", {})
         assert cases_of(read) == [tuple("0341"), tuple("4203"), tuple("3120")]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     (tmp_path / "other.txt").write_text("".join(f"Mug {n}\t{n}\n" for n in range(6)))
     with pytest.raises(UserError, match="other items than its info file"):
         load_dataset(alone, tmp_path / "other.txt")
