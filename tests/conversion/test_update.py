@@ -242,24 +242,13 @@ def test_new_items_need_no_codes_to_be_missed(cli, base, earlier, dataset, tmp_p
     assert summary.json["unknown_items"]["items"] == 2
 
 
-def test_a_list_is_not_reused_once_a_title_has_changed(cli, titles_gguf, dataset, tmp_path):
-    flags = (
-        "--search",
-        "list",
-        "--list-tokens",
-        2,
-        "--users",
-        1,
-        "--threads",
-        1,
-        "--out",
-        tmp_path / "run",
-    )
+def test_a_written_list_is_of_the_files_own_titles(cli, titles_gguf, dataset, tmp_path):
+    flags = ("--search", "list", "--list-tokens", 2, "--users", 1, "--out", tmp_path / "run")
     renamed = replace(dataset, titles=dataset.titles | {"0": "Another name"})
     for n, each in enumerate((dataset, renamed)):
         done = cli("eval", titles_gguf, "--data", write_dataset(each, tmp_path / str(n)), *flags)
         assert done.status == 0, done.err
-    assert (tmp_path / "run/previous").is_dir()
+    assert "Up to date" in done.err and "Warning" in done.err
 
 
 @pytest.mark.parametrize("item_format", ["title", "atomic"])

@@ -50,9 +50,14 @@ def unshared(items, scores, model):
 
 def assert_same_lists(found, expected):
     """But for swaps between scores that are equal to the rounding of f32."""
+    drops_seen = json.loads(Path(found, "summary.json").read_text()).get("drops_seen")
     for new, old in zip(lines_of(found), lines_of(expected), strict=True):
         assert new.keys() >= old.keys()
         assert (new["user"], new["target"]) == (old["user"], old["target"])
+        if drops_seen:  # Beside a model with a repeat term, a baseline now gets that filter too.
+            kept = [item for item in old["items"] if item in new["items"]]
+            assert kept and kept == new["items"][: len(kept)]
+            continue
         if "scores" not in old:
             assert new["items"] == old["items"]
             continue
