@@ -98,7 +98,8 @@ def evaluate(
                     journal.finished["model_path"] = model_path
                     replace_json(out / SUMMARY, journal.finished)
                 return journal.finished
-            log.info("Resuming %s after %d of %d users.", out, known, len(cases))
+            if not grows:
+                log.info("Resuming %s after %d of %d users.", out, known, len(cases))
         # A list in text has to be written whole, whatever is wanted of it.
         lists = len(cases) if protocol.lists is None or protocol.writes_lists else protocol.lists
         whole = Job(cases[known:], protocol.exclude_seen, execution.batch, lists=lists - known)

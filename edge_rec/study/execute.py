@@ -106,6 +106,8 @@ class Executor:
             self._scored = [entry.row for entry in comparison.entries]
             if not (wanted := next_round(comparison, step)):
                 return
+            most = f"{max(wanted.values()):,}"
+            log.info("Adding users, up to %s, to the rows that the verdict is about.", most)
             for row in self.tracker.finished:
                 if row.row in wanted:
                     self.tracker.attempt(row, partial(self._evaluate, users=wanted[row.row]))
