@@ -108,7 +108,7 @@ def test_a_shipped_file_is_timed_with_the_scoring_asked_for(cli, quick, codes_gg
     monkeypatch.setattr(timing, "_interleave", lambda models, *_: started.extend(models) or exit(0))
     for flags in ((), ("--scoring", "catalogue")):
         cli("time", codes_gguf, *flags)
-    assert [model.evaluated.start.args[-2].scoring for model in started] == ["plain", "catalogue"]
+    assert [model.evaluated.answering.scoring for model in started] == ["plain", "catalogue"]
     run = ("time", codes_gguf.parent, "--data", "shop")
     assert cli(*run, "--scoring", "plain").refused("its own scoring")
 

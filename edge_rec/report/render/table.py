@@ -130,9 +130,13 @@ def retained_text(row: Row) -> str:
     return f"{share:.{digits}%} ±{100 * half_width:.{digits}f}"
 
 
-def _tells_nothing(row: Row) -> bool:
+def _half_width(row: Row) -> float:
     low, high = row.get("retained_ci") or (0, 1)
-    return (high - low) / 2 > _TELLS_NOTHING and row.get("judgement") not in ("better", "worse")
+    return (high - low) / 2
+
+
+def _tells_nothing(row: Row) -> bool:
+    return _half_width(row) > _TELLS_NOTHING and row.get("judgement") not in ("better", "worse")
 
 
 def _users(row: Row) -> int:
@@ -275,7 +279,10 @@ def table_of(
     if variants and all(map(_tells_nothing, variants)):
         telling, optional = "expected", [telling, *optional]
     main = [str(metric), telling, "users", "overlap", "size", "memory", "latency", "energy"]
-    main, optional = main + optional, ["memory"] * (budgets.memory is None) + optional
+    # Where a variant has too few users for its hits to tell much, that is wanted before memory.
+    is_rough = any(_half_width(row) > _WIDE for row in variants) and telling != "expected"
+    first = ["expected"] * is_rough + ["memory"] * (budgets.memory is None)
+    main, optional = main + ["expected"] * is_rough + optional, first + optional
     names = [
         printable(row["name"]).replace("\n", " ") + "°" * row.get("drops_seen", 0) for row in rows
     ]
