@@ -76,6 +76,9 @@ def measure_blocks(job: CompressionJob) -> None:
     with progress.task("Backward pass", left, "blocks", each_pass=1) as update:
         for index in reversed(range(left)):
             after(index - 1)
+            for gradient, states in zip(gradients.hidden, stream.hidden, strict=True):
+                # At a state of zeros, such as a padding row's, a norm's gradient hides all others.
+                gradient *= states.any(dim=1, keepdim=True)
             measures = _output_weights(stream, gradients.hidden)
             measures |= _pass_back(checkpoint.block(index), stream, gradients.hidden, bfloat16)
             replace_tensors(gradients.stored("gradient"), job.work_file(f"gradients {index}"))

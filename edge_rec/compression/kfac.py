@@ -68,6 +68,7 @@ class LayerStatistics:
         their squares add up. Only a sample of the rows is summed, since most gradients are small.
         """
         norms = at_output.norm(dim=1, dtype=counts.dtype) * counts.sqrt()
+        norms *= x.any(dim=1)  # No change of the weight reaches a token whose input is zero.
         rows, scales = sample_rows(norms, _SAMPLED_ROWS, self._generator)
         x, gradients = x[rows].to(scales), (at_output if at_input is None else at_input)[rows]
         sizes = x.norm(dim=1)
