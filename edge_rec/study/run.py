@@ -92,8 +92,8 @@ def _estimate(executors: Sequence["Executor"]) -> dict[str, Any]:
 def _announce(executors: Sequence["Executor"]) -> None:
     plan = executors[0].plan
     log.info(
-        "All the steps should take %s %s on this machine, with %s users for every row%s (--users).",
-        "up to" if plan.model.training or plan.evaluation.grows else "about",
+        "All the steps should take about %s on this machine, with %s users for every row%s "
+        "(--users).",
         *(amount_of_time(_estimate(executors)["seconds"]), f"{plan.users:,}"),
         " and more where they decide" * plan.evaluation.grows,
     )
