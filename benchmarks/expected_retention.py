@@ -2,8 +2,8 @@
 
     python benchmarks/expected_retention.py out/retention-instruments out/retention-games
 
-Each argument is a study's folder. The measured intervals are 95% ones, which hold together in each
-study. The measured figure is noisy too, so the last column says whether the two intervals meet.
+Each argument is a study's folder. The measured figure is noisy too, so the last column says whether
+the two intervals meet.
 """
 
 from pathlib import Path
