@@ -110,7 +110,7 @@ def test_a_shipped_file_is_timed_with_the_scoring_asked_for(cli, quick, codes_gg
         cli("time", codes_gguf, *flags)
     assert [model.evaluated.answering.scoring for model in started] == ["plain", "catalogue"]
     run = ("time", codes_gguf.parent, "--data", "shop")
-    assert cli(*run, "--scoring", "plain").refused("its own scoring")
+    assert cli(*run, "--scoring", "plain").refused("its own settings")
 
 
 def test_a_shared_machines_latency_meets_no_budget(cli, dataset, tmp_path):

@@ -36,7 +36,7 @@ def test_the_table_has_overlap_and_no_mean_over_other_users_than_the_first_rows(
     with (console := Console(width=80)).capture() as shown:
         console.print(comparison_view(decided, None, 80))
     rows = {line.split()[0]: line.split() for line in shown.get().splitlines()[2:11]}
-    assert rows["run"][1:5] == ["users", "NDCG@10", "retained", "overlap"]
+    assert rows["run"][1:6] == ["users", "NDCG@10", "retained", "expected", "overlap"]
     assert rows["dense-q4_0"][2] == f"{decided.rows[1]['metrics']['NDCG@10']:.4f}"
     assert rows["fisher-0.5-q8_0"][1] == "200" and rows["fisher-0.5-q8_0"][2].endswith("%")
     [ranges] = decided.table.chosen("expected range").columns
