@@ -275,14 +275,15 @@ def table_of(
     files = [row for row in rows if row.get("file_bytes")]
     variants = [row for row in files if "expected_retained" in row]
     telling = "retained" if any(row["metrics"][str(metric)] for row in files or rows) else "log p"
-    optional = [f"HR@{metric.k}"]
+    memory, hit_rate = ["memory"] if budgets.memory is None else [], f"HR@{metric.k}"
     if variants and all(map(_tells_nothing, variants)):
-        telling, optional = "expected", [telling, *optional]
+        telling, optional = "expected", [*memory, telling, hit_rate]
+    elif any(_half_width(row) > _WIDE for row in variants):
+        optional = ["expected", *memory, hit_rate]
+    else:
+        optional = [*memory, hit_rate]
     main = [str(metric), telling, "users", "overlap", "size", "memory", "latency", "energy"]
-    # Where a variant has too few users for its hits to tell much, that is wanted before memory.
-    is_rough = any(_half_width(row) > _WIDE for row in variants) and telling != "expected"
-    first = ["expected"] * is_rough + ["memory"] * (budgets.memory is None)
-    main, optional = main + ["expected"] * is_rough + optional, first + optional
+    main += [heading for heading in optional if heading not in main]
     names = [
         printable(row["name"]).replace("\n", " ") + "°" * row.get("drops_seen", 0) for row in rows
     ]
