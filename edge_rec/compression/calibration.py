@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,8 @@ from edge_rec.core.families import LINEAR_GROUPS
 from edge_rec.data.dataset import Dataset
 from edge_rec.data.split import SAMPLE_TOKENS, calibration_sequences
 from edge_rec.distill.answers import Answers, BatchScorer
-from edge_rec.distill.examples import IGNORED, Example, as_tensors, item_example
+from edge_rec.distill.examples import IGNORED, Example, as_tensors, item_example, list_example
+from edge_rec.prompts.catalog import Catalog
 from edge_rec.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)
@@ -34,25 +36,44 @@ WHITENING_GRAMS = FIRST_OF_GROUP | {DOWN: DOWN_OUTPUT}
 
 
 def calibration_samples(
-    prompter: Prompter, dataset: Dataset, count: int, seed: int, least_tokens: int = 0
+    prompter: Prompter,
+    dataset: Dataset,
+    count: int,
+    seed: int,
+    least_tokens: int = 0,
+    *,
+    list_length: int = 0,
 ) -> list[Example]:
     """Return prompts with their answers, of up to 200 tokens, from the training part alone.
 
-    If `count` samples hold fewer than `least_tokens`, more are taken.
+    If `count` samples hold fewer than `least_tokens`, more are taken. With a `list_length`, the
+    answer is a list of that many titles, and only the prompt is limited.
     """
     sequences = calibration_sequences(dataset, seed)
     if not sequences:
         raise UserError(f"No user of {dataset.label} has two training items to calibrate on.")
     if len(sequences) < count:
         log.warning("Only %d users can give a calibration sample, not %d.", len(sequences), count)
-    samples, tokens = list[Example](), 0
+    samples, tokens, rng = list[Example](), 0, np.random.default_rng(seed)
     for items in sequences:
         if len(samples) >= count and tokens >= least_tokens:
             break
         *history, answer = prompter.catalog.numbers(items)
-        samples.append(item_example(prompter, history, answer, SAMPLE_TOKENS))
+        if list_length:
+            listed = _filled_with_popular(prompter.catalog, [answer, history[-1]], list_length, rng)
+            samples.append(list_example(prompter, prompter.prompt(history, SAMPLE_TOKENS), listed))
+        else:
+            samples.append(item_example(prompter, history, answer, SAMPLE_TOKENS))
         tokens += len(samples[-1].tokens)
     return samples
+
+
+def _filled_with_popular(
+    catalog: Catalog, items: list[int], length: int, rng: np.random.Generator
+) -> list[int]:
+    """Return `items` and others, drawn by their squared counts, as top-K lists favour them."""
+    drawn = np.argsort(rng.exponential(size=len(catalog.ids)) / catalog.weights**2)[:length]
+    return [*dict.fromkeys(items + drawn.tolist())][:length]
 
 
 def labelled_for(answers: Answers, samples: list[Example]) -> list[Example]:

@@ -41,7 +41,8 @@ from edge_rec.evaluation.leakage import having_read
 from edge_rec.prompts.items import fingerprint
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
-from edge_rec.runtime.options import for_new_model
+from edge_rec.runtime.options import Answering, for_new_model
+from edge_rec.scoring.fit import ScoringFit
 
 log = logging.getLogger(__name__)
 
@@ -81,15 +82,16 @@ def compress(
     _check(checkpoint, out, options)
     check_teacher(teacher, checkpoint)
     prompter, shapes = prompter_for(checkpoint, dataset, prompt), linear_shapes(checkpoint)
-    if samples := samples_for(options, prompter, dataset):
+    titles = prompter.spec.item_format == "title"
+    answering = for_new_model({}, options.scoring, checkpoint.metadata.answering, titles=titles)
+    if samples := samples_for(options, prompter, dataset, answering):
         _warn_if_few(samples, max(n for _, n in shapes.values()))
     fitting = fitting_operations(checkpoint, prompter, dataset)
     estimate = compression_estimate(checkpoint, samples, options).after(fitting)
     announce(estimate, checkpoint.device, out)
     fit = scoring_fit(checkpoint, prompter, dataset)
-    titles = prompter.spec.item_format == "title"
-    answering = for_new_model({}, options.scoring, checkpoint.metadata.answering, titles=titles)
-    answers = Answers(prompter, fit.under(answering.scoring))
+    scored = ScoringFit() if answering.search == "list" else fit.under(answering.scoring)
+    answers = Answers(prompter, scored)  # A list in free text comes from the bare logits.
     samples = labelled_for(answers, samples)
     minutes = options.training_minutes
     # A resumed run may be given more time, or less.
@@ -140,11 +142,15 @@ def compress(
     return {"checkpoint": str(out), "dataset": dataset.label, **record}
 
 
-def samples_for(options: CompressOptions, prompter: Prompter, dataset: Dataset) -> list[Example]:
+def samples_for(
+    options: CompressOptions, prompter: Prompter, dataset: Dataset, answering: Answering
+) -> list[Example]:
+    """Return the samples of a model that answers in that way."""
     if not options.calibrates:
         return []
-    least = _TOKENS_A_SAMPLE * options.calibration * options.traits.refines
-    return calibration_samples(prompter, dataset, options.calibration, options.seed, least)
+    count, length = options.calibration, answering.k if answering.search == "list" else 0
+    least = _TOKENS_A_SAMPLE * count * options.traits.refines
+    return calibration_samples(prompter, dataset, count, options.seed, least, list_length=length)
 
 
 def _record(job: CompressionJob, plan: CompressionPlan) -> CompressionRecord:

@@ -40,6 +40,13 @@ def answer_example(prompter: Prompter, history: Sequence[int], target: int) -> E
     return _example(prompter, prompter.prompt(history), target, everywhere=False)
 
 
+def list_example(prompter: Prompter, prompt: Prompt, items: Iterable[int]) -> Example:
+    """Return an example whose answer has a title on each line, as far as the context allows."""
+    answer = [token for item in items for token in prompter.catalog.paths[item]]
+    answer = answer[: prompter.context - len(prompt.tokens)]
+    return Example(prompt.tokens + answer, [IGNORED] * len(prompt.tokens) + answer)
+
+
 def sequence_examples(
     prompter: Prompter, sequences: Iterable[Sequence[int]], rng: random.Random
 ) -> list[Example]:

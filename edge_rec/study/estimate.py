@@ -52,7 +52,7 @@ def seconds_of(step: Step, plan: Plan) -> float:
         case steps.Search():  # One finalist is then evaluated.
             return 60 * search_minutes(study, model) + plan.users * request
         case steps.Compress():
-            samples = samples_for(step.options, model.prompter, dataset)
+            samples = samples_for(step.options, model.prompter, dataset, model.answering)
             return compression_estimate(shape, samples, step.options).seconds(shape.device)
         case steps.Convert() if step.source != SMALL:
             return _conversion_estimate(step, plan).seconds(shape.device)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.checkpoint import Checkpoint
 from edge_rec.checkpoint.estimate import Estimate
-from edge_rec.distill.examples import IGNORED, Example
+from edge_rec.distill.examples import Example, list_example
 from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.loop import Trainer, TrainingState
 from edge_rec.distill.objectives.next_token import NextToken
@@ -65,10 +65,7 @@ class TeacherLists:
         items = items[np.argsort(-probabilities[items])]
         # A title is written once, however many items share it.
         _, firsts = np.unique(self._teacher.answers.trie.leaf[items], return_index=True)
-        paths, best = self._prompter.catalog.paths, items[np.sort(firsts)[: Answering.k]]
-        answer = [token for item in best for token in paths[item]]
-        answer = answer[: self._prompter.context - len(prompt.tokens)]
-        return Example(prompt.tokens + answer, [IGNORED] * len(prompt.tokens) + answer)
+        return list_example(self._prompter, prompt, items[np.sort(firsts)[: Answering.k]])
 
 
 def tune_for_lists(

@@ -21,6 +21,7 @@ from edge_rec.compression.estimate import compression_estimate
 from edge_rec.compression.options import CompressOptions
 from edge_rec.core import progress
 from edge_rec.prompts.options import PromptOptions
+from edge_rec.runtime.options import Answering
 from tests.support.models import CODES, factor, random_checkpoint, to_gguf
 from tests.support.oracles import TOKENS, engine_log_probs, torch_log_probs
 
@@ -231,7 +232,8 @@ def test_the_estimate_counts_the_operations_within_a_factor_of_two(
         CompressOptions(method=method, rank_multiple=8),
     )
     prompter = prompter_for(checkpoint, dataset, CODES)
-    estimate = compression_estimate(checkpoint, samples_for(options, prompter, dataset), options)
+    samples = samples_for(options, prompter, dataset, Answering())
+    estimate = compression_estimate(checkpoint, samples, options)
     with Products() as counter:
         api.compress(trained_on_codes, data, tmp_path / "out", **options.keywords)
     assert 0.5 < (estimate.operations + estimate.float64_operations) / counter.operations < 2
