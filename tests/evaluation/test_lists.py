@@ -44,7 +44,7 @@ def test_a_free_list_is_what_transformers_writes(
 
 
 def test_lists_in_a_batch_are_those_of_single_requests(lists, trained_on_titles, dataset, tmp_path):
-    path = to_gguf(trained_on_titles, dataset, tmp_path / "m.gguf")
+    path = to_gguf(trained_on_titles, dataset, tmp_path / "m.gguf", quant="q8_0")
     summary, together = lists(path, "list", "--users", 11)
     _, alone = lists(path, "list", "--users", 11, "--batch", 1, out="alone")
     assert summary["identity"]["batch"] == 8 and len(together) == 11

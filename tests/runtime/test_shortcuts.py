@@ -106,6 +106,16 @@ def test_users_in_one_batch_get_their_own_lists(gguf, engine, exact_tokens):
             assert score == pytest.approx(alone.places_of(["6"], [expected])[0][1], abs=1e-3)
 
 
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+def test_a_batch_changes_no_bit_of_a_quantized_file_s_scores(dense, dataset, tmp_path, quant):
+    path = to_gguf(dense, dataset, tmp_path / "m.gguf", quant)
+    with serve(path, "ggml") as alone, serve(path, "ggml", batch=3) as together:
+        requests = [Request(alone.prompter.catalog.numbers(history)) for history in HISTORIES]
+        for some in (requests[:3], requests[2:]):
+            expected = [alone.search([request], 10)[0].items for request in some]
+            assert [ranking.items for ranking in together.search(some, 10)] == expected
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_one_new_item_costs_only_its_own_tokens(dense, dataset, tmp_path, engine):
     template = "They bought:\n{history}\nAnd what next?\n"

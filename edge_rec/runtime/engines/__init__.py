@@ -39,5 +39,4 @@ def open_engine(
         return LlamaEngine(file, capacity, threads, cache, serving.gpu_layers, beams, among)
     if serving.gpu_layers:
         raise UserError("--gpu-layers needs the llama engine, and so a dense file.")
-    # Attention by matmuls is faster, but covers every cell. Flash attention skips other users'.
-    return GgmlEngine(file, capacity, threads, cache, among, flash=serving.batch > 1)
+    return GgmlEngine(file, capacity, threads, cache, among)

@@ -34,6 +34,8 @@ class Capacity:
     branches: int
     first_tokens: int | None = None
     """If set, the cache starts at this size, and `Engine.grow` enlarges it up to `tokens`."""
+    users: int = 1
+    """How many prompts it holds at once. Each may be limited to its equal share of the cache."""
 
 
 class CacheFull(RuntimeError):

@@ -79,9 +79,7 @@ class _RecordingGraph(Graph):
 
 class RecordingEngine(GgmlEngine):
     def __init__(self, file: GgufFile, tokens: int, head_tokens: Ints) -> None:
-        super().__init__(
-            file, Capacity(tokens, 1), default_threads(), F32, head_tokens, flash=False
-        )
+        super().__init__(file, Capacity(tokens, 1), default_threads(), F32, head_tokens)
 
     def record(self, tokens: list[int], parents: list[int], inputs: ByLayer) -> Activations:
         """Add tokens in one pass, as `extend` does, with `inputs` in place of the layers' own."""

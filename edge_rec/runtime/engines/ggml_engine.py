@@ -8,23 +8,18 @@ from numpy.typing import NDArray
 
 from edge_rec.prompts.catalog import Ints
 from edge_rec.runtime.bindings.ggml import Pointer, first_error, ggml, new_thread_pool
-from edge_rec.runtime.engines.base import START, CacheFull, Capacity, Engine, Outputs
+from edge_rec.runtime.engines.base import Capacity, Engine, Outputs
+from edge_rec.runtime.engines.ggml_cells import CellTable, Placement, round_up
 from edge_rec.runtime.engines.ggml_graph import Graph, GraphShape
 from edge_rec.runtime.engines.ggml_layout import read_layout
 from edge_rec.runtime.engines.ggml_memory import GgmlWeights, KvCache
 from edge_rec.runtime.files.gguf_file import GgufFile
 
-_CELL_STEP = 32
-"""Attention spans a multiple of this, which suits the SIMD kernels and lets graphs be reused."""
 _CACHED_BLOCKS = 600
 """The graphs of this many blocks are kept, at about 20 kB each."""
 _REPACKED_ROWS = 16
 _ROW_STEP = 4
 """The repacked kernels take this many tokens at once, and any left over one by one."""
-
-
-def _round_up(count: int) -> int:
-    return -(-count // _CELL_STEP) * _CELL_STEP
 
 
 def _padded(rows: int) -> Ints:
@@ -48,14 +43,12 @@ class GgmlEngine(Engine):
         threads: int,
         cache_type: int,
         among: Ints | None,
-        *,
-        flash: bool,
     ) -> None:
         super().__init__(capacity, among)
         self._g = g = ggml()
         self._layout = read_layout(file)
         self._graphs: dict[GraphShape, Graph] = {}
-        self._cache_type, self._flash, self._of_cache = cache_type, flash, ExitStack()
+        self._cache_type, self._of_cache = cache_type, ExitStack()
         self._head_tokens = None if among is None else _in_whole_groups(among)
         with ExitStack() as owned:
             self._backend = self._start_backend(threads, owned)
@@ -70,14 +63,10 @@ class GgmlEngine(Engine):
     def _new_cache(self, cells: int) -> None:
         self._forget_graphs()
         self._of_cache.close()
-        cells = _round_up(cells)
-        self._cache = KvCache(self._layout, cells, self._cache_type, self._flash, self._of_cache)
-        self._cell_of: list[int] = []
-        self._used, self._cell_positions = np.zeros(cells, bool), np.zeros(cells, np.int64)
-        self._sees = np.zeros((0, 0), bool)
-        """Row c marks cell c and the cells of its ancestors. It grows with `_cells_in_use`."""
-        self._cells_in_use = 0
-        """No cell from here on has been used since the last rewind."""
+        streams = self.capacity.users
+        cells = round_up(-(-cells // streams))
+        self._cache = KvCache(self._layout, streams, cells, self._cache_type, self._of_cache)
+        self._table = CellTable(streams, cells)
 
     def _start_backend(self, threads: int, owned: ExitStack) -> Pointer:
         g = self._g
@@ -91,46 +80,26 @@ class GgmlEngine(Engine):
     def _forward(
         self, first: int, tokens: list[int], parents: list[int], asking: NDArray[np.bool_]
     ) -> Iterator[Outputs]:
-        rows = _padded(len(tokens))
-        cells = self._place(parents)[rows]
-        span = _round_up(int(self._used[: self._cells_in_use].nonzero()[0][-1]) + 1)
+        rows, positions = _padded(len(tokens)), self._positions[first : first + len(tokens)]
+        streams, cells = self._table.place(parents, positions)
         asked = asking.nonzero()[0]
         outputs = asked[_padded(len(asked))] if len(asked) else rows[:1]
-        graph = self._graph(GraphShape(len(rows), span, len(outputs)))
-        positions = self._positions[first : first + len(tokens)]
-        given = np.array([tokens, positions])[:, rows]
-        self._cell_positions[cells] = given[1]
-        sees = self._sees[cells, :span]
-        graph.fill(given[0], given[1], cells, sees, self._cell_positions[:span], outputs)
+        active = range(streams.min(), streams.max() + 1)
+        longest = len(_padded(int(np.bincount(streams).max())))
+        shape = GraphShape(len(rows), self._table.span(active), len(outputs), active, longest)
+        graph, given = self._graph(shape), np.array([tokens, positions, streams, cells])[:, rows]
+        graph.fill(given[0], given[1], Placement(given[2], given[3]), self._table, outputs)
         if status := self._g.backend_graph_compute(self._backend, graph.graph):
             raise RuntimeError(f"ggml failed with {status}: {first_error()}")
         yield Outputs(graph.logits[: len(asked)], graph.probabilities, self._head_tokens)
 
-    def _place(self, parents: list[int]) -> Ints:
-        """Give each new token the lowest free cell, and work out which cells it sees."""
-        cells = (~self._used).nonzero()[0][: len(parents)]
-        if len(cells) < len(parents):
-            raise CacheFull("more tokens than the engine's capacity")
-        self._used[cells] = True
-        self._cells_in_use = max(self._cells_in_use, _round_up(int(cells[-1]) + 1))
-        if self._cells_in_use > len(self._sees):
-            self._sees = np.pad(self._sees, (0, self._cells_in_use * 5 // 4 - len(self._sees)))
-        sees, cell_of = self._sees[:, : self._cells_in_use], self._cell_of
-        for cell, parent in zip(cells.tolist(), parents, strict=True):
-            sees[cell] = False if parent == START else sees[cell_of[parent]]
-            sees[cell, cell] = True
-            cell_of.append(cell)
-        return cells
-
     def keep(self, nodes: Sequence[int]) -> None:
-        end = self._cells_in_use
-        self._used[:end] = self._sees[[self._cell_of[node] for node in nodes], :end].any(axis=0)
+        self._table.keep(nodes)
 
     def rewind(self, count: int) -> None:
         super().rewind(count)
-        self._sees[count : self._cells_in_use, : self._cells_in_use] = False
-        del self._cell_of[count:]
-        self._cells_in_use = _round_up(count)
+        self._table.rewind(count)
+        self._cache.share(count)
 
     def _graph(self, shape: GraphShape) -> Graph:
         """Return the graph for a shape. All graphs share one buffer, since one runs at a time."""

@@ -10,26 +10,31 @@ from numpy.typing import NDArray
 
 from edge_rec.core.families import query_divisor
 from edge_rec.prompts.catalog import Ints
-from edge_rec.runtime.bindings.ggml import F16, F32, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.bindings.ggml import F32, I32, Pointer, array_at, ggml, new_context
+from edge_rec.runtime.engines.ggml_cells import CellTable, Placement
 from edge_rec.runtime.engines.ggml_layout import Layout
 from edge_rec.runtime.engines.ggml_memory import GgmlWeights, KvCache
 
 _ROPE_PAIRS, _ROPE_HALVES = 0, 2
 _MASKS = {False: "mask", True: "window_mask"}
-_DTYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
+_DTYPES = {F32: np.float32, I32: np.int32}
 
 
 class GraphShape(NamedTuple):
     tokens: int
     cells: int
-    """How many of the cache's first cells are attended over."""
+    """How many of a stream's first cells are attended over."""
     outputs: int
+    streams: range
+    """The cache's streams that the tokens are in."""
+    longest: int
+    """For attention, every stream's tokens are padded to this number."""
 
 
 class Graph:
     """A graph is built once for a shape. To run it: `fill`, compute, and read the outputs."""
 
-    nodes_per_block = 84
+    nodes_per_block = 90
     logits: NDArray[np.float32]
     probabilities: NDArray[np.float32] | None
     """A head that has only some rows gives no probabilities."""
@@ -51,13 +56,15 @@ class Graph:
         tokens = self._input("tokens", shape.tokens)
         self._positions = self._input("positions", shape.tokens)
         self._cells = self._input("cells", shape.tokens)
-        mask_type = F16 if cache.flash else F32
+        slots = len(shape.streams) * shape.longest
         self._masks = {
-            slides: self._input(_MASKS[slides], shape.cells, shape.tokens, mask_type)
+            slides: self._input(_MASKS[slides], shape.cells, slots, F32)
             for slides in {*map(layout.slides, range(layout.blocks))}
         }
-        if not cache.flash:
-            self._elements = self._input("elements", layout.kv_width * shape.tokens)
+        self._elements = self._input("elements", layout.kv_width * shape.tokens)
+        if len(shape.streams) > 1:
+            self._token_of_slot = self._input("token_of_slot", slots)
+            self._slot_of_token = self._input("slot_of_token", shape.tokens)
         outputs = self._input("outputs", shape.outputs)
 
         x = g.get_rows(c, self._weights["token_embd.weight"], tokens)
@@ -93,26 +100,38 @@ class Graph:
         self.probabilities = more[0] if more else None
 
     def fill(
-        self,
-        tokens: Ints,
-        positions: Ints,
-        cells: Ints,
-        sees: NDArray[np.bool_],
-        cell_positions: Ints,
-        outputs: Ints,
+        self, tokens: Ints, positions: Ints, placed: Placement, table: CellTable, outputs: Ints
     ) -> None:
-        """Each token goes to its cell of the cache, and attends to those in its row of `sees`."""
-        inputs = self._inputs
+        """Each token goes to its cell of the cache, and attends to those that `table` marks."""
+        inputs, (streams, cells), span = self._inputs, placed, self._shape.cells
         inputs["tokens"][:], inputs["positions"][:] = tokens, positions
-        inputs["cells"][:], inputs["outputs"][:] = cells, outputs
+        starts = streams * self._cache.cells
+        inputs["cells"][:], inputs["outputs"][:] = starts + cells, outputs
+        elements = inputs["elements"].reshape(len(cells), -1)
+        firsts = (starts * self._layout.kv_width + cells).astype(np.int32)
+        np.add(firsts[:, None], self._cache.row_starts, out=elements)
+        if len(self._shape.streams) > 1:
+            order = self._fill_slots(placed)
+            streams, cells, positions = streams[order], cells[order], positions[order]
         for slides in self._masks:
-            mask, window = inputs[_MASKS[slides]], self._layout.window
+            mask, seen = inputs[_MASKS[slides]], table.sees[streams, cells, :span]
+            if slides:
+                seen &= table.positions[streams, :span] > positions[:, None] - self._layout.window
             mask[:] = -np.inf
-            seen = sees & (cell_positions > positions[:, None] - window) if slides else sees
             np.copyto(mask, 0, where=seen)
-        if not self._cache.flash:
-            elements = inputs["elements"].reshape(len(cells), -1)
-            np.add(inputs["cells"].T, self._cache.row_starts, out=elements)
+
+    def _fill_slots(self, placed: Placement) -> Ints:
+        """Lay the tokens out as (streams, longest), and return the token of each such slot."""
+        shape, inputs = self._shape, self._inputs
+        # The rows that pad the pass repeat a token's cell, and so share its slot.
+        keys = placed.streams * self._cache.cells + placed.cells
+        _, tokens, of_token = np.unique(keys, return_index=True, return_inverse=True)
+        streams = placed.streams[tokens] - shape.streams.start
+        slots = streams * shape.longest + np.arange(len(tokens)) - streams.searchsorted(streams)
+        order = np.zeros(len(shape.streams) * shape.longest, np.int64)
+        order[slots] = tokens
+        inputs["token_of_slot"][:], inputs["slot_of_token"][:] = order, slots[of_token]
+        return order
 
     def free(self) -> None:
         self._g.free(self._c)
@@ -173,50 +192,62 @@ class Graph:
             frequencies = (layout.sliding_rope_base, 1.0, *without_yarn)
         return g.rope_ext(c, y, self._positions, divisors, layout.head_size, mode, 0, *frequencies)
 
-    def _cached(self, new: Pointer, cache: Pointer) -> Pointer:
-        """Store this batch's keys or values, and view them all as (kv_heads, cells, head_size)."""
+    def _cached_keys(self, new: Pointer, cache: Pointer) -> Pointer:
+        """Store this batch's keys, and view them all as (streams, kv_heads, cells, head_size)."""
         g, c, layout, unit = self._g, self._c, self._layout, self._cache.element_bytes
         rows = g.reshape_2d(c, new, layout.kv_width, self._shape.tokens)
-        sizes = layout.head_size, self._shape.cells, layout.kv_heads
+        sizes = layout.head_size, self._shape.cells
         strides = unit * layout.kv_width, unit * layout.head_size
-        return g.view_3d(c, g.set_rows(c, cache, rows, self._cells), *sizes, *strides, 0)
+        return self._of_streams(g.set_rows(c, cache, rows, self._cells), sizes, strides)
 
-    def _cached_transposed(self, new: Pointer, cache: Pointer) -> Pointer:
-        """Store this batch's values, and view them all as (kv_heads, head_size, cells)."""
-        g, c, layout, cells = self._g, self._c, self._layout, self._cache.cells
+    def _cached_values(self, new: Pointer, cache: Pointer) -> Pointer:
+        """Store this batch's values, and view them all as (streams, kv_heads, head_size, cells)."""
+        g, c, layout = self._g, self._c, self._layout
         singly = g.reshape_2d(c, new, 1, layout.kv_width * self._shape.tokens)
-        flat = g.reshape_2d(c, cache, 1, layout.kv_width * cells)
-        sizes = self._shape.cells, layout.head_size, layout.kv_heads
-        row = self._cache.element_bytes * cells
+        flat = g.reshape_2d(c, cache, 1, g.nelements(cache))
+        sizes = self._shape.cells, layout.head_size
+        row = self._cache.element_bytes * self._cache.cells
         stored = g.set_rows(c, flat, singly, self._elements)
-        return g.view_3d(c, stored, *sizes, row, row * layout.head_size, 0)
+        return self._of_streams(stored, sizes, (row, row * layout.head_size))
+
+    def _of_streams(
+        self, cache: Pointer, sizes: tuple[int, int], strides: tuple[int, int]
+    ) -> Pointer:
+        """View a matrix for each key head of each of this pass's streams."""
+        layout, streams = self._layout, self._shape.streams
+        each = self._cache.element_bytes * self._cache.cells * layout.kv_width
+        outer = layout.kv_heads, len(streams)
+        return self._g.view_4d(self._c, cache, *sizes, *outer, *strides, each, each * streams.start)
 
     def _attention(self, x: Pointer, index: int) -> Pointer:
         g, c, layout, cache = self._g, self._c, self._layout, self._cache
         q = self._rotated_heads(x, index, "q", layout.heads)
         k = self._rotated_heads(x, index, "k", layout.kv_heads)
         v = self._linear(x, f"blk.{index}.attn_v")
-        queries = g.permute(c, q, 0, 2, 1, 3)  # (heads, tokens, head_size)
-        keys, mask = self._cached(k, cache.keys[index]), self._masks[layout.slides(index)]
-        shape = layout.blocks, layout.width, layout.heads, layout.head_size
-        scale = query_divisor(layout.family, *shape) ** -0.5
-        if cache.flash:
-            values = self._cached(v, cache.values[index])
-            mixed = g.flash_attn_ext(c, queries, keys, values, mask, scale, 0, 0)
-        else:
-            values = self._cached_transposed(v, cache.values[index])
-            mixed = self._mixed_by_matmuls(queries, keys, values, mask, scale)
-        return g.reshape_2d(c, mixed, layout.heads * layout.head_size, self._shape.tokens)
+        keys = self._cached_keys(k, cache.keys[index])
+        values = self._cached_values(v, cache.values[index])
+        mask = self._masks[layout.slides(index)]
+        if len(self._shape.streams) == 1:
+            return self._mixed(q, keys, values, mask)
+        q = g.reshape_2d(c, q, layout.heads * layout.head_size, self._shape.tokens)
+        mixed = self._mixed(g.get_rows(c, q, self._token_of_slot), keys, values, mask)
+        return g.get_rows(c, mixed, self._slot_of_token)
 
-    def _mixed_by_matmuls(
-        self, queries: Pointer, keys: Pointer, values: Pointer, mask: Pointer, scale: float
-    ) -> Pointer:
-        """Return (tokens, heads, head_size). A key head's queries are one matrix."""
-        g, c, layout, (tokens, cells, _) = self._g, self._c, self._layout, self._shape
-        by_key_head = tokens * layout.heads // layout.kv_heads, layout.kv_heads
-        queries = g.reshape_3d(c, g.cont(c, queries), layout.head_size, *by_key_head)
-        scores = g.reshape_3d(c, g.mul_mat(c, keys, queries), cells, tokens, layout.heads)
-        shares = g.soft_max_ext(c, scores, mask, scale, 0)
-        mixed = g.mul_mat(c, values, g.reshape_3d(c, shares, cells, *by_key_head))
-        mixed = g.reshape_3d(c, mixed, layout.head_size, tokens, layout.heads)
-        return g.cont(c, g.permute(c, mixed, 0, 2, 1, 3))
+    def _mixed(self, queries: Pointer, keys: Pointer, values: Pointer, mask: Pointer) -> Pointer:
+        """Return each slot's attended values. A stream's queries of a key head are one matrix."""
+        g, c, layout, shape = self._g, self._c, self._layout, self._shape
+        size, heads, streams = layout.head_size, layout.heads, len(shape.streams)
+        by_head = shape.longest, heads, streams
+        by_key_head = shape.longest * heads // layout.kv_heads, layout.kv_heads, streams
+        scale = query_divisor(layout.family, layout.blocks, layout.width, heads, size) ** -0.5
+
+        def swapped(x: Pointer) -> Pointer:
+            return g.cont(c, g.permute(c, x, 0, 2, 1, 3))
+
+        queries = swapped(g.reshape_4d(c, queries, size, heads, shape.longest, streams))
+        scores = g.mul_mat(c, keys, g.reshape_4d(c, queries, size, *by_key_head))
+        mask = g.reshape_4d(c, mask, shape.cells, shape.longest, 1, streams)
+        shares = g.soft_max_ext(c, g.reshape_4d(c, scores, shape.cells, *by_head), mask, scale, 0)
+        mixed = g.mul_mat(c, values, g.reshape_4d(c, shares, shape.cells, *by_key_head))
+        mixed = swapped(g.reshape_4d(c, mixed, size, *by_head))
+        return g.reshape_2d(c, mixed, heads * size, shape.longest * streams)

@@ -115,27 +115,35 @@ class GgmlWeights:
 
 
 class KvCache:
-    """Keys and values, each as (cells, kv_width) for every block.
-
-    Unless attention is `flash`, the values are stored transposed, as a matmul wants them.
+    """Every block's keys as (streams, cells, kv_width), and its values as a matmul wants them:
+    (streams, kv_width, cells).
     """
 
     def __init__(
-        self, layout: Layout, cells: int, kind: int, flash: bool, owned: ExitStack
+        self, layout: Layout, streams: int, cells: int, kind: int, owned: ExitStack
     ) -> None:
         g = ggml()
-        self.cells, self.flash = cells, flash
+        self.streams, self.cells, self._layout = streams, cells, layout
         self.row_starts = np.arange(layout.kv_width, dtype=np.int32) * cells
-        """Where each channel of the transposed values starts."""
+        """Where each channel of a stream's values starts."""
         self.element_bytes = 4 if kind == F32 else 2
         context = new_context(2 * layout.blocks)
         owned.callback(g.free, context)
-        each = cells * layout.kv_width * self.element_bytes
+        each = streams * cells * layout.kv_width * self.element_bytes
         # Anonymous pages read as zeros, as masked cells must, and cost nothing until written.
-        memory = mmap.mmap(-1, 2 * layout.blocks * each, flags=mmap.MAP_PRIVATE)
-        buffer, base = _lend(memory, owned)
+        self._memory = mmap.mmap(-1, 2 * layout.blocks * each, flags=mmap.MAP_PRIVATE)
+        buffer, base = _lend(self._memory, owned)
         tensors = []
         for index in range(2 * layout.blocks):
-            tensors.append(g.new_tensor_2d(context, kind, layout.kv_width, cells))
+            tensors.append(g.new_tensor_2d(context, kind, layout.kv_width, streams * cells))
             g.backend_tensor_alloc(buffer, tensors[-1], base + index * each)
         self.keys, self.values = tensors[::2], tensors[1::2]
+
+    def share(self, count: int) -> None:
+        """Copy the first stream's first `count` cells into the other streams."""
+        if self.streams > 1:
+            elements = np.frombuffer(self._memory, f"f{self.element_bytes}")
+            by_stream = self._layout.blocks, 2, self.streams
+            keys = elements.reshape(*by_stream, self.cells, -1)[:, 0, :, :count]
+            values = elements.reshape(*by_stream, -1, self.cells)[:, 1, :, :, :count]
+            keys[:, 1:], values[:, 1:] = keys[:, :1], values[:, :1]

@@ -54,10 +54,11 @@ class BeamSearch(TrieSearch):
         branches = engine.capacity.branches // serving.batch
         if not (weight := serving.prior_weight):
             return run_batched(engine, [_Beam(q, serving, branches).run() for q in queries], tips)
-        [blank] = run_batched(engine, [read_prompt(self.scorer.trie, self._blank, START)], tips)
-        # The prompts' scores have had the model's weight, and the later ones will have it.
-        prior, tasks = weight * self.scorer.model_weight * blank.scores, []
-        for query, tip in zip(queries, tips, strict=True):
+        reads = [read_prompt(self.scorer.trie, self._blank, START) for _ in queries]
+        blanks, tasks = run_batched(engine, reads, tips), []
+        for query, tip, blank in zip(queries, tips, blanks, strict=True):
+            # The prompts' scores have had the model's weight, and the later ones will have it.
+            prior = weight * self.scorer.model_weight * blank.scores
             start = replace(query.prompted, scores=query.prompted.scores - prior)
             beam = _Beam(query._replace(prompted=start), serving, branches)
             tasks.append(less_prior(beam.run(), tip, blank.tip, weight))

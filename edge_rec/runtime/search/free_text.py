@@ -56,7 +56,7 @@ class ListWriter:
         self._scorer = scorer_for(prompter, fit.under(serving.scoring))
         self._tokenizer = tokenizer = FileTokenizer(file)
         users, longest = serving.batch, prompter.longest_sequence + self._budget
-        capacity = Capacity(users * longest, users, first_tokens=users * self._budget)
+        capacity = Capacity(users * longest, users, users * self._budget, users)
         self.engine = open_engine(file, capacity, serving)
         numbered = prompter.spec.closing.endswith(FIRST_NUMBER)
         self._start, *later = (f"{line}." if numbered else "" for line in range(1, self._k + 2))
@@ -83,7 +83,8 @@ class ListWriter:
         engine, opening = self.engine, self.prompter.pieces.opening
         prompts = [self.prompter.prompt(request.history) for request in requests]
         room = self._budget + self.prompter.longest_path
-        engine.grow(sum(len(prompt.tokens) + room for prompt in prompts))
+        longest = max((len(prompt.tokens) for prompt in prompts), default=len(opening))
+        engine.grow(self.serving.batch * (longest + room))
         if opening and not engine.next_node:
             engine.follow(opening, START, np.empty(0, np.int64))
         ends = prefill(engine, [prompt.tokens for prompt in prompts], len(opening))

@@ -96,12 +96,14 @@ class Searcher:
         self._search = search_for(prompter, fit, serving)
         longest, users = max(prompter.longest_prompt, own_tokens), serving.batch
         each = self._search.capacity(longest, prompter.longest_path)
-        capacity = Capacity(each.tokens * users, each.branches * users, _FIRST_TOKENS * users)
+        capacity = Capacity(
+            each.tokens * users, each.branches * users, _FIRST_TOKENS * users, users
+        )
         self.engine = open_engine(file, capacity, serving, self._search.scorer.among)
         self._opening = prompter.pieces.opening if serving.shortcuts and not own_tokens else []
         self._latest: list[int] = []
         """If it is to be remembered, the prompt that the engine's first nodes hold."""
-        self._make_room(len(self._opening))
+        self._make_room(users * len(self._opening))
 
     def _make_room(self, tokens: int) -> None:
         """Grow the cache if it must, and read the template's opening into a new one."""
@@ -130,7 +132,7 @@ class Searcher:
         engine = self.engine
         prompts = [each.prompt or self.prompter.prompt(each.history) for each in requests]
         each = max(_USUAL_SEARCH_TOKENS, self.prompter.longest_path)
-        tokens = sum(len(prompt.tokens) + each for prompt in prompts)
+        tokens = self.serving.batch * max(len(prompt.tokens) + each for prompt in prompts)
         while True:
             self._make_room(tokens)
             try:
