@@ -13,9 +13,13 @@ from transformers import AutoModelForCausalLM
 from edge_rec.checkpoint.checkpoint import prompter_for
 from edge_rec.checkpoint.opening import open_checkpoint
 from edge_rec.compression.calibration import calibration_samples
+from edge_rec.compression.compress import samples_for
 from edge_rec.compression.lowrank import DAMPING
+from edge_rec.compression.options import CompressOptions
 from edge_rec.core import progress
 from edge_rec.core.errors import UserError
+from edge_rec.distill.examples import IGNORED
+from edge_rec.runtime.options import Answering
 from tests.support.models import TITLES, factor
 from tests.support.oracles import TOKENS, inputs_of, load_with_transformers, torch_log_probs
 
@@ -60,6 +64,19 @@ def test_calibration_never_sees_a_target(dense, dataset):
     assert samples == calibration_samples(prompter, changed, 40, 0)
     assert samples != calibration_samples(prompter, dataset, 40, 1)
     assert len(samples) == 40 and max(len(sample.tokens) for sample in samples) <= 200
+
+
+def test_a_model_that_writes_lists_is_calibrated_on_whole_lists(dense, dataset):
+    checkpoint, options = open_checkpoint(str(dense)), CompressOptions(calibration=40)
+    prompter = prompter_for(checkpoint, dataset, TITLES)
+    titles = {title.strip() for title in dataset.titles.values()}
+    samples = samples_for(options, prompter, dataset, Answering(search="list", k=7))
+    assert len(samples) >= 40
+    for sample in samples:
+        answer = [token for token in sample.labels if token != IGNORED]
+        written = checkpoint.tokenizer.inner.decode(answer).splitlines()
+        assert len(written) == 7 and {line.strip() for line in written} <= titles
+        assert sample.tokens[-len(answer) :] == answer
 
 
 @pytest.mark.parametrize("method", ["od-llm", "fisher"])
