@@ -25,7 +25,6 @@ def embedder_for(dataset: Dataset) -> str:
 
 
 def make_codes(dataset: Dataset, embedder: str, seed: int) -> dict[str, tuple[str, ...]]:
-    """Return four tokens for each item, and no two items with the same four."""
     if embedder == COOCCURRENCE:
         vectors = cooccurrence_vectors(dataset, seed)
     else:
@@ -34,6 +33,11 @@ def make_codes(dataset: Dataset, embedder: str, seed: int) -> dict[str, tuple[st
         if not any(texts):
             raise UserError(f"{dataset.label} has no texts. Use --embedder {COOCCURRENCE}.")
         vectors = text_vectors(texts, embedder)
+    return codes_of(dataset, vectors, seed)
+
+
+def codes_of(dataset: Dataset, vectors: Vectors, seed: int) -> dict[str, tuple[str, ...]]:
+    """Return four tokens for each item's vector, and no two items with the same four."""
     codes, taken = {}, Counter[tuple[int, ...]]()
     for item, clusters in zip(dataset.items, residual_clusters(vectors, seed), strict=True):
         tokens = [f"<{level}_{cluster}>" for level, cluster in zip(_LEVELS, clusters, strict=True)]

@@ -36,6 +36,7 @@ from edge_rec.data.all_data import sampled_targets, with_everything
 from edge_rec.data.dataset import Dataset
 from edge_rec.distill.job import TrainingJob
 from edge_rec.distill.loop import TrainingState
+from edge_rec.distill.teachers.small_model import item_vectors
 from edge_rec.evaluation.leakage import latest_items
 from edge_rec.prompts.encoding import build_prompter
 from edge_rec.prompts.items import code_tokens, fingerprint
@@ -97,7 +98,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     torch.manual_seed(seed)
     transformers_logging.disable_progress_bar()
     resume = Resume(out, train_key(plan, with_minutes=False))
-    dataset = _with_new_codes(plan.dataset, seed) if plan.makes_codes else plan.dataset
+    dataset = _with_new_codes(plan, resume) if plan.makes_codes else plan.dataset
     repeats = None
     if plan.options.all_data:
         chosen = _chosen_on_validation(plan, resume)
@@ -123,9 +124,7 @@ def train(plan: TrainingPlan, out: Path, started: float | None = None) -> dict[s
     with new_checkpoint(out) as folder:
         share, fit = _affordable_share(plan), fit.for_training()
         job = TrainingJob(prompter, dataset, seed, budget, resume, share, fit, for_lists)
-        teacher = plan.teacher
-        if plan.needs_teacher:
-            teacher = _trained_first(plan_teacher(plan), "teacher", resume)
+        teacher = _teacher_of(plan, resume)
         # A list in free text has no scores that the repeat term could change.
         fits_repeats = not (repeats or for_lists)
         learned = learn(model, new_tokens, teacher, job, recipe, fits_repeats=fits_repeats)
@@ -183,9 +182,26 @@ def _affordable_share(plan: TrainingPlan) -> float:
     return min(1.0, most / sum(map(len, plan.dataset.sequences.values())))
 
 
-def _with_new_codes(dataset: Dataset, seed: int) -> Dataset:
-    from edge_rec.training.codes import embedder_for, make_codes  # scikit-learn is slow to import.
+def _teacher_of(plan: TrainingPlan, resume: Resume) -> Checkpoint | None:
+    if plan.needs_teacher:
+        return _trained_first(plan_teacher(plan), "teacher", resume)
+    return plan.teacher
 
+
+def _with_new_codes(plan: TrainingPlan, resume: Resume) -> Dataset:
+    """An LLM's codes cluster its teacher's item vectors.
+
+    The teacher's logit for an item is then nearly a sum over the item's tokens. With other codes,
+    the LLM has to memorise each prefix, for which a CPU has no time.
+    """
+    # scikit-learn is slow to import.
+    from edge_rec.training.codes import codes_of, embedder_for, make_codes
+
+    dataset, seed = plan.dataset, plan.options.seed
+    if plan.tunes_codes_at_forks and (teacher := _teacher_of(plan, resume)):
+        log.info("The semantic codes are made from the small model's item vectors.")
+        vectors = item_vectors(teacher, dataset).numpy()
+        return replace(dataset, codes=codes_of(dataset, vectors, seed))
     embedder = embedder_for(dataset)
     log.info("%s has no semantic codes, so they are made, from %s.", dataset.label, embedder)
     return replace(dataset, codes=make_codes(dataset, embedder, seed))

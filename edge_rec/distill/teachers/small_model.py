@@ -5,17 +5,46 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from edge_rec.checkpoint.checkpoint import Checkpoint, prompter_for
 from edge_rec.core.errors import UserError
 from edge_rec.data.dataset import Dataset
 from edge_rec.distill.teachers.item_teacher import ItemTeacher
+from edge_rec.prompts.catalog import Catalog, Ints
 from edge_rec.prompts.options import PromptOptions
 from edge_rec.prompts.prompter import Prompter
 from edge_rec.prompts.trie import ROOT
 from edge_rec.scoring.fit import ScoringFit
 from edge_rec.scoring.scorer import PlainScorer
 from edge_rec.scoring.torch_twin import Choices, TorchScorer
+
+
+def _teacher_prompter(checkpoint: Checkpoint, dataset: Dataset) -> Prompter:
+    spec = checkpoint.metadata.spec
+    has_text = spec and (spec.separator or spec.closing or spec.titles)
+    if not spec or spec.item_format != "atomic" or has_text:
+        raise UserError(
+            f"{checkpoint.name} cannot be a teacher. Make one with `edge-rec train "
+            "--item-format atomic` and no other prompt flag, or leave out --teacher."
+        )
+    return prompter_for(checkpoint, dataset, PromptOptions())
+
+
+def _tokens_of(catalog: Catalog, items: Sequence[str]) -> Ints:
+    return catalog.paths.tokens[catalog.paths.starts[catalog.numbers(items)]]
+
+
+@torch.no_grad()
+def _head_rows(model: PreTrainedModel, tokens: Ints) -> Tensor:
+    identity = torch.eye(model.config.hidden_size, device=model.device)
+    return model.lm_head(identity).T[torch.from_numpy(tokens).to(model.device)]
+
+
+def item_vectors(teacher: Checkpoint, dataset: Dataset) -> Tensor:
+    """Return the (items, width) rows of the teacher's head, in the dataset's order."""
+    tokens = _tokens_of(_teacher_prompter(teacher, dataset).catalog, dataset.items)
+    return _head_rows(teacher.model(), tokens).cpu()
 
 
 class SmallModelTeacher(ItemTeacher):
@@ -28,22 +57,13 @@ class SmallModelTeacher(ItemTeacher):
         device: torch.device,
     ) -> None:
         super().__init__(student, fit)
-        spec = checkpoint.metadata.spec
-        has_text = spec and (spec.separator or spec.closing or spec.titles)
-        if not spec or spec.item_format != "atomic" or has_text:
-            raise UserError(
-                f"{checkpoint.name} cannot be a teacher. Make one with `edge-rec train "
-                "--item-format atomic` and no other prompt flag, or leave out --teacher."
-            )
-        prompter = prompter_for(checkpoint, dataset, PromptOptions())
-        paths, self._opening = prompter.catalog.paths, prompter.pieces.opening
+        prompter = _teacher_prompter(checkpoint, dataset)
+        self._opening = prompter.pieces.opening
         self._numbers = np.array(prompter.catalog.numbers(student.catalog.ids))
-        self._item_tokens = paths.tokens[paths.starts[self._numbers]]
+        self._item_tokens = _tokens_of(prompter.catalog, student.catalog.ids)
         self._scorer = TorchScorer(PlainScorer(prompter, checkpoint.metadata.fit.plain))
         self._model = checkpoint.model().requires_grad_(False).to(device)
-        rows = torch.from_numpy(self._item_tokens).to(device)
-        identity = torch.eye(checkpoint.config.hidden_size, device=device)
-        self.table: Tensor = self._model.lm_head(identity).T[rows]
+        self.table = _head_rows(self._model, self._item_tokens)
         """The (items, width) rows of the teacher's head."""
 
     @torch.no_grad()
