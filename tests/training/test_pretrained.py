@@ -24,6 +24,7 @@ from edge_rec.scoring.fit import ScoringFit
 from edge_rec.scoring.scorer import CatalogueScorer
 from edge_rec.study.choose.layouts import Layouts
 from edge_rec.study.study_file import StudyFile, checked_study
+from edge_rec.training.codes import codes_of
 from edge_rec.training.list_tuning import TeacherLists
 from edge_rec.training.options import TrainOptions
 from edge_rec.training.plan import plan_training
@@ -140,6 +141,19 @@ def test_new_codes_are_learned_at_the_forks_and_served_so(cli, dataset, teacher,
             scores.append({item.id: item.score for item in recommender.recommend(["3"], 31)})
         assert np.logaddexp.reduce([*scores[-1].values()]) == pytest.approx(0, abs=1e-4)
     assert scores[1]["new"] > scores[0]["new"]
+
+
+def test_own_codes_cluster_the_teachers_item_vectors(dataset, teacher, tmp_path):
+    bare = replace(dataset, codes={})
+    tokenizer = new_tokenizer(PromptOptions().completed("title"), dataset, 350)
+    base = random_checkpoint(tmp_path / "base", dataset, tokenizer=tokenizer)
+    recipe = built_in_fine_tuning("fine-tune").model_copy(update={"epochs": 1})
+    given = {"base": str(base), "teacher": str(teacher), "recipe": recipe}
+    train_model(bare, tmp_path / "c", prompt=PromptOptions(item_format="semantic"), **given)
+    vocabulary = open_checkpoint(str(teacher)).tokenizer.vocabulary
+    rows = [vocabulary[f"<item_{item}>"] for item in dataset.items]
+    vectors = load_with_transformers(teacher).lm_head.weight.detach()[rows].numpy()
+    assert open_checkpoint(str(tmp_path / "c")).metadata.codes == codes_of(dataset, vectors, 0)
 
 
 def test_tuning_at_the_forks_learns_titles_and_reports_the_loss_that_is_served(
