@@ -70,7 +70,7 @@ class CellTable:
     def span(self, streams: range) -> int:
         """Return how many of those streams' first cells attention must cover."""
         used = self._used[streams.start : streams.stop, : self._end]
-        return round_up(int(used.any(axis=0).nonzero()[0][-1]) + 1)
+        return round_up(int(used.nonzero()[1].max()) + 1)
 
     def keep(self, nodes: Sequence[int]) -> None:
         """Free every cell but those of these nodes, their ancestors and the shared ones."""
