@@ -218,7 +218,7 @@ def test_a_datasets_checkpoint_replaces_the_shared_training(dense):
     table["dataset"][2]["model"] = {"minutes": 5}
     models = [each.study.settings.model for each in read_studies(table, RunOptions()).values()]
     assert [(bool(model.base), model.minutes, model.checkpoint) for model in models] == [
-        (True, 40, None),
+        (True, 30, None),
         (False, None, str(dense)),
         (True, 5, None),
     ]
