@@ -89,8 +89,7 @@ def timed_requests(seconds_each: float, files: int, users: int) -> int:
 def on_all_cores(given: ExecutionOptions, model: ModelOutline, seconds: float) -> ExecutionOptions:
     """Return a worker for each core, as memory allows, unless the threads or workers are given.
 
-    Each ranks for one user at a time. Batches make an LLM rank no faster, and round its scores in
-    another way than a server does.
+    Each ranks for one user at a time, as a server does.
     """
     if given.threads or given.scheduler or "workers" in given.model_fields_set:
         return given
