@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_rec.core.errors import UserError
+from edge_rec.core.flag import flag_name
 from edge_rec.data.lcrec import sequence_files
 from edge_rec.data.raw.options import PrepareOptions
 from edge_rec.evaluation.options import FEWEST_ROUNDS, EvalProtocol
@@ -91,12 +92,18 @@ def _run_file(source: Path, request: Request, watch: Watcher) -> _Result:
     """Run a TOML file's study. If it has [[dataset]] tables, --data may choose one of them."""
     options = request.options
     read, out = read_studies(source, options), request.out or Path("out") / source.stem
-    changes_rows = request.protocol != EvalProtocol() or options.execution.threads
-    others = request.changes_model or request.index or request.minutes or changes_rows
-    if others or (request.data and isinstance(read, Study)):
-        raise UserError(
-            f"Those flags are not for a TOML file. A study sets them in its file, {source}."
-        )
+    settings = {
+        "data": request.data and isinstance(read, Study),
+        "index": request.index,
+        "minutes": request.minutes,
+        "all_data": request.all_data,
+        "threads": options.execution.threads,
+    }
+    refused = [name for name, given in settings.items() if given]
+    for group in (request.preparation, request.prompt, request.protocol):
+        refused += group.model_dump(exclude_defaults=True)
+    if refused:
+        raise UserError(f"{flag_name(refused[0])} is not for a TOML file. Set it in {source}.")
     if isinstance(read, Study):
         return _run_one(read, out, request, watch)
     if not (request.data or request.pack or options.checkpoints or options.latency_from):

@@ -223,7 +223,7 @@ def test_a_raw_log_may_have_semantic_codes(cli, dataset, study, tmp_path, recipe
     found = cli("run", tmp_path / "orders.csv", "--users", 5, *flags, "--json").json
     assert found["runs"][0]["prompt"]["item_format"] == "semantic" and not found["failed"]
     assert found["runs"][0]["provenance"]["training"]["ranker"]["epochs"] == 1
-    assert cli("run", study(), *flags).refused("A study sets them in its file")
+    assert cli("run", study(), *flags).refused("--item-format is not for a TOML file")
 
 
 def test_seeds_budgets_and_the_studys_folder(cli, study, tmp_path):
